@@ -1,0 +1,1 @@
+//! Internal to perfql: ELF, DWARF, labels and disassembly, read from bytes.

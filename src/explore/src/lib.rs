@@ -1,0 +1,1 @@
+//! Internal to perfql: symbolic exploration of x86-64 code.

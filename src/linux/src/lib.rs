@@ -1,0 +1,1 @@
+//! Internal to perfql: a safe layer over perf_event, ptrace, affinity and sysfs.

@@ -1,0 +1,1 @@
+//! Internal to perfql: perf.data records, process maps and unwinding, read from bytes.

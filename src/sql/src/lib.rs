@@ -1,0 +1,1 @@
+//! Internal to perfql: its SQL functions and dialect, on DataFusion.

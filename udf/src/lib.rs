@@ -1,0 +1,1 @@
+//! Internal to perfql: statistics, top-down and stack functions as plain arithmetic.
