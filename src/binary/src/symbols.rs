@@ -1,0 +1,106 @@
+//! The symbols that a file defines.
+
+use std::borrow::Cow;
+
+use object::{Object, ObjectSection, ObjectSymbol};
+
+use crate::{Elf, ElfAddress, demangle};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SymbolKind {
+    Function,
+    /// Its address is that of a resolver, which returns the implementation for this CPU.
+    IndirectFunction,
+    /// A symbol in code with no type, as assembly files have.
+    CodeLabel,
+    Variable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    /// As the linker spells it, without a version.
+    pub name: String,
+    pub address: ElfAddress,
+    /// 0 where the file does not say.
+    pub size: u64,
+    pub kind: SymbolKind,
+    pub global: bool,
+    /// An old version, kept for programs that were linked against it.
+    pub superseded: bool,
+}
+
+impl Symbol {
+    pub fn readable_name(&self) -> Cow<'_, str> {
+        demangle(&self.name)
+    }
+
+    pub fn is_code(&self) -> bool {
+        self.kind != SymbolKind::Variable
+    }
+
+    pub fn contains(&self, address: ElfAddress) -> bool {
+        address.0.wrapping_sub(self.address.0) < self.size.max(1)
+    }
+}
+
+impl Elf {
+    /// The symbols of `.symtab` and `.dynsym`, each once, by address.
+    pub fn symbols(&self) -> &[Symbol] {
+        self.symbols.get_or_init(|| self.object().map(|file| read_symbols(&file)).unwrap_or_default())
+    }
+
+    /// The function that holds `address`.
+    pub fn function_at(&self, address: ElfAddress) -> Option<&Symbol> {
+        let symbols = self.symbols();
+        let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
+        let nearest = before.iter().rev().find(|symbol| symbol.is_code() && symbol.size > 0)?;
+        let aliases = before.iter().rev().skip_while(|s| s.address > nearest.address);
+        aliases
+            .take_while(|symbol| symbol.address == nearest.address)
+            .filter(|symbol| symbol.is_code() && symbol.contains(address))
+            .max_by_key(|symbol| (symbol.global, !symbol.name.starts_with('_')))
+    }
+}
+
+fn read_symbols(file: &object::File<'_>) -> Vec<Symbol> {
+    let hidden_versions = match file {
+        object::File::Elf64(elf) => elf.elf_section_table().gnu_versym(elf.endian(), elf.data()).ok().flatten(),
+        _ => None,
+    };
+    let is_hidden = |index: object::SymbolIndex| {
+        let version = hidden_versions.and_then(|(versions, _)| versions.get(index.0));
+        version.is_some_and(|version| version.0.get(file.endianness()).is_hidden())
+    };
+    let dynamic = file.dynamic_symbols().filter_map(|symbol| convert(file, &symbol, is_hidden(symbol.index())));
+    let mut symbols: Vec<Symbol> = file.symbols().filter_map(|s| convert(file, &s, false)).chain(dynamic).collect();
+    symbols.sort_unstable_by(|a, b| (a.address, &a.name, a.superseded).cmp(&(b.address, &b.name, b.superseded)));
+    symbols.dedup_by(|a, b| a.address == b.address && a.name == b.name);
+    symbols
+}
+
+fn convert(file: &object::File<'_>, symbol: &object::Symbol<'_, '_>, hidden_version: bool) -> Option<Symbol> {
+    let object::SymbolFlags::Elf { st_info, .. } = symbol.flags() else { return None };
+    let section = symbol.section_index()?;
+    let full_name = String::from_utf8_lossy(symbol.name_bytes().ok()?);
+    let (name, version) = full_name.split_once('@').map_or((&*full_name, None), |(name, rest)| (name, Some(rest)));
+    let kind = match st_info.st_type() {
+        object::elf::STT_FUNC => SymbolKind::Function,
+        object::elf::STT_GNU_IFUNC => SymbolKind::IndirectFunction,
+        object::elf::STT_OBJECT => SymbolKind::Variable,
+        // On Arm, names that start with `$` only mark where code and data begin.
+        object::elf::STT_NOTYPE if !name.starts_with('$') => {
+            let section = file.section_by_index(section).ok()?;
+            let inside = symbol.address().wrapping_sub(section.address()) <= section.size();
+            (section.kind() == object::SectionKind::Text && inside).then_some(SymbolKind::CodeLabel)?
+        }
+        _ => return None,
+    };
+    (!name.is_empty()).then(|| Symbol {
+        name: name.to_owned(),
+        address: ElfAddress(symbol.address()),
+        size: symbol.size(),
+        kind,
+        global: symbol.is_global(),
+        superseded: hidden_version || version.is_some_and(|version| !version.starts_with('@')),
+    })
+}
