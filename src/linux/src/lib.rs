@@ -1,1 +1,20 @@
 //! Internal to perfql: a safe layer over perf_event, ptrace, affinity and sysfs.
+
+pub mod cancel;
+pub mod counter;
+pub mod events;
+pub mod files;
+pub mod launch;
+pub mod maps;
+pub mod placement;
+pub mod sysfs;
+pub mod topology;
+#[cfg(target_arch = "x86_64")]
+pub mod tracee;
+pub mod tsc;
+#[cfg(target_arch = "x86_64")]
+mod watchdog;
+
+pub use nix::errno::Errno;
+pub use nix::sys::signal::Signal;
+pub use nix::unistd::Pid;

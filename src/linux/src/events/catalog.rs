@@ -1,0 +1,248 @@
+//! Looks names up among the built-in events, the PMUs and the tracepoints of a machine.
+
+use std::path::{Path, PathBuf};
+
+use super::builtin::{self, Builtin};
+use super::pmu::{Pmu, Selected, raw_code};
+use super::spelling::{self, Spelled, column_name};
+use super::{Encoding, Event, EventError, EventKind, NO_PMU};
+use crate::counter::bindings;
+use crate::sysfs;
+
+/// The events of one machine.
+#[derive(Debug)]
+pub struct Catalog {
+    pmus: Vec<Pmu>,
+    /// The `events` folder of tracefs, where it can be read.
+    tracepoints: Option<PathBuf>,
+}
+
+/// A row of `events()`.
+#[derive(Debug)]
+pub struct Listed {
+    pub name: String,
+    pub kind: EventKind,
+    pub pmu: Option<String>,
+    pub description: Option<String>,
+}
+
+impl Catalog {
+    pub fn system() -> Self {
+        Self::under(Path::new("/sys"))
+    }
+
+    /// The machine whose sysfs is at `root`.
+    pub fn under(root: &Path) -> Self {
+        let folders = sysfs::entries(root.join("bus/event_source/devices"));
+        let mut pmus: Vec<Pmu> = folders.into_iter().filter_map(|(name, folder)| Pmu::read(name, folder)).collect();
+        pmus.sort_by_key(|pmu| (!pmu.is_core, pmu.name != "cpu_core"));
+        let tracing = ["kernel/tracing/events", "kernel/debug/tracing/events"].map(|folder| root.join(folder));
+        Self { pmus, tracepoints: tracing.into_iter().find(|folder| folder.read_dir().is_ok()) }
+    }
+
+    /// The PMU of each core type, performance cores first.
+    pub fn core_pmus(&self) -> impl Iterator<Item = &Pmu> {
+        self.pmus.iter().filter(|pmu| pmu.is_core)
+    }
+
+    pub fn has_core_pmu(&self) -> bool {
+        self.core_pmus().next().is_some()
+    }
+
+    /// Resolves event lists, and expands their patterns. An event that is named twice comes once.
+    pub fn resolve(&self, lists: &[impl AsRef<str>]) -> Result<Vec<Event>, EventError> {
+        let mut events: Vec<Event> = Vec::new();
+        let items = lists.iter().map(|list| spelling::parse_list(list.as_ref())).collect::<Result<Vec<_>, _>>()?;
+        for (number, (members, in_braces)) in items.into_iter().flatten().enumerate() {
+            for spelled in members {
+                for base in self.expand(&spelled.base)? {
+                    let event = Event { group: in_braces.then_some(number), ..self.find(&base, &spelled)? };
+                    if !events.iter().any(|earlier| earlier.column == event.column) {
+                        events.push(event);
+                    }
+                }
+            }
+        }
+        Ok(events)
+    }
+
+    pub fn list(&self) -> Vec<Listed> {
+        let core = self.core_pmus().map(|pmu| pmu.name.as_str()).collect::<Vec<_>>().join(",");
+        let built_in = builtin::all(false).into_iter().map(|event| Listed {
+            pmu: match event.kind {
+                EventKind::Tool => None,
+                EventKind::Software => Some("software".into()),
+                _ => Some(core.clone()).filter(|names| !names.is_empty()),
+            },
+            name: event.name,
+            kind: event.kind,
+            description: Some(event.description),
+        });
+        let mut all: Vec<Listed> = built_in.collect();
+        for pmu in &self.pmus {
+            for name in pmu.event_names().into_iter().filter(|name| !pmu.is_core || find_builtin(name).is_none()) {
+                let description = pmu.definition(&name);
+                let name = if pmu.is_core { name } else { format!("{}/{name}/", pmu.name) };
+                all.push(Listed { name, kind: EventKind::Pmu, pmu: Some(pmu.name.clone()), description });
+            }
+        }
+        for (system, folder) in self.tracepoints.iter().flat_map(sysfs::entries) {
+            all.extend(sysfs::entries(folder).into_iter().filter(|(_, path)| path.is_dir()).map(|(name, _)| Listed {
+                name: format!("{system}:{name}"),
+                kind: EventKind::Tracepoint,
+                pmu: Some("tracepoint".into()),
+                description: None,
+            }));
+        }
+        all
+    }
+
+    fn expand(&self, base: &str) -> Result<Vec<String>, EventError> {
+        if base.contains('/') || !base.contains(['*', '?']) {
+            return Ok(vec![base.to_owned()]);
+        }
+        let bad = |problem: String| EventError::Bad { name: base.into(), problem };
+        let pattern = glob::Pattern::new(&base.to_lowercase()).map_err(|error| bad(error.msg.into()))?;
+        let names = self.list().into_iter().map(|listed| listed.name);
+        let is_match =
+            |name: &String| pattern.matches(&name.to_lowercase()) && name.contains(':') == base.contains(':');
+        match names.filter(is_match).collect::<Vec<_>>() {
+            none if none.is_empty() => Err(bad("no event of this machine matches it; events() lists them".into())),
+            names => Ok(names),
+        }
+    }
+
+    fn find(&self, base: &str, spelled: &Spelled) -> Result<Event, EventError> {
+        let name = spelled.name(base);
+        let mut event = Event {
+            column: column_name(&name),
+            name,
+            kind: EventKind::Pmu,
+            encodings: Vec::new(),
+            missing: None,
+            modifiers: spelled.modifiers,
+            group: None,
+            scale: 1.0,
+            unit: None,
+            basic: None,
+        };
+        if let Some((pmu, terms)) = base.strip_suffix('/').and_then(|base| base.split_once('/')) {
+            self.on_pmu(&mut event, pmu, terms)?;
+        } else if let Some(builtin) = find_builtin(base) {
+            self.as_builtin(&mut event, &builtin, None);
+        } else if let Some((system, point)) = base.split_once(':') {
+            self.as_tracepoint(&mut event, system, point)?;
+        } else if let Some(code) = raw_code(base) {
+            event.kind = EventKind::Raw;
+            event.encodings = self.core_pmus().map(|pmu| pmu.encoding(pmu.type_, code)).collect();
+        } else {
+            let spellings = [base.to_owned(), base.to_lowercase(), base.to_lowercase().replace('_', "-")];
+            let select = |pmu: &Pmu| pmu.select(spellings.iter().find(|name| pmu.definition(name).is_some())?).ok();
+            self.pmus.iter().filter_map(select).for_each(|selected| add(&mut event, selected));
+            if event.encodings.is_empty() {
+                return Err(self.unknown(base));
+            }
+        }
+        if event.encodings.is_empty() && event.kind != EventKind::Tool {
+            event.missing.get_or_insert_with(|| NO_PMU.into());
+        }
+        Ok(event)
+    }
+
+    fn as_builtin(&self, event: &mut Event, builtin: &Builtin, only: Option<&Pmu>) {
+        (event.kind, event.basic) = (builtin.kind, builtin.basic());
+        let is_hybrid = self.core_pmus().count() > 1;
+        let on_cores = |type_| {
+            // The high half of `config` says which core type a generic event is for.
+            let config = |pmu: &Pmu| builtin.config | if is_hybrid { u64::from(pmu.type_) << 32 } else { 0 };
+            let pmus = self.core_pmus().filter(|pmu| only.is_none_or(|only| only.name == pmu.name));
+            pmus.map(|pmu| pmu.encoding(type_, config(pmu))).collect()
+        };
+        event.encodings = match builtin.kind {
+            EventKind::Hardware => on_cores(bindings::PERF_TYPE_HARDWARE),
+            EventKind::Cache => on_cores(bindings::PERF_TYPE_HW_CACHE),
+            EventKind::Software => vec![in_kernel("software", bindings::PERF_TYPE_SOFTWARE, builtin.config)],
+            _ => Vec::new(),
+        };
+        if builtin.kind == EventKind::Tool || builtin.name.ends_with("-clock") {
+            event.unit = Some("ns".into());
+        }
+    }
+
+    fn on_pmu(&self, event: &mut Event, name: &str, terms: &str) -> Result<(), EventError> {
+        let (labels, terms): (Vec<&str>, Vec<&str>) =
+            terms.split(',').partition(|term| term.trim().starts_with("name="));
+        let terms = terms.join(",");
+        // `cpu` stands for every core type, and `uncore_imc` for `uncore_imc_0` and its like.
+        let is_numbered =
+            |pmu: &Pmu| pmu.name.rsplit_once('_').is_some_and(|(stem, n)| stem == name && n.parse::<u32>().is_ok());
+        let pmus: Vec<&Pmu> =
+            self.pmus.iter().filter(|p| p.name == name || name == "cpu" && p.is_core || is_numbered(p)).collect();
+        let spelling = event.name.clone();
+        let bad = |problem| EventError::Bad { name: spelling.clone(), problem };
+        match (&pmus[..], find_builtin(&terms)) {
+            ([], _) if ["cpu", "cpu_core", "cpu_atom"].contains(&name) => {
+                event.missing = self.has_core_pmu().then(|| format!("this CPU has no {name} PMU; write cpu/.../"));
+            }
+            ([], _) => {
+                let names: Vec<&str> = self.pmus.iter().map(|pmu| pmu.name.as_str()).collect();
+                return Err(bad(format!("there is no PMU '{name}'; this machine has: {}", names.join(", "))));
+            }
+            ([first, rest @ ..], Some(builtin)) if first.is_core => {
+                self.as_builtin(event, &builtin, rest.is_empty().then_some(first));
+            }
+            _ => {
+                for pmu in pmus {
+                    add(event, pmu.select(&terms).map_err(bad)?);
+                }
+            }
+        }
+        if let Some(label) = labels.last() {
+            event.name = label.trim().trim_start_matches("name=").trim_matches(['\'', '"']).to_owned();
+            event.column = column_name(&event.name);
+        }
+        if event.column.is_empty() { Err(bad("its name= is empty".into())) } else { Ok(()) }
+    }
+
+    fn as_tracepoint(&self, event: &mut Event, system: &str, point: &str) -> Result<(), EventError> {
+        if find_builtin(system).is_some() || raw_code(system).is_some() {
+            return Err(spelling::bad_modifiers(&event.name));
+        }
+        event.kind = EventKind::Tracepoint;
+        let folder = self.tracepoints.as_ref().map(|events| events.join(system).join(point));
+        if folder.as_ref().is_some_and(|folder| !folder.exists()) {
+            return Err(self.unknown(&event.name));
+        }
+        match folder.and_then(|folder| sysfs::number(folder.join("id"))) {
+            Some(id) => event.encodings.push(in_kernel("tracepoint", bindings::PERF_TYPE_TRACEPOINT, id)),
+            None => {
+                event.missing = Some("tracefs cannot be read; mount it at /sys/kernel/tracing and allow access".into())
+            }
+        }
+        Ok(())
+    }
+
+    fn unknown(&self, name: &str) -> EventError {
+        let likeness =
+            |known: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &known.to_lowercase());
+        let mut scored: Vec<(f64, String)> = self.list().into_iter().map(|e| (likeness(&e.name), e.name)).collect();
+        scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let nearest = scored.into_iter().take(3).filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| name);
+        EventError::Unknown { name: name.into(), nearest: nearest.collect() }
+    }
+}
+
+/// An event's column name finds it too, so `branch_misses` is `branch-misses`.
+fn find_builtin(name: &str) -> Option<Builtin> {
+    let wanted = name.trim().replace('_', "-");
+    builtin::all(true).into_iter().find(|builtin| builtin.name.replace('_', "-").eq_ignore_ascii_case(&wanted))
+}
+
+fn in_kernel(pmu: &str, type_: u32, config: u64) -> Encoding {
+    Encoding { pmu: pmu.into(), type_, config: [config, 0, 0, 0], ..Encoding::default() }
+}
+
+fn add(event: &mut Event, selected: Selected) {
+    (event.scale, event.unit) = (selected.scale, selected.unit);
+    event.encodings.push(selected.encoding);
+}

@@ -1,0 +1,149 @@
+//! Events as `perf list` spells them, resolved to what the kernel takes.
+
+mod builtin;
+mod catalog;
+mod pmu;
+mod spelling;
+
+use nix::errno::Errno;
+
+pub use catalog::{Catalog, Listed};
+pub use pmu::Pmu;
+pub use spelling::{Modifiers, column_name};
+
+use crate::counter::{self, Attr, Counter, bindings};
+use crate::placement::THIS_THREAD;
+
+pub const NO_PMU: &str = "this machine has no PMU; use bare metal, or a VM that exposes the hardware counters";
+
+#[derive(Debug, thiserror::Error)]
+pub enum EventError {
+    #[error("unknown event '{name}'{}; events() lists them all", did_you_mean(nearest))]
+    Unknown { name: String, nearest: Vec<String> },
+    #[error("bad event '{name}': {problem}")]
+    Bad { name: String, problem: String },
+}
+
+fn did_you_mean(nearest: &[String]) -> String {
+    if nearest.is_empty() { String::new() } else { format!(" (nearest names: {})", nearest.join(", ")) }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// `duration_time`, which perfql measures itself.
+    Tool,
+    Hardware,
+    Cache,
+    Software,
+    Tracepoint,
+    Raw,
+    /// Defined by a PMU in sysfs.
+    Pmu,
+}
+
+impl EventKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tool => "tool",
+            Self::Hardware => "hardware",
+            Self::Cache => "cache",
+            Self::Software => "software",
+            Self::Tracepoint => "tracepoint",
+            Self::Raw => "raw",
+            Self::Pmu => "pmu",
+        }
+    }
+}
+
+/// The hardware events whose meaning is the same on every CPU, so that they can be found without a PMU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basic {
+    Cycles,
+    Instructions,
+    Branches,
+}
+
+/// One way to open an event. A hybrid CPU has one for each core type that can count it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Encoding {
+    pub pmu: String,
+    pub type_: u32,
+    /// `config` to `config3`.
+    pub config: [u64; 4],
+    /// The CPUs that it counts on, where that is not all of them.
+    pub cpus: Option<Vec<usize>>,
+    /// Whether it takes one of a core's hardware counters.
+    pub on_core: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    /// As it was spelled, with its modifiers.
+    pub name: String,
+    pub column: String,
+    pub kind: EventKind,
+    pub encodings: Vec<Encoding>,
+    /// Why there is no encoding, if the event is known but not on this machine.
+    pub missing: Option<String>,
+    pub modifiers: Modifiers,
+    /// Events in the same braces have the same number.
+    pub group: Option<usize>,
+    /// What to multiply a count by, to get `unit`.
+    pub scale: f64,
+    pub unit: Option<String>,
+    pub basic: Option<Basic>,
+}
+
+/// An attribute that the kernel accepted.
+#[derive(Clone, Copy)]
+pub struct Accepted {
+    pub attr: Attr,
+    /// The kernel's share was asked for by default, but is not allowed.
+    pub narrowed_to_user: bool,
+}
+
+impl Event {
+    pub fn encoding_on(&self, cpu: usize) -> Option<&Encoding> {
+        self.encodings.iter().find(|encoding| encoding.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
+    }
+
+    /// The attribute that selects this event. How to count or sample it is left to the caller.
+    pub fn attr(&self, encoding: &Encoding) -> Attr {
+        let mut attr = Attr { type_: encoding.type_, size: size_of::<Attr>() as u32, ..Attr::default() };
+        [attr.config, attr.config1, attr.config2, attr.config3] = encoding.config;
+        self.modifiers.apply(&mut attr);
+        // Some PMUs, such as `msr`, refuse every filter.
+        if encoding.on_core && !self.modifiers.guest && !self.modifiers.host && cfg!(target_arch = "x86_64") {
+            attr.set_exclude_guest(1);
+        }
+        attr
+    }
+
+    /// Tries the event on the calling thread. Like perf, it falls back on user space where the kernel's share is denied.
+    pub fn probe(&self, encoding: &Encoding) -> Result<Accepted, String> {
+        let open = |attr: &Attr| -> Result<Counter, Errno> { Counter::open(attr, Some(THIS_THREAD), None, None) };
+        let mut attr = self.attr(encoding);
+        let mut result = open(&attr);
+        let narrowed_to_user = result.as_ref().is_err_and(|errno| counter::is_denied(*errno))
+            && !self.modifiers.names_a_level()
+            && !self.counts_only_in_kernel();
+        if narrowed_to_user {
+            attr.set_exclude_kernel(1);
+            attr.set_exclude_hv(1);
+            result = open(&attr);
+        }
+        result.map(|_| Accepted { attr, narrowed_to_user }).map_err(|errno| counter::explain_refusal(errno, &attr))
+    }
+
+    /// Narrowed to user space, such an event would read a false 0.
+    pub fn counts_only_in_kernel(&self) -> bool {
+        let scheduler = [
+            bindings::PERF_COUNT_SW_CONTEXT_SWITCHES,
+            bindings::PERF_COUNT_SW_CPU_MIGRATIONS,
+            bindings::PERF_COUNT_SW_CGROUP_SWITCHES,
+        ];
+        let is_scheduler = |encoding: &Encoding| scheduler.map(u64::from).contains(&encoding.config[0]);
+        self.kind == EventKind::Tracepoint && !self.name.starts_with("syscalls:")
+            || self.kind == EventKind::Software && self.encodings.iter().any(is_scheduler)
+    }
+}

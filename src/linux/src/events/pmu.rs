@@ -1,0 +1,129 @@
+//! One PMU as sysfs describes it: its bit fields and named events.
+
+use std::path::PathBuf;
+
+use super::Encoding;
+use crate::sysfs;
+
+#[derive(Clone, Debug)]
+pub struct Pmu {
+    pub name: String,
+    pub type_: u32,
+    /// The CPUs of a hybrid core type, or the ones through which a shared PMU is read.
+    pub cpus: Option<Vec<usize>>,
+    pub is_core: bool,
+    folder: PathBuf,
+}
+
+/// What a list of terms selects.
+#[derive(Clone, Debug)]
+pub(super) struct Selected {
+    pub encoding: Encoding,
+    pub scale: f64,
+    pub unit: Option<String>,
+}
+
+const WORDS: [&str; 4] = ["config", "config1", "config2", "config3"];
+
+impl Pmu {
+    pub(super) fn read(name: String, folder: PathBuf) -> Option<Self> {
+        let own_cpus = sysfs::list(folder.join("cpus"));
+        Some(Self {
+            type_: sysfs::number(folder.join("type"))?,
+            is_core: name == "cpu" || own_cpus.is_some(),
+            cpus: own_cpus.or_else(|| sysfs::list(folder.join("cpumask"))),
+            name,
+            folder,
+        })
+    }
+
+    /// Whether the kernel lets a process read its own counters with `rdpmc`.
+    pub fn allows_rdpmc(&self) -> bool {
+        sysfs::number::<u32>(self.folder.join("rdpmc")).is_some_and(|setting| setting != 0)
+    }
+
+    pub fn event_names(&self) -> Vec<String> {
+        let names = sysfs::entries(self.folder.join("events")).into_iter().map(|(name, _)| name);
+        names
+            .filter(|name| ![".scale", ".unit", ".snapshot", ".per-pkg"].iter().any(|end| name.ends_with(end)))
+            .collect()
+    }
+
+    /// The terms that a named event stands for.
+    pub fn definition(&self, event: &str) -> Option<String> {
+        sysfs::text(self.folder.join("events").join(event)).filter(|_| !event.contains('/'))
+    }
+
+    pub(super) fn encoding(&self, type_: u32, config: u64) -> Encoding {
+        Encoding {
+            pmu: self.name.clone(),
+            type_,
+            config: [config, 0, 0, 0],
+            cpus: self.cpus.clone(),
+            on_core: self.is_core,
+        }
+    }
+
+    /// Resolves `event=0x3c,umask=1`, or an event's name with terms that override its own.
+    pub(super) fn select(&self, terms: &str) -> Result<Selected, String> {
+        let mut selected = Selected { encoding: self.encoding(self.type_, 0), scale: 1.0, unit: None };
+        let mut settings = Vec::new();
+        for term in terms.split(',').map(str::trim).filter(|term| !term.is_empty()) {
+            match self.definition(term) {
+                Some(definition) => {
+                    let beside = |ending: &str| self.folder.join("events").join(format!("{term}.{ending}"));
+                    selected.scale = sysfs::number(beside("scale")).unwrap_or(1.0);
+                    selected.unit = sysfs::text(beside("unit"));
+                    settings.splice(0..0, definition.split(',').map(str::to_owned));
+                }
+                None => settings.push(term.to_owned()),
+            }
+        }
+        for setting in settings.iter().filter(|setting| !setting.ends_with("=?")) {
+            self.set(&mut selected.encoding.config, setting)?;
+        }
+        Ok(selected)
+    }
+
+    fn set(&self, config: &mut [u64; 4], setting: &str) -> Result<(), String> {
+        if let Some(code) = raw_code(setting) {
+            config[0] = code;
+            return Ok(());
+        }
+        let (field, text) = setting.split_once('=').map_or((setting, "1"), |(field, text)| (field.trim(), text.trim()));
+        let (word, ranges) = self.bit_field(field).ok_or_else(|| {
+            let fields: Vec<_> = sysfs::entries(self.folder.join("format")).into_iter().map(|(name, _)| name).collect();
+            format!("{} has no event or term '{field}'; its terms are: {}", self.name, fields.join(", "))
+        })?;
+        let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
+        let mut rest = number.map_err(|_| format!("the value of {field} must be a number, not '{text}'"))?;
+        for (low, high) in ranges {
+            let mask = u64::MAX >> (63 - (high - low));
+            config[word] = config[word] & !(mask << low) | (rest & mask) << low;
+            rest = rest.checked_shr(high - low + 1).unwrap_or(0);
+        }
+        if rest == 0 { Ok(()) } else { Err(format!("{text} does not fit in {field}")) }
+    }
+
+    /// The config word of a field, and its ranges of bits from the lowest.
+    fn bit_field(&self, field: &str) -> Option<(usize, Vec<(u32, u32)>)> {
+        let position = |word| WORDS.iter().position(|name| *name == word);
+        if let Some(word) = position(field) {
+            return Some((word, vec![(0, 63)]));
+        }
+        let format = sysfs::text(self.folder.join("format").join(field))?;
+        let (word, ranges) = format.split_once(':')?;
+        let range = |range: &str| {
+            let (low, high) = range.split_once('-').unwrap_or((range, range));
+            Some((low.parse().ok()?, high.parse().ok()?)).filter(|(low, high)| low <= high && *high < 64)
+        };
+        Some((WORDS.iter().position(|name| *name == word)?, ranges.split(',').map(range).collect::<Option<_>>()?))
+    }
+}
+
+/// The code of `r1a8` or `r0x1a8`.
+pub(super) fn raw_code(name: &str) -> Option<u64> {
+    let digits = name.strip_prefix('r')?;
+    let digits = digits.strip_prefix("0x").unwrap_or(digits);
+    u64::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))
+}

@@ -1,0 +1,51 @@
+//! The memory mappings of a live process.
+
+use std::io;
+use std::ops::Range;
+
+use nix::unistd::Pid;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    pub offset: u64,
+    pub inode: u64,
+    /// A path, a name such as `[heap]`, or empty.
+    pub name: String,
+}
+
+/// In address order.
+pub fn mappings(pid: Pid) -> io::Result<Vec<Mapping>> {
+    Ok(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/maps"))?).lines().filter_map(parse).collect())
+}
+
+fn parse(line: &str) -> Option<Mapping> {
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let mut fields = line.splitn(6, ' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let permissions = fields.next()?;
+    Some(Mapping {
+        range: hex(start)?..hex(end)?,
+        readable: permissions.contains('r'),
+        writable: permissions.contains('w'),
+        executable: permissions.contains('x'),
+        shared: permissions.contains('s'),
+        offset: hex(fields.next()?)?,
+        inode: fields.nth(1)?.parse().ok()?,
+        name: fields.next().unwrap_or_default().trim_start().to_owned(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_path_keeps_its_spaces() {
+        let mapping = super::parse("1000-3000 r-xp 00002000 fe:00 42      /tmp/my  program").unwrap();
+        assert_eq!((mapping.range, mapping.offset, mapping.inode), (0x1000..0x3000, 0x2000, 42));
+        assert_eq!((mapping.name.as_str(), mapping.executable, mapping.writable), ("/tmp/my  program", true, false));
+    }
+}
