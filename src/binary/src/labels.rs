@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 use rustc_hash::FxHashMap;
 
-use crate::{Elf, ElfAddress};
+use crate::{Elf, ElfAddress, SymbolKind};
 
 /// One copy of a label. The compiler may have made several.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +29,16 @@ impl Elf {
     /// Every copy of every label, by address.
     pub fn labels(&self) -> &[Label] {
         self.labels.get_or_init(|| self.object().map(|file| read_labels(&file)).unwrap_or_default())
+    }
+
+    /// The labels, and the untyped symbols that stand for labels in assembly files, by address.
+    pub fn all_labels(&self) -> Vec<Label> {
+        let symbols = self.symbols().iter().filter(|symbol| symbol.kind == SymbolKind::CodeLabel);
+        let symbols = symbols.map(|symbol| Label { address: symbol.address, name: symbol.name.clone() });
+        let mut all: Vec<Label> = self.labels().iter().cloned().chain(symbols).collect();
+        all.sort();
+        all.dedup();
+        all
     }
 }
 

@@ -1,6 +1,7 @@
 //! Internal to perfql: ELF, DWARF, labels and disassembly, read from bytes.
 
 mod address;
+mod archive;
 mod demangle;
 mod elf;
 mod labels;
@@ -9,6 +10,7 @@ mod lookup;
 mod symbols;
 
 pub use address::{ElfAddress, FileOffset, LoadBias, RuntimeAddress};
+pub use archive::archive_members;
 pub use demangle::{demangle, demangle_without_parameters};
 pub use elf::{Bytes, Elf, ElfError, FileKind, Machine, Segment};
 pub use labels::{Label, LabelledRegion, labelled_regions};

@@ -1,1 +1,19 @@
 //! Internal to perfql: the measurements, each a typed request in, and columns and notices out.
+
+pub mod columns;
+pub mod command;
+mod error;
+pub mod inventory;
+mod job;
+mod paths;
+pub mod store;
+pub mod target;
+mod value;
+
+pub use error::{Error, Result};
+pub use job::{Job, Measurement, Observer, Output};
+pub use paths::matching_files;
+pub use perfql_binary::{demangle, nearest_names};
+pub use perfql_linux::cancel::Cancel;
+pub use perfql_linux::files::expand_home;
+pub use value::Value;

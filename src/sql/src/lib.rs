@@ -1,1 +1,22 @@
 //! Internal to perfql: its SQL functions and dialect, on DataFusion.
+
+mod arguments;
+mod binding;
+mod declaration;
+mod dialect;
+mod error;
+mod functions;
+mod host;
+mod provider;
+mod reference;
+mod registry;
+mod session;
+mod sources;
+
+pub use datafusion;
+pub use dialect::{Parameters, Piece, split_statements};
+pub use error::error_message;
+pub use host::{Host, Listener};
+pub use perfql_measure::expand_home;
+pub use reference::{describe_function, function_summaries, reference_page};
+pub use session::{Planned, plan, register};

@@ -1,0 +1,64 @@
+//! What a measurement is given, and how it answers.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+
+use crate::{Cancel, Error, Result};
+
+/// A request whose columns are known before anything is run.
+pub trait Measurement: Send + Sync {
+    fn schema(&self) -> SchemaRef;
+
+    /// Does the work, on a thread of its own that ends with it. So does any affinity that it sets, and any child.
+    fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()>;
+}
+
+/// Where rows go.
+pub trait Output {
+    /// Whether the statement reads this column. A batch may leave out those that it does not.
+    fn wants(&self, column: &str) -> bool;
+
+    /// It may block while the reader catches up, and gives `Error::Cancelled` once nobody reads.
+    fn emit(&mut self, batch: RecordBatch) -> Result<()>;
+}
+
+impl Output for Vec<RecordBatch> {
+    fn wants(&self, _: &str) -> bool {
+        true
+    }
+
+    fn emit(&mut self, batch: RecordBatch) -> Result<()> {
+        self.push(batch);
+        Ok(())
+    }
+}
+
+/// Whoever tells the user what is going on.
+pub trait Observer: Send + Sync {
+    fn notice(&self, message: &str);
+    fn progress(&self, what: &str, done: u64, total: u64);
+}
+
+/// The work's link to its statement.
+#[derive(Clone, Default)]
+pub struct Job {
+    pub cancel: Cancel,
+    pub observer: Option<Arc<dyn Observer>>,
+}
+
+impl Job {
+    /// Says why a result is not what the user might expect, and the remedy. A statement shows each message once.
+    pub fn notice(&self, message: impl AsRef<str>) {
+        self.observer.iter().for_each(|observer| observer.notice(message.as_ref()));
+    }
+
+    pub fn progress(&self, what: &str, done: u64, total: u64) {
+        self.observer.iter().for_each(|observer| observer.progress(what, done, total));
+    }
+
+    pub fn check_cancelled(&self) -> Result<()> {
+        if self.cancel.is_requested() { Err(Error::Cancelled) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,84 @@
+//! JSON: an array of objects for each statement, or one object on each line.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::{Field, FieldRef, SchemaRef};
+use arrow::json::writer::{EncoderOptions, NullableEncoder, make_encoder};
+
+use super::ResultWriter;
+
+pub struct Json {
+    /// Quoted, each with its colon.
+    keys: Vec<String>,
+    as_array: bool,
+    rows: usize,
+}
+
+impl Json {
+    pub fn new(schema: &SchemaRef, as_array: bool) -> Self {
+        let mut names: Vec<String> = Vec::new();
+        for field in schema.fields() {
+            // A reader would keep only one of two equal keys.
+            let numbered =
+                (1..).map(|copy| if copy == 1 { field.name().clone() } else { format!("{}:{copy}", field.name()) });
+            names.extend(numbered.into_iter().find(|name| !names.contains(name)));
+        }
+        Self {
+            keys: names.into_iter().map(|name| format!("{}:", serde_json::Value::from(name))).collect(),
+            as_array,
+            rows: 0,
+        }
+    }
+}
+
+fn with_encoders<T>(columns: &[ArrayRef], encode: impl FnOnce(&mut [NullableEncoder<'_>]) -> T) -> io::Result<T> {
+    let options = EncoderOptions::default().with_explicit_nulls(true);
+    let fields: Vec<FieldRef> =
+        columns.iter().map(|column| Arc::new(Field::new("", column.data_type().clone(), true))).collect();
+    let encoders: Result<Vec<_>, _> =
+        fields.iter().zip(columns).map(|(field, column)| make_encoder(field, column, &options)).collect();
+    Ok(encode(&mut encoders.map_err(io::Error::other)?))
+}
+
+/// Each value as JSON text.
+pub fn json_texts(column: &ArrayRef) -> io::Result<ArrayRef> {
+    with_encoders(std::slice::from_ref(column), |encoders| {
+        let text = |row| {
+            let mut bytes = Vec::new();
+            (!encoders[0].is_null(row)).then(|| encoders[0].encode(row, &mut bytes))?;
+            String::from_utf8(bytes).ok()
+        };
+        Arc::new((0..column.len()).map(text).collect::<StringArray>()) as ArrayRef
+    })
+}
+
+impl ResultWriter for Json {
+    fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        with_encoders(batch.columns(), |encoders| {
+            for row in 0..batch.num_rows() {
+                if self.as_array {
+                    bytes.extend(if self.rows == 0 { "[" } else { ",\n " }.as_bytes());
+                }
+                self.rows += 1;
+                for (index, (key, encoder)) in self.keys.iter().zip(encoders.iter_mut()).enumerate() {
+                    bytes.push(if index == 0 { b'{' } else { b',' });
+                    bytes.extend(key.as_bytes());
+                    if encoder.is_null(row) { bytes.extend(b"null") } else { encoder.encode(row, &mut bytes) }
+                }
+                bytes.extend(if self.as_array { "}" } else { "}\n" }.as_bytes());
+            }
+        })?;
+        out.write_all(&bytes)
+    }
+
+    fn finish(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        match (self.as_array, self.rows) {
+            (false, _) => Ok(()),
+            (true, 0) => out.write_all(b"[]\n"),
+            (true, _) => out.write_all(b"]\n"),
+        }
+    }
+}

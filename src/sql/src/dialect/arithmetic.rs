@@ -1,0 +1,58 @@
+//! Arithmetic that means what it says: `/` is true division, dividing by zero is NULL, and `-` does not wrap.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Float64Array};
+use arrow::compute::kernels::{cmp, numeric};
+use arrow::datatypes::DataType;
+use datafusion::common::{DFSchema, Result};
+use datafusion::functions::core::expr_fn::nullif;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
+use datafusion::logical_expr::{Expr, ExprSchemable, ScalarUDF, cast, lit};
+use sqlparser::ast::BinaryOperator;
+
+use crate::functions::scalar::{Scalar, doubles};
+
+#[derive(Debug)]
+pub struct Arithmetic {
+    divide: Arc<ScalarUDF>,
+}
+
+impl Arithmetic {
+    pub fn new() -> Self {
+        let coerce = |types: &[DataType]| doubles(types, 2);
+        let divide =
+            Scalar { name: "divide", takes: "two numbers", coerce, returns: DataType::Float64, evaluate: divide };
+        Self { divide: Arc::new(divide.build()) }
+    }
+}
+
+fn divide(operands: &[ArrayRef]) -> Result<ArrayRef> {
+    let zero = Float64Array::new_scalar(0.0);
+    // Adding zero turns -0, which Arrow does not count as equal to it, into 0.
+    let by_zero = cmp::eq(&numeric::add(&operands[1], &zero)?, &zero)?;
+    Ok(arrow::compute::nullif(&numeric::div(&operands[0], &operands[1])?, &by_zero)?)
+}
+
+impl ExprPlanner for Arithmetic {
+    fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        let kind = |operand: &Expr| operand.get_type(schema).ok();
+        // An alias has no type yet.
+        let is_number = |operand: &Expr| kind(operand).is_none_or(|kind| kind.is_numeric() || kind.is_null());
+        let is_unsigned = |operand: &Expr| kind(operand).is_some_and(|kind| kind.is_unsigned_integer());
+        let RawBinaryExpr { op, left, right } = expr;
+        Ok(PlannerResult::Planned(match op {
+            BinaryOperator::Divide if is_number(&left) && is_number(&right) => self.divide.call(vec![left, right]),
+            BinaryOperator::Modulo
+                if is_number(&right) && !matches!(&right, Expr::Literal(value, _) if value.to_string() != "0") =>
+            {
+                left % nullif(right, lit(0))
+            }
+            BinaryOperator::Minus if is_unsigned(&left) && is_unsigned(&right) => {
+                let exact = |operand| cast(operand, DataType::Decimal128(20, 0));
+                exact(left) - exact(right)
+            }
+            _ => return Ok(PlannerResult::Original(RawBinaryExpr { op, left, right })),
+        }))
+    }
+}

@@ -1,0 +1,73 @@
+//! Where perfql's SQL differs from DataFusion's. docs/sql.md describes it for users.
+
+mod arithmetic;
+mod array_has;
+pub mod build;
+mod column_names;
+mod files;
+mod rewrite;
+mod struct_casts;
+mod struct_stars;
+mod tokens;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use datafusion::common::{Result, plan_err};
+use datafusion::execution::{FunctionRegistry, SessionState};
+use datafusion::prelude::SessionContext;
+use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement};
+use sqlparser::ast::{VisitMut, VisitorMut};
+use sqlparser::dialect::GenericDialect;
+
+pub use files::rows_at;
+pub use tokens::{Parameters, Piece, split_statements};
+
+const DIALECT: GenericDialect = GenericDialect;
+const NESTING_LIMIT: usize = 200;
+
+/// The parts that work inside DataFusion's planner, and so in `SessionContext::sql` too.
+pub fn register(state: &mut SessionState) -> Result<()> {
+    state.register_expr_planner(Arc::new(arithmetic::Arithmetic::new()))?;
+    if let Ok(builtin) = state.udf("array_has") {
+        state.register_udf(Arc::new(array_has::with_mixed_integers(builtin)))?;
+    }
+    state.add_analyzer_rule(Arc::new(struct_casts::KeepStructFields));
+    // That plan takes two subqueries on one built-in table function for the same.
+    state.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+    Ok(())
+}
+
+/// Parses one statement into what DataFusion understands. `state` learns the files that it names.
+pub async fn parse(
+    text: &str,
+    parameters: &Parameters,
+    context: &SessionContext,
+    state: &mut SessionState,
+) -> Result<Statement> {
+    let builder = DFParserBuilder::new(tokens::tokenize(text, parameters)?).with_dialect(&DIALECT);
+    let mut statements = builder.with_recursion_limit(NESTING_LIMIT).build()?.parse_statements()?;
+    let (Some(mut statement), true) = (statements.pop_front(), statements.is_empty()) else {
+        return plan_err!("give exactly one statement");
+    };
+    column_names::name_result(&mut statement);
+    if let ControlFlow::Break(error) = visit(&mut statement, &mut rewrite::Rewrite { state }) {
+        return Err(error);
+    }
+    files::open_quoted_paths(&mut statement, context, state).await?;
+    struct_stars::expand(&mut statement, state).await?;
+    Ok(statement)
+}
+
+/// DataFusion's own kinds of statement have no visitor.
+fn visit<V: VisitorMut>(statement: &mut Statement, visitor: &mut V) -> ControlFlow<V::Break> {
+    match statement {
+        Statement::Statement(statement) => statement.visit(visitor),
+        Statement::Explain(explain) => visit(&mut explain.statement, visitor),
+        Statement::CopyTo(copy) => match &mut copy.source {
+            CopyToSource::Query(query) => query.visit(visitor),
+            CopyToSource::Relation(_) => ControlFlow::Continue(()),
+        },
+        Statement::CreateExternalTable(_) | Statement::Reset(_) => ControlFlow::Continue(()),
+    }
+}

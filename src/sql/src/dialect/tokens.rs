@@ -1,0 +1,176 @@
+//! What is settled before parsing: where statements end, hex numbers, `$parameters`, and FROM without SELECT.
+
+use std::collections::HashMap;
+
+use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use sqlparser::keywords::Keyword;
+use sqlparser::parser::ParserError;
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+
+use super::DIALECT;
+use crate::registry;
+
+/// The text of each `$name`. It becomes one value, and is never read as SQL.
+pub type Parameters = HashMap<String, String>;
+
+/// One statement of a script.
+#[derive(Debug, PartialEq)]
+pub struct Piece<'a> {
+    pub text: &'a str,
+    /// Counted from 1.
+    pub line: usize,
+}
+
+/// The statements that end in a semicolon, and what follows them unless that is only space and comments.
+pub fn split_statements(script: &str) -> (Vec<Piece<'_>>, Option<Piece<'_>>) {
+    let mut tokens = Vec::new();
+    let stuck = Tokenizer::new(&DIALECT, script).tokenize_with_location_into_buf(&mut tokens).is_err();
+    let mut cursor = Cursor { script, offset: 0, at: Location::new(1, 1) };
+    let (mut whole, mut start) = (Vec::new(), None);
+    for token in tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
+        let place = (cursor.advance_to(token.span.start), token.span.start.line as usize);
+        match token.token {
+            Token::SemiColon => {
+                whole.extend(start.take().map(|(from, line)| Piece { text: &script[from..place.0], line }))
+            }
+            _ => drop(start.get_or_insert(place)),
+        }
+    }
+    if stuck && start.is_none() {
+        let end = tokens.last().map_or(cursor.at, |token| token.span.end);
+        start = Some((cursor.advance_to(end), end.line as usize));
+    }
+    (whole, start.map(|(from, line)| Piece { text: &script[from..], line }))
+}
+
+/// Turns lines and columns, in rising order, into byte offsets.
+struct Cursor<'a> {
+    script: &'a str,
+    offset: usize,
+    at: Location,
+}
+
+impl Cursor<'_> {
+    fn advance_to(&mut self, location: Location) -> usize {
+        while self.at < location
+            && let Some(c) = self.script[self.offset..].chars().next()
+        {
+            self.offset += c.len_utf8();
+            self.at = if c == '\n' {
+                Location::new(self.at.line + 1, 1)
+            } else {
+                Location::new(self.at.line, self.at.column + 1)
+            };
+        }
+        self.offset
+    }
+}
+
+pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
+    let mut source = Tokenizer::new(&DIALECT, text).tokenize_with_location().map_err(ParserError::from)?;
+    source.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let mut tokens: Vec<TokenWithSpan> = Vec::new();
+    // For each open parenthesis, whether a second one was opened with it.
+    let mut doubled = Vec::new();
+    for (index, TokenWithSpan { token, span }) in source.iter().enumerate() {
+        let ahead = |distance: usize| source.get(index + distance).map(|token| &token.token);
+        let behind = index.checked_sub(1).map(|index| &source[index].token);
+        let is_key = ahead(1) == Some(&Token::Colon) && matches!(behind, Some(Token::LBrace | Token::Comma));
+        let replacement = match token {
+            // `0x12` and `X'12'` give the same token, but the first is one character shorter.
+            Token::HexStringLiteral(digits) if span.end.column == span.start.column + digits.len() as u64 + 2 => {
+                vec![if is_key { Token::SingleQuotedString(format!("0x{digits}")) } else { hex_number(digits)? }]
+            }
+            Token::Placeholder(name)
+                if name.starts_with('$') && !name[1..].starts_with(|c: char| c.is_ascii_digit()) =>
+            {
+                match parameters.get(&name[1..]) {
+                    Some(text) => value_tokens(text),
+                    None => return plan_err!("{name} has no value; give it one with --set {}=VALUE", &name[1..]),
+                }
+            }
+            Token::Word(word) if index == 0 && matches!(word.keyword, Keyword::DESCRIBE | Keyword::DESC) => {
+                let is_source = matches!(ahead(1), Some(Token::SingleQuotedString(_) | Token::Placeholder(_)))
+                    || ahead(2) == Some(&Token::LParen) && !starts_query(ahead(1));
+                [token.clone()].into_iter().chain(select_all_from().into_iter().filter(|_| is_source)).collect()
+            }
+            Token::Word(word) if word.keyword == Keyword::FROM && is_query_without_select(&source, index) => {
+                select_all_from()
+            }
+            // `summary(SELECT ...)` means `summary((SELECT ...))`.
+            Token::LParen => {
+                let calls_source = matches!(behind, Some(Token::Word(word)) if registry::source(&word.value).is_some());
+                let is_table = index > 1
+                    && matches!(&source[index - 2].token, Token::Word(w) if matches!(w.keyword, Keyword::FROM | Keyword::JOIN));
+                doubled.push(calls_source && is_table && starts_query(ahead(1)));
+                vec![Token::LParen; if doubled.last() == Some(&true) { 2 } else { 1 }]
+            }
+            Token::RParen => vec![Token::RParen; if doubled.pop() == Some(true) { 2 } else { 1 }],
+            _ => vec![token.clone()],
+        };
+        tokens.extend(replacement.into_iter().map(|token| TokenWithSpan::new(token, *span)));
+    }
+    Ok(tokens)
+}
+
+fn select_all_from() -> Vec<Token> {
+    vec![Token::make_keyword("SELECT"), Token::Mul, Token::make_keyword("FROM")]
+}
+
+fn keyword(token: &TokenWithSpan) -> Keyword {
+    match &token.token {
+        Token::Word(word) => word.keyword,
+        _ => Keyword::NoKeyword,
+    }
+}
+
+/// The keywords at one depth, going one way, up to the parenthesis or set operator that bounds the query.
+fn own_keywords<'a>(tokens: impl Iterator<Item = &'a TokenWithSpan>, deeper: Token, shallower: Token) -> Vec<Keyword> {
+    let mut depth = 0;
+    let with_depth = tokens.map(|token| {
+        depth += i32::from(token.token == deeper) - i32::from(token.token == shallower);
+        (depth, keyword(token))
+    });
+    let own = with_depth.take_while(|(depth, _)| *depth >= 0).filter(|(depth, _)| *depth == 0).map(|(_, word)| word);
+    own.take_while(|word| !matches!(word, Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT)).collect()
+}
+
+/// Whether the FROM at `index` begins a query that has no SELECT, as in `FROM t WHERE x`.
+fn is_query_without_select(tokens: &[TokenWithSpan], index: usize) -> bool {
+    use Keyword::{ALL, ANALYZE, AS, BY, DESC, DESCRIBE, DISTINCT, EXPLAIN, FROM, NAME, SELECT, TRIM, VERBOSE, WITH};
+    let before = own_keywords(tokens[..index].iter().rev(), Token::RParen, Token::LParen);
+    let begins = match before[..] {
+        [] => index < 2 || keyword(&tokens[index - 2]) != TRIM,
+        [AS | EXPLAIN | ANALYZE | VERBOSE | DESCRIBE | DESC, ..] | [ALL | DISTINCT] | [NAME, BY, ..] => true,
+        _ => before.contains(&WITH),
+    };
+    begins
+        && !before.iter().any(|word| matches!(word, SELECT | FROM))
+        && !own_keywords(tokens[index..].iter(), Token::LParen, Token::RParen).contains(&SELECT)
+}
+
+fn starts_query(token: Option<&Token>) -> bool {
+    matches!(token, Some(Token::Word(word)) if matches!(word.keyword, Keyword::SELECT | Keyword::FROM | Keyword::WITH))
+}
+
+fn hex_number(digits: &str) -> Result<Token> {
+    let number = u64::from_str_radix(digits, 16);
+    let number =
+        number.map_err(|_| plan_datafusion_err!("0x{digits} is not a 64-bit number; write bytes as X'{digits}'"))?;
+    Ok(Token::Number(number.to_string(), false))
+}
+
+/// A number, `true` or `false` where the text is just that; otherwise text. So `007` and `1.` stay text.
+fn value_tokens(text: &str) -> Vec<Token> {
+    let magnitude = text.strip_prefix('-').unwrap_or(text);
+    let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    let (whole, fraction) = magnitude.split_once('.').unwrap_or((magnitude, "0"));
+    let is_decimal = whole.parse::<u64>().is_ok_and(|number| number.to_string() == whole) && is_digits(fraction);
+    match text.strip_prefix("0x").map(hex_number) {
+        Some(Ok(number)) => vec![number],
+        _ if is_decimal && magnitude == text => vec![Token::Number(text.into(), false)],
+        _ if is_decimal => vec![Token::LParen, Token::Minus, Token::Number(magnitude.into(), false), Token::RParen],
+        _ if text == "true" || text == "false" => vec![Token::make_keyword(text)],
+        _ => vec![Token::SingleQuotedString(text.into())],
+    }
+}

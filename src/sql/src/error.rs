@@ -1,0 +1,24 @@
+//! Errors between the layers, and as users read them.
+
+use datafusion::common::DataFusionError;
+use sqlparser::parser::ParserError;
+
+/// Carries a lower layer's error through DataFusion.
+pub fn external(error: impl Into<perfql_measure::Error>) -> DataFusionError {
+    DataFusionError::External(Box::new(error.into()))
+}
+
+/// The cause alone, without the stages of the engine that it passed through.
+pub fn error_message(error: &DataFusionError) -> String {
+    match error.find_root() {
+        DataFusionError::Plan(message) | DataFusionError::Execution(message) => message.clone(),
+        DataFusionError::External(cause) => cause.to_string(),
+        DataFusionError::SQL(cause, _) => match &**cause {
+            ParserError::ParserError(message) | ParserError::TokenizerError(message) => format!("syntax: {message}"),
+            ParserError::RecursionLimitExceeded => "the statement is nested too deeply; flatten it with WITH".into(),
+        },
+        DataFusionError::SchemaError(cause, _) => cause.to_string(),
+        DataFusionError::Collection(errors) => errors.first().map(error_message).unwrap_or_default(),
+        other => other.strip_backtrace(),
+    }
+}

@@ -1,0 +1,5 @@
+//! The scalar and aggregate functions: each one's declaration, and its adapter to DataFusion.
+
+pub mod assert;
+pub mod scalar;
+pub mod text;

@@ -1,0 +1,79 @@
+//! What the functions of one context share: the user's policy, the notices, and the work that is under way.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use perfql_measure::{Cancel, Job, Observer};
+
+pub use perfql_measure::Observer as Listener;
+
+pub struct Host {
+    listener: Arc<dyn Listener>,
+    /// Whether programs may be launched and files written.
+    pub(crate) may_run: bool,
+    statement: Mutex<Statement>,
+}
+
+#[derive(Default)]
+struct Statement {
+    said: HashSet<String>,
+    cancel: Cancel,
+    threads: Vec<(Cancel, JoinHandle<()>)>,
+}
+
+/// A panic on one thread has been reported as that statement's error, and must not fail later ones.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Host {
+    pub fn new(listener: Arc<dyn Listener>, may_run: bool) -> Arc<Self> {
+        Arc::new(Self { listener, may_run, statement: Mutex::default() })
+    }
+
+    /// For work of the current statement.
+    pub(crate) fn job(self: &Arc<Self>) -> Job {
+        Job { cancel: lock(&self.statement).cancel.clone(), observer: Some(Arc::clone(self) as _) }
+    }
+
+    pub(crate) fn begin_statement(&self) {
+        lock(&self.statement).said.clear();
+    }
+
+    pub(crate) fn adopt(&self, cancel: Cancel, thread: JoinHandle<()>) {
+        let threads = &mut lock(&self.statement).threads;
+        threads.retain(|(_, thread)| !thread.is_finished());
+        threads.push((cancel, thread));
+    }
+
+    /// Stops whatever still runs, and returns once its children and files are gone.
+    pub fn end_statement(&self) {
+        let (cancel, threads) = {
+            let mut statement = lock(&self.statement);
+            (std::mem::take(&mut statement.cancel), std::mem::take(&mut statement.threads))
+        };
+        cancel.request();
+        threads.iter().for_each(|(cancel, _)| cancel.request());
+        threads.into_iter().for_each(|(_, thread)| drop(thread.join()));
+    }
+}
+
+impl Observer for Host {
+    fn notice(&self, message: &str) {
+        if lock(&self.statement).said.insert(message.to_owned()) {
+            self.listener.notice(message);
+        }
+    }
+
+    fn progress(&self, what: &str, done: u64, total: u64) {
+        self.listener.progress(what, done, total);
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").field("may_run", &self.may_run).finish_non_exhaustive()
+    }
+}

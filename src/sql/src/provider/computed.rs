@@ -1,0 +1,79 @@
+//! A table that is computed from all the rows of other plans.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{DataFusionError, Result};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::physical_plan::{ExecutionPlan, collect};
+use futures::{FutureExt, StreamExt};
+use perfql_measure::{Error, Job, failure};
+
+use super::{OpenPartition, projected, scan_of};
+use crate::error::external;
+use crate::host::Host;
+
+/// Takes one batch for each input.
+type Compute = dyn Fn(&[RecordBatch], &Job) -> Result<RecordBatch, Error> + Send + Sync;
+
+#[derive(Clone)]
+pub struct ComputedTable {
+    pub function: &'static str,
+    pub schema: SchemaRef,
+    /// They are held in memory, so project and aggregate them first.
+    pub inputs: Vec<LogicalPlan>,
+    pub compute: Arc<Compute>,
+    pub host: Arc<Host>,
+}
+
+#[async_trait]
+impl TableProvider for ComputedTable {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut plans = Vec::new();
+        for input in &self.inputs {
+            plans.push(session.create_physical_plan(input).await?);
+        }
+        let table = self.clone();
+        let open: OpenPartition = Box::new(move |context| {
+            let (plans, Self { function, compute, host, .. }) = (plans.clone(), table.clone());
+            let rows = async move {
+                let mut inputs = Vec::new();
+                for plan in plans {
+                    let batches = collect(reset_plan_states(Arc::clone(&plan))?, Arc::clone(&context)).await?;
+                    inputs.push(concat_batches(&plan.schema(), &batches)?);
+                }
+                let computed = tokio::task::spawn_blocking(move || compute(&inputs, &host.job())).await;
+                let computed = computed.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?;
+                computed.map_err(|error| external(failure!("{function}: {error}")))
+            };
+            rows.into_stream().boxed()
+        });
+        scan_of(projected(&self.schema, projection)?, vec![open], limit)
+    }
+}
+
+impl fmt::Debug for ComputedTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.function)
+    }
+}

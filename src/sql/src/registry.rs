@@ -1,0 +1,38 @@
+//! Every function that perfql adds, in the order of the reference page.
+
+use crate::declaration::{Function, Source};
+use crate::{functions, sources};
+
+#[rustfmt::skip]
+pub static SOURCES: &[&Source] = &[
+    // Measuring a function
+
+    // Measuring a program
+
+    // Recordings
+
+    // Instructions
+
+    // Comparing
+
+    // What is here
+    &sources::inventory::SYMBOLS,
+    &sources::inventory::CPUS,
+    &sources::inventory::EVENTS,
+];
+
+#[rustfmt::skip]
+pub static FUNCTIONS: &[&Function] = &[
+    // Statistics
+
+    // Counters and stacks
+
+    // Text and checks
+    &functions::text::HEX,
+    &functions::text::DEMANGLE,
+    &functions::assert::ASSERT,
+];
+
+pub fn source(name: &str) -> Option<&'static Source> {
+    SOURCES.iter().copied().find(|source| source.name.eq_ignore_ascii_case(name))
+}

@@ -1,0 +1,57 @@
+//! Adds perfql to a DataFusion context, and plans statements in its dialect.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::dataframe::DataFrame;
+use datafusion::execution::FunctionRegistry;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::prelude::SessionContext;
+
+use crate::binding::CallPlanner;
+use crate::declaration::Implementation;
+use crate::dialect::{self, Parameters};
+use crate::host::Host;
+use crate::registry::FUNCTIONS;
+
+pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
+    let state = context.state_ref();
+    let mut state = state.write();
+    for function in FUNCTIONS {
+        match function.implementation {
+            Implementation::Scalar(build) => drop(state.register_udf(Arc::new(build(function.name())))?),
+            Implementation::Aggregate(build) => drop(state.register_udaf(Arc::new(build(function.name())))?),
+        }
+    }
+    dialect::register(&mut state)?;
+    state.register_relation_planner(Arc::new(CallPlanner { host: Arc::clone(&host) }))?;
+    state.config_mut().set_extension(host);
+    Ok(())
+}
+
+pub struct Planned {
+    pub frame: DataFrame,
+    /// False for statements such as CREATE and COPY.
+    pub has_result: bool,
+}
+
+/// Plans one statement. As in DataFusion, a definition takes effect at once, and a query runs when it is read.
+pub async fn plan(context: &SessionContext, text: &str, parameters: &Parameters) -> Result<Planned> {
+    let mut state = context.state();
+    let host = state.config().get_extension::<Host>();
+    let host = host.ok_or_else(|| plan_datafusion_err!("perfql is not registered in this context"))?;
+    host.begin_statement();
+    let statement = dialect::parse(text, parameters, context, &mut state).await?;
+    let plan = state.statement_to_plan(statement).await?;
+    let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
+    if !host.may_run {
+        plan.apply_with_subqueries(|node| match writes(node) {
+            true => plan_err!("the statement writes data, which --no-run forbids"),
+            false => Ok(TreeNodeRecursion::Continue),
+        })?;
+    }
+    let only_writes = writes(&plan);
+    let frame = context.execute_logical_plan(plan).await?;
+    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame })
+}

@@ -1,0 +1,125 @@
+//! A scratch folder in which to build fixture programs and run perfql.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+pub use serde_json::Value;
+use tempfile::TempDir;
+
+pub const PERFQL: &str = env!("CARGO_BIN_EXE_perfql");
+
+/// A path in the repository.
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Says that a test, or part of one, did not run. It writes past the test harness's capture.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+}
+
+/// Whether a peer program is installed. If it is not, the test says that it skipped.
+pub fn has_program(name: &str) -> bool {
+    let found = std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|folder| folder.join(name).is_file());
+    if !found {
+        skip(&format!("{name} is not installed"));
+    }
+    found
+}
+
+pub struct Sandbox(TempDir);
+
+/// How a run of perfql ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    /// The rows of `--format jsonl`, from a run that must have succeeded.
+    pub fn rows(&self) -> Vec<Value> {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        self.stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}")))
+            .collect()
+    }
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(TempDir::with_prefix("perfql-test-").unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// A command that runs in the sandbox, and keeps its state there.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.0.path()).env("XDG_STATE_HOME", self.0.path());
+        command
+    }
+
+    /// Runs a shell command, which must succeed, and gives its output. `$FIXTURES` and `$LIB` name tests/fixtures and lib.
+    pub fn sh(&self, script: &str) -> String {
+        let mut command = self.command("sh");
+        command.env("FIXTURES", in_repository("tests/fixtures")).env("LIB", in_repository("lib"));
+        let output = command.args(["-ec", script]).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    pub fn perfql(&self, args: &[&str]) -> Ran {
+        self.perfql_with_input(args, b"")
+    }
+
+    pub fn perfql_with_input(&self, args: &[&str], input: &[u8]) -> Ran {
+        let mut command = self.command(PERFQL);
+        let mut child =
+            command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        let output = std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input));
+            child.wait_with_output().unwrap()
+        });
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let ran = Ran { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) };
+        assert!(!ran.stderr.contains("panicked"), "{}", ran.stderr);
+        ran
+    }
+
+    /// Runs statements with `--format jsonl`.
+    pub fn run(&self, sql: &str) -> Ran {
+        self.perfql(&["--format", "jsonl", "-c", sql])
+    }
+
+    pub fn rows(&self, sql: &str) -> Vec<Value> {
+        self.run(sql).rows()
+    }
+
+    pub fn row(&self, sql: &str) -> Value {
+        let mut rows = self.rows(sql);
+        assert_eq!(rows.len(), 1, "{sql}: {rows:?}");
+        rows.remove(0)
+    }
+
+    /// Checks that statements fail with a message that holds each of `parts`.
+    #[track_caller]
+    pub fn fails(&self, sql: &str, parts: &[&str]) {
+        let ran = self.run(sql);
+        assert_eq!(ran.status, Some(1), "{sql}: {ran:?}");
+        for part in parts {
+            assert!(ran.stderr.contains(part), "{sql}: no '{part}' in: {}", ran.stderr);
+        }
+    }
+}
