@@ -2,18 +2,28 @@
 
 mod address;
 mod archive;
+mod cost;
 mod demangle;
 mod elf;
+mod frames;
+mod image;
 mod labels;
 mod lines;
+mod listing;
 mod lookup;
 mod symbols;
+mod syntax;
 
 pub use address::{ElfAddress, FileOffset, LoadBias, RuntimeAddress};
 pub use archive::archive_members;
+pub use cost::{Cost, CostModel, cpu_name};
 pub use demangle::{demangle, demangle_without_parameters};
 pub use elf::{Bytes, Elf, ElfError, FileKind, Machine, Segment};
+pub use frames::{Frames, Handler};
+pub use image::{Image, Relocation, never_returns};
 pub use labels::{Label, LabelledRegion, labelled_regions};
 pub use lines::SourceLine;
+pub use listing::{Disassembler, Listing, cold_parent, falls_through, jump_target};
 pub use lookup::{LookupError, Region, nearest_names};
 pub use symbols::{Symbol, SymbolKind};
+pub use syntax::Syntax;
