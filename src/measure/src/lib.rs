@@ -1,5 +1,6 @@
 //! Internal to perfql: the measurements, each a typed request in, and columns and notices out.
 
+pub mod analysis;
 pub mod columns;
 pub mod command;
 mod error;

@@ -1,5 +1,6 @@
 //! The ways to write a result.
 
+mod asm;
 mod cells;
 mod csv;
 mod json;
@@ -19,6 +20,7 @@ pub enum Format {
     Csv,
     Json,
     Jsonl,
+    Asm,
 }
 
 /// Writes the result of one statement. It writes nothing before the first rows, so a failed statement leaves no header.
@@ -35,6 +37,7 @@ impl Format {
             Self::Csv => Box::new(csv::Csv::new(schema)),
             Self::Json => Box::new(json::Json::new(schema, true)),
             Self::Jsonl => Box::new(json::Json::new(schema, false)),
+            Self::Asm => Box::new(asm::Asm::new(schema)?),
         })
     }
 

@@ -12,6 +12,8 @@ pub static SOURCES: &[&Source] = &[
     // Recordings
 
     // Instructions
+    &sources::analysis::ANALYZE,
+    &sources::analysis::PATHS,
 
     // Comparing
 

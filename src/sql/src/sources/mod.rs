@@ -1,4 +1,5 @@
 //! The table functions: each one's declaration, and how its arguments become a request.
 
+pub mod analysis;
 pub mod common;
 pub mod inventory;
