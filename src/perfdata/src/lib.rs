@@ -1,1 +1,43 @@
 //! Internal to perfql: perf.data records, process maps and unwinding, read from bytes.
+//!
+//! A file is read twice. [`Recording::open`] walks it once, to learn what was mapped where and when, and to cut it into
+//! chunks. Any number of threads then decode the chunks' samples, in any order, against that [`Timeline`].
+
+mod address_space;
+mod attr;
+mod call_frames;
+mod cursor;
+mod error;
+mod events;
+mod features;
+mod header;
+mod image;
+mod losses;
+mod record;
+mod recording;
+mod sample;
+mod sideband;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod timeline;
+mod unwind;
+mod writer;
+
+pub use address_space::{Mapping, SpaceId};
+pub use attr::{Attr, field};
+pub use call_frames::{CallFrames, FrameRule, Section};
+pub use error::{Error, Result};
+pub use events::{Event, Events};
+pub use features::Metadata;
+pub use header::has_magic;
+pub use image::{Image, ImageId, ImageKind, Inode};
+pub use losses::Losses;
+pub use record::{Mode, Record, kind};
+pub use recording::{ChunkReader, Recording};
+pub use sample::{Branch, CodeAddress, Details, Sample, SampleDecoder};
+pub use sideband::Change;
+pub use stream::{Ending, Source};
+pub use timeline::{During, NameId, Timeline};
+pub use unwind::{Architecture, Step, Unwinder};
+pub use writer::{BuildId, Synthesizer, Writer};

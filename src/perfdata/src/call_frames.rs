@@ -1,0 +1,130 @@
+//! A binary's call frame information: for each address, how to recover the caller's registers.
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, RegisterRule, UnwindContext,
+    UnwindExpression, UnwindSection, Vendor,
+};
+
+type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// DWARF numbers the general registers of x86-64 and arm64 below this.
+pub const REGISTER_COUNT: usize = 32;
+
+#[derive(Default)]
+pub struct Section {
+    pub address: u64,
+    pub bytes: Vec<u8>,
+}
+
+/// A value in terms of the callee's registers and the CFA, which is the stack pointer before the call.
+pub(crate) enum Value {
+    Unknown,
+    Register(u16, i64),
+    Cfa(i64),
+    AtCfa(i64),
+    Expression(Box<[u8]>),
+    AtExpression(Box<[u8]>),
+}
+
+pub struct FrameRule {
+    pub(crate) cfa: Value,
+    /// Registers that are not listed keep their values.
+    pub(crate) registers: Vec<(u16, Value)>,
+    pub(crate) return_register: u16,
+    /// The "caller" was interrupted, so its address is not a return address.
+    pub(crate) is_signal_frame: bool,
+}
+
+struct Function {
+    start: u64,
+    end: u64,
+    offset: usize,
+}
+
+pub struct CallFrames {
+    bases: BaseAddresses,
+    eh_frame: (Vec<u8>, Vec<Function>),
+    debug_frame: (Vec<u8>, Vec<Function>),
+}
+
+fn eh_frame(bytes: &[u8]) -> EhFrame<Slice<'_>> {
+    let mut section = EhFrame::new(bytes, LittleEndian);
+    section.set_address_size(8);
+    // This admits arm64's instruction for signed return addresses, whose code x86-64 does not use.
+    section.set_vendor(Vendor::AArch64);
+    section
+}
+
+fn debug_frame(bytes: &[u8]) -> DebugFrame<Slice<'_>> {
+    let mut section = DebugFrame::new(bytes, LittleEndian);
+    section.set_address_size(8);
+    section.set_vendor(Vendor::AArch64);
+    section
+}
+
+impl CallFrames {
+    /// Takes `.eh_frame` and `.debug_frame` of a 64-bit binary. Either may be empty.
+    pub fn new(eh: Section, debug: Section) -> Self {
+        let bases = BaseAddresses::default().set_eh_frame(eh.address);
+        let eh_functions = index(&eh_frame(&eh.bytes), &bases);
+        let debug_functions = index(&debug_frame(&debug.bytes), &bases);
+        Self { bases, eh_frame: (eh.bytes, eh_functions), debug_frame: (debug.bytes, debug_functions) }
+    }
+
+    /// The rule at an ELF address.
+    pub fn rule(&self, address: u64) -> Option<FrameRule> {
+        rule(&eh_frame(&self.eh_frame.0), &self.eh_frame.1, &self.bases, address)
+            .or_else(|| rule(&debug_frame(&self.debug_frame.0), &self.debug_frame.1, &self.bases, address))
+    }
+}
+
+fn index<'a, S: UnwindSection<Slice<'a>>>(section: &S, bases: &BaseAddresses) -> Vec<Function> {
+    let mut functions = Vec::new();
+    let mut entries = section.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(entry) = partial.parse(S::cie_from_offset)
+        {
+            functions.push(Function {
+                start: entry.initial_address(),
+                end: entry.end_address(),
+                offset: entry.offset(),
+            });
+        }
+    }
+    functions.sort_unstable_by_key(|function| (function.start, function.end));
+    functions
+}
+
+fn rule<'a, S: UnwindSection<Slice<'a>>>(
+    section: &S,
+    functions: &[Function],
+    bases: &BaseAddresses,
+    address: u64,
+) -> Option<FrameRule> {
+    let started = &functions[..functions.partition_point(|function| function.start <= address)];
+    let function = started.last().filter(|function| address < function.end)?;
+    let entry = section.fde_from_offset(bases, function.offset.into(), S::cie_from_offset).ok()?;
+    let mut context = UnwindContext::new();
+    let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+    let code = |expression: &UnwindExpression<usize>| Some(expression.get(section).ok()?.0.slice().into());
+    let cfa = match row.cfa() {
+        CfaRule::RegisterAndOffset { register, offset } => Value::Register(register.0, *offset),
+        CfaRule::Expression(expression) => Value::Expression(code(expression)?),
+    };
+    let mut registers = Vec::new();
+    for (register, rule) in row.registers().filter(|(register, _)| usize::from(register.0) < REGISTER_COUNT) {
+        let value = match rule {
+            RegisterRule::SameValue => continue,
+            RegisterRule::Offset(offset) => Value::AtCfa(*offset),
+            RegisterRule::ValOffset(offset) => Value::Cfa(*offset),
+            RegisterRule::Register(other) => Value::Register(other.0, 0),
+            RegisterRule::Expression(expression) => Value::AtExpression(code(expression)?),
+            RegisterRule::ValExpression(expression) => Value::Expression(code(expression)?),
+            _ => Value::Unknown,
+        };
+        registers.push((register.0, value));
+    }
+    let return_register = entry.cie().return_address_register().0;
+    Some(FrameRule { cfa, registers, return_register, is_signal_frame: entry.is_signal_trampoline() })
+}

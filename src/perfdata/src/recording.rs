@@ -1,0 +1,199 @@
+//! The first pass over a recording, and the chunks into which it cuts the second.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::attr::{self, Attr, field};
+use crate::cursor::{Cursor, Words};
+use crate::error::{Error, Result};
+use crate::events::Events;
+use crate::features::{Features, Metadata};
+use crate::header::Header;
+use crate::losses::Losses;
+use crate::record::{Record, kind};
+use crate::sample::{CounterKey, Sample, SampleDecoder};
+use crate::sideband::Change;
+use crate::stream::{Ending, Records, Source};
+use crate::timeline::Timeline;
+
+const CHUNK_BYTES: u64 = 2 << 20;
+/// Records other than samples are kept in memory, and a real one never compresses to under two bytes.
+/// So a file may have this many, and one more for every two of its bytes.
+const FREE_KEPT_RECORDS: u64 = 1 << 16;
+
+/// A run of whole records that can be decoded without those before it.
+struct Chunk {
+    source: Arc<dyn Source>,
+    range: Range<u64>,
+    first_position: u64,
+    /// What the counters that its samples read stood at before it.
+    totals: FxHashMap<CounterKey, u64>,
+}
+
+pub struct Recording {
+    pub metadata: Metadata,
+    pub events: Events,
+    pub timeline: Timeline,
+    pub losses: Losses,
+    pub ending: Ending,
+    pub sample_records: u64,
+    chunks: Vec<Chunk>,
+}
+
+impl Recording {
+    /// `data_files` are the headerless files that `perf record --threads` writes beside `main`.
+    pub fn open(main: Arc<dyn Source>, data_files: Vec<Arc<dyn Source>>, cancelled: &dyn Fn() -> bool) -> Result<Self> {
+        let Header { events, features, records, mut ending } = Header::read(&*main)?;
+        let mut survey = Survey { events, features, allowance: FREE_KEPT_RECORDS, ..Survey::default() };
+        let whole_files = data_files.into_iter().map(|file| (0..file.size(), file));
+        for (range, source) in std::iter::once((records, main)).chain(whole_files) {
+            ending = ending.max(survey.walk(source, range, cancelled)?);
+        }
+        let Survey { mut events, mut features, changes, losses, sample_records, chunks, .. } = survey;
+        features.name_events(&mut events);
+        let timed = events.are_timed();
+        let mut timeline = Timeline::default();
+        timeline
+            .extend(changes.into_iter().map(|(time, at, change)| (if timed { time } else { at }, change)).collect());
+        timeline.add_build_ids(&features.build_ids);
+        Ok(Self { metadata: features.metadata, events, timeline, losses, ending, sample_records, chunks })
+    }
+
+    pub fn chunk_count(&self) -> usize {
+        self.chunks.len()
+    }
+
+    pub fn read_chunk(&self, index: usize) -> ChunkReader {
+        let chunk = &self.chunks[index];
+        ChunkReader {
+            records: Records::new(chunk.source.clone(), chunk.range.clone()),
+            position: (!self.events.are_timed()).then_some(chunk.first_position),
+            decoder: SampleDecoder { totals: chunk.totals.clone(), undecodable: 0 },
+        }
+    }
+}
+
+pub struct ChunkReader {
+    records: Records,
+    position: Option<u64>,
+    decoder: SampleDecoder,
+}
+
+impl ChunkReader {
+    /// Visits samples until `visit` asks for a break, or the chunk ends. True if there may be more.
+    #[inline]
+    pub fn read(&mut self, events: &Events, mut visit: impl FnMut(&Sample) -> ControlFlow<()>) -> Result<bool> {
+        while let Some(place) = self.records.advance()? {
+            let record = self.records.get(place);
+            self.position = self.position.map(|position| position + 1);
+            if record.kind == kind::SAMPLE {
+                let mut pause = false;
+                self.decoder.decode(events, record, self.position, |sample| pause |= visit(sample).is_break());
+                if pause {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// How many sample records so far fitted none of the events.
+    pub fn undecodable(&self) -> u64 {
+        self.decoder.undecodable
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    events: Events,
+    features: Features,
+    /// With the time and the position of each.
+    changes: Vec<(u64, u64, Change)>,
+    losses: Losses,
+    sample_records: u64,
+    chunks: Vec<Chunk>,
+    position: u64,
+    reads_counters: bool,
+    totals: FxHashMap<CounterKey, u64>,
+    allowance: u64,
+}
+
+impl Survey {
+    fn walk(&mut self, source: Arc<dyn Source>, range: Range<u64>, cancelled: &dyn Fn() -> bool) -> Result<Ending> {
+        self.allowance += source.size() / 2;
+        self.reads_counters = self.events.list().iter().any(|event| event.attr.has(field::READ));
+        let mut records = Records::new(source.clone(), range.clone());
+        let chunk_from = |start, first_position| Chunk {
+            source: source.clone(),
+            range: start..range.end,
+            first_position,
+            totals: FxHashMap::default(),
+        };
+        let mut chunk = chunk_from(range.start, self.position);
+        while let Some(place) = records.advance()? {
+            let record = records.get(place);
+            self.position += 1;
+            if record.kind == kind::SAMPLE {
+                self.sample_records += 1;
+                if self.reads_counters {
+                    self.follow_counters(record, &mut chunk)?;
+                }
+            } else {
+                self.note(record)?;
+            }
+            if let Some(offset) = records.resumable_offset().filter(|offset| offset - chunk.range.start >= CHUNK_BYTES)
+            {
+                chunk.range.end = offset;
+                self.chunks.push(std::mem::replace(&mut chunk, chunk_from(offset, self.position)));
+            }
+            if self.position.is_multiple_of(1 << 14) && cancelled() {
+                return Err(Error::Cancelled);
+            }
+        }
+        self.chunks.push(chunk);
+        Ok(records.ending)
+    }
+
+    fn follow_counters(&mut self, record: Record, chunk: &mut Chunk) -> Result<()> {
+        let Some((sample, Some(counters))) = Sample::parse(&self.events, record) else { return Ok(()) };
+        for (key, total) in counters.readings(&sample) {
+            let before = self.totals.insert(key, total);
+            chunk.totals.entry(key).or_insert(before.unwrap_or(0));
+        }
+        if self.totals.len() as u64 > self.allowance { Err(Error::Expansion) } else { Ok(()) }
+    }
+
+    fn note(&mut self, record: Record) -> Result<()> {
+        let mut cursor = Cursor(record.body);
+        let kept = match record.kind {
+            kind::ATTR => self.add_event(record),
+            kind::FEATURE => cursor.u64().and_then(|feature| self.features.add(feature, cursor.0)),
+            kind::BUILD_ID => self.features.add_build_id(record),
+            kind::EVENT_UPDATE => self.features.add_event_update(record),
+            kind::EVENT_TYPE => self.features.add_event_type(record),
+            _ => {
+                self.losses.add(&self.events, record);
+                let time = self.events.time_of(record).unwrap_or(0);
+                Change::parse(record).map(|change| self.changes.push((time, self.position, change)))
+            }
+        };
+        if kept.is_some() {
+            // A long record weighs as much as several ordinary ones.
+            let weight = 1 + record.size() as u64 / 256;
+            self.allowance = self.allowance.checked_sub(weight).ok_or(Error::Expansion)?;
+        }
+        Ok(())
+    }
+
+    /// In a pipe, each event is a record: its attr, then its ids.
+    fn add_event(&mut self, record: Record) -> Option<()> {
+        let size = (Words::new(record.body).get(0)? >> 32) as usize;
+        let (attr, ids) = record.body.split_at_checked(size.max(attr::MIN_SIZE))?;
+        let attr = Attr::parse(attr);
+        self.reads_counters |= attr.has(field::READ);
+        self.events.add(attr, None, Words::new(ids).iter());
+        Some(())
+    }
+}

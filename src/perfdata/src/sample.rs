@@ -1,0 +1,241 @@
+//! Sample records: the fixed fields at once, and the variable ones when they are asked for.
+
+use rustc_hash::FxHashMap;
+
+use crate::attr::{Attr, branch, field, read};
+use crate::cursor::{Cursor, Words};
+use crate::events::Events;
+use crate::record::{Mode, Record};
+
+/// `PERF_CONTEXT_*`: entries of a call chain that say whose addresses follow.
+mod context {
+    pub const KERNEL: u64 = -128i64 as u64;
+    pub const USER: u64 = -512i64 as u64;
+    pub const USER_DEFERRED: u64 = -640i64 as u64;
+    pub const LOWEST: u64 = -4095i64 as u64;
+}
+
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    /// An index into the recording's events.
+    pub event: usize,
+    pub mode: Mode,
+    pub ip: Option<u64>,
+    /// The process, then the thread.
+    pub task: Option<(i32, i32)>,
+    pub time: Option<u64>,
+    /// Where the sample lies on the [`crate::Timeline`].
+    pub moment: u64,
+    pub data_address: Option<u64>,
+    pub cpu: Option<u32>,
+    pub period: Option<u64>,
+    /// The event that wrote the record, which for a group's member is the leader.
+    layout: &'a Attr,
+    tail: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CodeAddress {
+    pub mode: Mode,
+    pub address: u64,
+    /// It follows a call, so the byte before it tells the function and line.
+    pub is_return: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Branch {
+    pub from: u64,
+    pub to: u64,
+    pub mispredicted: Option<bool>,
+    pub cycles: Option<u16>,
+}
+
+/// The fields of a sample whose size varies, and those after them.
+#[derive(Clone, Copy, Default)]
+pub struct Details<'a> {
+    call_chain: Option<Words<'a>>,
+    branches: Option<Words<'a>>,
+    branches_are_calls: bool,
+    pub(crate) register_mask: u64,
+    /// Empty unless they are those of a 64-bit program.
+    pub(crate) registers: Words<'a>,
+    pub(crate) user_stack: Option<&'a [u8]>,
+    pub weight: Option<u64>,
+}
+
+/// A counter's id, and the thread where each has a count of its own.
+pub(crate) type CounterKey = (u64, i32);
+
+/// Turns sample records into samples. It remembers counters, because a sample that reads them holds running totals.
+#[derive(Default)]
+pub struct SampleDecoder {
+    pub(crate) totals: FxHashMap<CounterKey, u64>,
+    /// Records that fit none of the events.
+    pub undecodable: u64,
+}
+
+impl SampleDecoder {
+    /// Gives one sample, or one for each counter that moved. `position` replaces the time where records lack one.
+    #[inline]
+    pub fn decode<'a>(
+        &mut self,
+        events: &'a Events,
+        record: Record<'a>,
+        position: Option<u64>,
+        mut visit: impl FnMut(&Sample<'a>),
+    ) {
+        let Some((mut sample, counters)) = Sample::parse(events, record) else {
+            self.undecodable += 1;
+            return;
+        };
+        sample.moment = position.unwrap_or(sample.moment);
+        let Some(counters) = counters else { return visit(&sample) };
+        for (key, total) in counters.readings(&sample) {
+            let period = total.saturating_sub(self.totals.insert(key, total).unwrap_or(0));
+            if let Some(event) = events.with_id(key.0).filter(|_| period > 0) {
+                visit(&Sample { event, period: Some(period), ..sample });
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Counters<'a> {
+    words: Words<'a>,
+    stride: usize,
+    id_word: usize,
+}
+
+impl<'a> Counters<'a> {
+    fn parse(cursor: &mut Cursor<'a>, format: u64) -> Option<Self> {
+        let times = (format & read::TIMES).count_ones() as usize;
+        let width = 1 + (format & (read::ID | read::LOST)).count_ones() as usize;
+        if format & read::GROUP == 0 {
+            let stride = width + times;
+            return Some(Self { words: cursor.words(stride as u64)?, stride, id_word: 1 + times });
+        }
+        let count = cursor.u64()?;
+        cursor.words(times as u64)?;
+        Some(Self { words: cursor.words(count.checked_mul(width as u64)?)?, stride: width, id_word: 1 })
+    }
+
+    pub(crate) fn readings(self, sample: &Sample) -> impl Iterator<Item = (CounterKey, u64)> + use<'a> {
+        let thread = sample.task.filter(|_| sample.layout.inherits()).map_or(0, |(_, tid)| tid);
+        let entries = self.words.0.chunks_exact(self.stride).map(Words);
+        entries.filter_map(move |entry| Some(((entry.get(self.id_word)?, thread), entry.get(0)?)))
+    }
+}
+
+impl<'a> Sample<'a> {
+    #[inline(always)]
+    pub(crate) fn parse(events: &'a Events, record: Record<'a>) -> Option<(Self, Option<Counters<'a>>)> {
+        let event = events.of_sample(record.body)?;
+        let layout = &events.list()[event].attr;
+        let mut cursor = Cursor(record.body);
+        cursor.u64_if(layout.has(field::IDENTIFIER))?;
+        let ip = cursor.u64_if(layout.has(field::IP))?;
+        let task = cursor.u64_if(layout.has(field::TID))?.map(|both| (both as i32, (both >> 32) as i32));
+        let time = cursor.u64_if(layout.has(field::TIME))?;
+        let data_address = cursor.u64_if(layout.has(field::ADDR))?.filter(|&address| address != 0);
+        cursor.u64_if(layout.has(field::ID))?;
+        cursor.u64_if(layout.has(field::STREAM_ID))?;
+        let cpu = cursor.u64_if(layout.has(field::CPU))?.map(|cpu| cpu as u32).filter(|&cpu| cpu != u32::MAX);
+        let period = cursor.u64_if(layout.has(field::PERIOD))?.or(layout.fixed_period());
+        let mut counters = None;
+        if layout.has(field::READ) {
+            // Without ids there is no telling whose counts they are.
+            counters =
+                Some(Counters::parse(&mut cursor, layout.read_format)?).filter(|_| layout.read_format & read::ID != 0);
+        }
+        let (mode, moment, tail) = (record.mode(), time.unwrap_or(0), cursor.0);
+        Some((Self { event, mode, ip, task, time, moment, data_address, cpu, period, layout, tail }, counters))
+    }
+
+    /// Where a field is damaged, it and those after it are absent.
+    #[inline]
+    pub fn details(&self) -> Details<'a> {
+        let mut details = Details::default();
+        details.fill(Cursor(self.tail), self.layout);
+        details
+    }
+}
+
+impl<'a> Details<'a> {
+    #[inline]
+    fn fill(&mut self, mut cursor: Cursor<'a>, layout: &Attr) -> Option<()> {
+        if let Some(count) = cursor.u64_if(layout.has(field::CALLCHAIN))? {
+            self.call_chain = Some(cursor.words(count)?);
+        }
+        if layout.has(field::RAW) {
+            let size = cursor.u32()?;
+            cursor.bytes(size.into())?;
+        }
+        if let Some(count) = cursor.u64_if(layout.has(field::BRANCH_STACK))? {
+            cursor.u64_if(layout.branch_format & branch::HW_INDEX != 0)?;
+            self.branches = Some(cursor.words(count.checked_mul(3)?)?);
+            self.branches_are_calls = layout.branch_format & branch::CALL_STACK != 0;
+            if layout.branch_format & branch::COUNTERS != 0 {
+                cursor.words(count)?;
+            }
+        }
+        const ABI_64: u64 = 2;
+        if let Some(abi) = cursor.u64_if(layout.has(field::REGS_USER))?.filter(|&abi| abi != 0) {
+            let registers = cursor.words(layout.user_registers.count_ones().into())?;
+            if abi == ABI_64 {
+                (self.register_mask, self.registers) = (layout.user_registers, registers);
+            }
+        }
+        if let Some(size) = cursor.u64_if(layout.has(field::STACK_USER))?.filter(|&size| size != 0) {
+            let copy = cursor.bytes(size)?;
+            self.user_stack = Some(Cursor(copy).bytes(cursor.u64()?)?);
+        }
+        let weight = cursor.u64_if(layout.has(field::WEIGHT | field::WEIGHT_STRUCT))?;
+        // The struct's upper half holds other latencies.
+        self.weight = weight.map(|weight| if layout.has(field::WEIGHT) { weight } else { weight & 0xffff_ffff });
+        Some(())
+    }
+
+    /// Whether the sample was meant to have callers, by any method.
+    pub fn has_callers(&self) -> bool {
+        self.call_chain.is_some() || self.branches_are_calls || self.user_stack.is_some()
+    }
+
+    /// Newest first.
+    pub fn branches(&self) -> Option<impl Iterator<Item = Branch> + use<'a>> {
+        Some(self.branches?.0.as_chunks().0.iter().map(|entry: &[[u8; 8]; 3]| {
+            let [from, to, flags] = entry.map(u64::from_le_bytes);
+            // A CPU that reports neither outcome, or no cycles, does not measure them.
+            let mispredicted = (flags & 0b11 != 0).then_some(flags & 1 != 0);
+            Branch { from, to, mispredicted, cycles: Some((flags >> 4) as u16).filter(|&cycles| cycles != 0) }
+        }))
+    }
+
+    /// The frames that the kernel or the CPU recorded, leaf first. A copied stack needs an [`crate::Unwinder`] too.
+    #[inline]
+    pub fn recorded_frames(&self, mut mode: Mode, mut visit: impl FnMut(CodeAddress)) {
+        let mut is_return = false;
+        for address in self.call_chain.unwrap_or_default().iter() {
+            if address >= context::LOWEST {
+                mode = match address {
+                    context::KERNEL => Mode::Kernel,
+                    context::USER => Mode::User,
+                    // What follows is a cookie, not an address.
+                    context::USER_DEFERRED => break,
+                    _ => Mode::Other,
+                };
+                is_return = false;
+            } else if address != 0 {
+                visit(CodeAddress { mode, address, is_return });
+                if mode == Mode::User && self.branches_are_calls {
+                    break;
+                }
+                is_return = true;
+            }
+        }
+        if self.branches_are_calls {
+            for call in self.branches().into_iter().flatten() {
+                visit(CodeAddress { mode: Mode::User, address: call.from, is_return: false });
+            }
+        }
+    }
+}

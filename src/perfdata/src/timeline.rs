@@ -1,0 +1,173 @@
+//! What was mapped in each process, and what each thread was called, at any moment of a recording.
+
+use rustc_hash::FxHashMap;
+
+use crate::address_space::{AddressSpaces, Mapping, SpaceId};
+use crate::image::{Image, ImageId, ImageKind};
+use crate::sideband::{Change, Effect};
+
+/// An index into [`Timeline::names`].
+pub type NameId = u32;
+
+/// An answer, and the moments for which it holds, so that callers can cache it.
+#[derive(Clone, Copy, Debug)]
+pub struct During<T> {
+    pub value: T,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl<T> During<T> {
+    #[inline]
+    pub fn covers(&self, moment: u64) -> bool {
+        self.first <= moment && moment <= self.last
+    }
+}
+
+/// For each pid or tid, its values in order of the moment from which they hold.
+#[derive(Default)]
+struct Histories(FxHashMap<i32, Vec<(u64, Option<u32>)>>);
+
+impl Histories {
+    fn set(&mut self, task: i32, moment: u64, value: Option<u32>) {
+        let history = self.0.entry(task).or_default();
+        history.insert(history.partition_point(|&(from, _)| from <= moment), (moment, value));
+    }
+
+    fn get(&self, task: i32, moment: u64) -> During<Option<u32>> {
+        let history = self.0.get(&task).map_or(&[][..], Vec::as_slice);
+        let (past, future) = history.split_at(history.partition_point(|&(from, _)| from <= moment));
+        let (first, value) = past.last().copied().unwrap_or((0, None));
+        During { value, first, last: future.first().map_or(u64::MAX, |&(from, _)| from - 1) }
+    }
+}
+
+pub struct Timeline {
+    spaces: AddressSpaces,
+    /// Old recordings stretch the kernel's image over its modules, so it lies in a space beneath theirs.
+    kernel_image: SpaceId,
+    kernel: SpaceId,
+    processes: Histories,
+    threads: Histories,
+    names: Vec<String>,
+    name_ids: FxHashMap<String, NameId>,
+    images: Vec<Image>,
+    image_ids: FxHashMap<Image, ImageId>,
+    revision: u64,
+}
+
+impl Default for Timeline {
+    fn default() -> Self {
+        let mut spaces = AddressSpaces::default();
+        let kernel_image = spaces.create(None);
+        let mut timeline = Self {
+            kernel: spaces.create(Some((kernel_image, u64::MAX))),
+            kernel_image,
+            spaces,
+            processes: Histories::default(),
+            threads: Histories::default(),
+            names: Vec::new(),
+            name_ids: FxHashMap::default(),
+            images: Vec::new(),
+            image_ids: FxHashMap::default(),
+            revision: 0,
+        };
+        timeline.name_thread(0, 0, "swapper".to_owned());
+        timeline
+    }
+}
+
+impl Timeline {
+    /// Each CPU writes its own records, so `changes` may be in any order. They must follow those of earlier calls.
+    pub fn extend(&mut self, mut changes: Vec<(u64, Change)>) {
+        changes.sort_by_key(|(moment, _)| *moment);
+        for (moment, Change(effect)) in changes {
+            self.revision += 1;
+            self.apply(moment, effect);
+        }
+    }
+
+    fn apply(&mut self, moment: u64, effect: Effect) {
+        match effect {
+            Effect::Map { pid, start, length, offset, image } => {
+                let space = match pid {
+                    None if matches!(image.kind, ImageKind::Kernel { .. }) => self.kernel_image,
+                    None => self.kernel,
+                    Some(pid) => {
+                        self.process(pid, moment).value.unwrap_or_else(|| self.start_process(pid, moment, None))
+                    }
+                };
+                let image = *self.image_ids.entry(*image).or_insert_with_key(|image| {
+                    self.images.push(image.clone());
+                    (self.images.len() - 1) as ImageId
+                });
+                self.spaces.map(space, moment, Mapping { start, end: start.saturating_add(length), offset, image });
+            }
+            Effect::Name { pid, tid, name, is_exec } => {
+                if is_exec {
+                    self.start_process(pid, moment, None);
+                }
+                self.name_thread(tid, moment, name);
+            }
+            Effect::Fork { pid, tid, parent_pid, parent_tid, already_ran } => {
+                if pid != parent_pid && pid == tid && !already_ran {
+                    let inherited = self.process(parent_pid, moment).value.map(|space| (space, moment));
+                    self.start_process(pid, moment, inherited);
+                }
+                if !already_ran || self.thread_name(tid, moment).value.is_none() {
+                    self.threads.set(tid, moment, self.thread_name(parent_tid, moment).value);
+                }
+            }
+        }
+    }
+
+    fn start_process(&mut self, pid: i32, moment: u64, inherited: Option<(SpaceId, u64)>) -> SpaceId {
+        let space = self.spaces.create(inherited);
+        self.processes.set(pid, moment, Some(space));
+        space
+    }
+
+    fn name_thread(&mut self, tid: i32, moment: u64, name: String) {
+        let id = *self.name_ids.entry(name).or_insert_with_key(|name| {
+            self.names.push(name.clone());
+            (self.names.len() - 1) as NameId
+        });
+        self.threads.set(tid, moment, Some(id));
+    }
+
+    pub(crate) fn add_build_ids(&mut self, by_path: &FxHashMap<String, Vec<u8>>) {
+        for image in self.images.iter_mut().filter(|image| image.build_id.is_none()) {
+            image.build_id = by_path.get(&image.path).cloned();
+        }
+    }
+
+    /// Changes whenever the timeline grows, which ends the validity of every [`During`].
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    #[inline]
+    pub fn kernel(&self) -> SpaceId {
+        self.kernel
+    }
+
+    pub fn process(&self, pid: i32, moment: u64) -> During<Option<SpaceId>> {
+        self.processes.get(pid, moment)
+    }
+
+    pub fn thread_name(&self, tid: i32, moment: u64) -> During<Option<NameId>> {
+        self.threads.get(tid, moment)
+    }
+
+    pub fn mapping(&self, space: SpaceId, moment: u64, address: u64) -> During<Option<Mapping>> {
+        self.spaces.find(space, moment, address)
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+}

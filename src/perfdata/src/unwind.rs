@@ -1,0 +1,227 @@
+//! Walks the copy of a user stack that a sample holds.
+//!
+//! It follows every general register and signal frames, and tells a stack that ended from one that broke off.
+
+use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleEndian, Location};
+
+use crate::call_frames::{FrameRule, REGISTER_COUNT, Value};
+use crate::cursor::Cursor;
+use crate::record::Mode;
+use crate::sample::{CodeAddress, Details};
+
+/// A copy holds at most 64 KiB, and a frame takes at least 8 bytes of it.
+const MAX_FRAMES: u32 = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Architecture {
+    X86_64,
+    Arm64,
+}
+
+impl Architecture {
+    /// From the name that `uname -m` gives.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "x86_64" => Some(Self::X86_64),
+            "aarch64" | "arm64" => Some(Self::Arm64),
+            _ => None,
+        }
+    }
+
+    /// The `sample_regs_user` that unwinding needs.
+    pub fn register_mask(self) -> u64 {
+        match self {
+            Self::X86_64 => 0xff_0fff,
+            Self::Arm64 => (1 << 33) - 1,
+        }
+    }
+
+    /// For a recording that does not name its machine, as an unfinished one does not.
+    fn guess(register_mask: u64) -> Option<Self> {
+        [Self::Arm64, Self::X86_64]
+            .into_iter()
+            .find(|guess| register_mask & guess.register_mask() == guess.register_mask())
+    }
+
+    /// perf's number for the program counter.
+    fn program_counter(self) -> u32 {
+        match self {
+            Self::X86_64 => 8,
+            Self::Arm64 => 32,
+        }
+    }
+
+    fn dwarf_number(self, perf_number: u32) -> Option<u16> {
+        match (self, perf_number) {
+            (Self::X86_64, 0..=8) => Some([0, 3, 2, 1, 4, 5, 6, 7, 16][perf_number as usize]),
+            (Self::X86_64, 16..=23) => Some(perf_number as u16 - 8),
+            (Self::Arm64, 0..=31) => Some(perf_number as u16),
+            _ => None,
+        }
+    }
+
+    /// DWARF's numbers for the stack pointer and the frame pointer.
+    fn pointers(self) -> (u16, u16) {
+        match self {
+            Self::X86_64 => (7, 6),
+            Self::Arm64 => (31, 29),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Registers {
+    values: [u64; REGISTER_COUNT],
+    known: u32,
+}
+
+impl Registers {
+    const UNKNOWN: Self = Self { values: [0; REGISTER_COUNT], known: 0 };
+
+    fn get(&self, number: u16) -> Option<u64> {
+        self.values.get(usize::from(number)).copied().filter(|_| self.known >> number & 1 == 1)
+    }
+
+    fn set(&mut self, number: u16, value: Option<u64>) {
+        self.values[usize::from(number)] = value.unwrap_or(0);
+        self.known = self.known & !(1 << number) | u32::from(value.is_some()) << number;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Caller,
+    /// The frame is marked as the thread's first.
+    Outermost,
+    /// The copy ended, or the rules ran out.
+    Lost,
+}
+
+pub struct Unwinder<'a> {
+    architecture: Architecture,
+    registers: Registers,
+    frame: CodeAddress,
+    stack: &'a [u8],
+    stack_start: u64,
+    depth: u32,
+}
+
+impl<'a> Unwinder<'a> {
+    /// `None` unless the sample holds the registers and stack of a 64-bit program. `machine` is as `uname -m` names it.
+    pub fn new(machine: Option<&str>, details: &Details<'a>) -> Option<Self> {
+        let stack = details.user_stack?;
+        let architecture = machine.map_or_else(|| Architecture::guess(details.register_mask), Architecture::named)?;
+        let (mut registers, mut address) = (Registers::UNKNOWN, None);
+        let numbers = (0..64).filter(|number| details.register_mask >> number & 1 == 1);
+        for (number, value) in numbers.zip(details.registers.iter()) {
+            if number == architecture.program_counter() {
+                address = Some(value);
+            }
+            if let Some(number) = architecture.dwarf_number(number) {
+                registers.set(number, Some(value));
+            }
+        }
+        let frame = CodeAddress { mode: Mode::User, address: address?, is_return: false };
+        let stack_start = registers.get(architecture.pointers().0)?;
+        Some(Self { architecture, registers, frame, stack, stack_start, depth: 0 })
+    }
+
+    pub fn frame(&self) -> CodeAddress {
+        self.frame
+    }
+
+    /// Moves to the caller. Without a rule for this frame, as in JIT code, it tries the frame pointer.
+    pub fn step(&mut self, rule: Option<&FrameRule>) -> Step {
+        let is_outermost = |rule: &FrameRule| {
+            rule.registers
+                .iter()
+                .any(|(number, value)| *number == rule.return_register && matches!(value, Value::Unknown))
+        };
+        if rule.is_some_and(is_outermost) {
+            return Step::Outermost;
+        }
+        let caller = rule.map_or_else(|| self.follow_frame_pointer(), |rule| self.follow_rule(rule));
+        let Some((registers, mut address)) = caller else { return Step::Lost };
+        if self.architecture == Architecture::Arm64 {
+            // Pointer authentication signs return addresses in their upper bits.
+            address &= (1 << 48) - 1;
+        }
+        let stack_pointer = self.architecture.pointers().0;
+        let is_signal_frame = rule.is_some_and(|rule| rule.is_signal_frame);
+        let (before, after) = (self.registers.get(stack_pointer), registers.get(stack_pointer));
+        // Only an interrupted function can have left the stack pointer where its caller had it.
+        let advanced = after > before || after == before && !self.frame.is_return || is_signal_frame;
+        self.depth += 1;
+        if address == 0 || !advanced || self.depth > MAX_FRAMES {
+            return Step::Lost;
+        }
+        self.registers = registers;
+        self.frame = CodeAddress { mode: Mode::User, address, is_return: !is_signal_frame };
+        Step::Caller
+    }
+
+    fn follow_rule(&self, rule: &FrameRule) -> Option<(Registers, u64)> {
+        let cfa = self.value(&rule.cfa, None)?;
+        let mut caller = self.registers;
+        caller.set(self.architecture.pointers().0, Some(cfa));
+        for (number, value) in &rule.registers {
+            // In an epilogue the rule may still name a slot that was popped, and so is not in the copy.
+            let is_restored =
+                matches!(value, Value::AtCfa(offset) if cfa.wrapping_add_signed(*offset) < self.stack_start);
+            if !is_restored {
+                caller.set(*number, self.value(value, Some(cfa)));
+            }
+        }
+        Some((caller, caller.get(rule.return_register)?))
+    }
+
+    fn follow_frame_pointer(&self) -> Option<(Registers, u64)> {
+        let (stack_pointer, frame_pointer) = self.architecture.pointers();
+        let frame = self.registers.get(frame_pointer)?;
+        let mut caller = Registers::UNKNOWN;
+        caller.set(frame_pointer, Some(self.read(frame)?));
+        caller.set(stack_pointer, frame.checked_add(16));
+        Some((caller, self.read(frame.checked_add(8)?)?))
+    }
+
+    fn read(&self, address: u64) -> Option<u64> {
+        Cursor(self.stack.get(usize::try_from(address.checked_sub(self.stack_start)?).ok()?..)?).u64()
+    }
+
+    fn value(&self, value: &Value, cfa: Option<u64>) -> Option<u64> {
+        match value {
+            Value::Unknown => None,
+            Value::Register(number, offset) => Some(self.registers.get(*number)?.wrapping_add_signed(*offset)),
+            Value::Cfa(offset) => Some(cfa?.wrapping_add_signed(*offset)),
+            Value::AtCfa(offset) => self.read(cfa?.wrapping_add_signed(*offset)),
+            Value::Expression(code) => self.evaluate(code, cfa),
+            Value::AtExpression(code) => self.read(self.evaluate(code, cfa)?),
+        }
+    }
+
+    fn evaluate(&self, code: &[u8], cfa: Option<u64>) -> Option<u64> {
+        let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
+        let mut evaluation = Expression(EndianSlice::new(code, LittleEndian)).evaluation(encoding);
+        evaluation.set_max_iterations(256);
+        if let Some(cfa) = cfa {
+            evaluation.set_initial_value(cfa);
+        }
+        let mut state = evaluation.evaluate();
+        loop {
+            state = match state.ok()? {
+                EvaluationResult::Complete => break,
+                EvaluationResult::RequiresMemory { address, size: 8, .. } => {
+                    evaluation.resume_with_memory(gimli::Value::Generic(self.read(address)?))
+                }
+                EvaluationResult::RequiresRegister { register, .. } => {
+                    evaluation.resume_with_register(gimli::Value::Generic(self.registers.get(register.0)?))
+                }
+                _ => return None,
+            };
+        }
+        match evaluation.as_result().first()?.location {
+            Location::Address { address } => Some(address),
+            _ => None,
+        }
+    }
+}

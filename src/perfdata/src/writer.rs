@@ -1,0 +1,207 @@
+//! Writes perf.data files, and the records that describe what existed before a recording began.
+
+use std::io::{self, Seek, SeekFrom, Write};
+
+use crate::attr::{Attr, field};
+use crate::features::{Metadata, feature};
+use crate::header::{FILE_HEADER_SIZE, MAGIC, SECTION_SIZE};
+use crate::image::{Inode, KERNEL_NAME};
+use crate::record::{Record, kind, misc};
+
+/// Little-endian fields, appended in order.
+#[derive(Default)]
+pub(crate) struct Fields(pub Vec<u8>);
+
+impl Fields {
+    pub fn u32s(mut self, values: &[u32]) -> Self {
+        self.0.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        self
+    }
+
+    pub fn u64s(mut self, values: &[u64]) -> Self {
+        self.0.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        self
+    }
+
+    pub fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend(bytes);
+        self
+    }
+
+    /// With a NUL, and padded to whole words.
+    pub fn text(mut self, text: &str) -> Self {
+        let end = self.0.len() + padded_length(text);
+        self.0.extend(text.as_bytes());
+        self.0.resize(end, 0);
+        self
+    }
+
+    pub fn counted_text(self, text: &str) -> Self {
+        self.u32s(&[padded_length(text) as u32]).text(text)
+    }
+}
+
+fn padded_length(text: &str) -> usize {
+    (text.len() + 1).next_multiple_of(8)
+}
+
+/// Makes records as the kernel would have written them at time 0.
+pub struct Synthesizer {
+    trailer_words: usize,
+    has_identifier: bool,
+    pub records: Vec<u8>,
+}
+
+impl Synthesizer {
+    /// `attr` is the recording's first event.
+    pub fn new(attr: &Attr) -> Self {
+        let fields = field::TID | field::TIME | field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER;
+        let trailer_words = if attr.has_trailer() { attr.count(fields) } else { 0 };
+        Self { trailer_words, has_identifier: attr.has(field::IDENTIFIER), records: Vec::new() }
+    }
+
+    fn add(&mut self, kind: u32, misc: u16, id: u64, body: Fields) {
+        let mut trailer = vec![0; self.trailer_words];
+        if let Some(last) = trailer.last_mut().filter(|_| self.has_identifier) {
+            *last = id;
+        }
+        Record { kind, misc, body: &body.u64s(&trailer).0 }.append_to(&mut self.records);
+    }
+
+    pub fn thread(&mut self, pid: i32, tid: i32, name: &str) {
+        self.add(kind::COMM, 0, 0, Fields::default().u32s(&[pid as u32, tid as u32]).text(name));
+    }
+
+    /// An executable mapping of a process.
+    pub fn mapping(&mut self, pid: i32, range: std::ops::Range<u64>, offset: u64, inode: Inode, path: &str) {
+        const READ_AND_EXECUTE: u32 = 5;
+        const PRIVATE: u32 = 2;
+        let place = Fields::default().u32s(&[pid as u32; 2]).u64s(&[range.start, range.end - range.start, offset]);
+        let identity = place.u32s(&[inode.major, inode.minor]).u64s(&[inode.number, 0]);
+        self.add(kind::MMAP2, misc::USER, 0, identity.u32s(&[READ_AND_EXECUTE, PRIVATE]).text(path));
+    }
+
+    /// The kernel's image, which starts at the symbol `_text`. Address 0 says that it is hidden.
+    pub fn kernel(&mut self, text: u64) {
+        self.kernel_mapping([text, u64::MAX - text, text], &format!("{KERNEL_NAME}_text"));
+    }
+
+    pub fn module(&mut self, name: &str, start: u64, size: u64) {
+        self.kernel_mapping([start, size, 0], &format!("[{name}]"));
+    }
+
+    fn kernel_mapping(&mut self, place: [u64; 3], name: &str) {
+        self.add(kind::MMAP, misc::KERNEL, 0, Fields::default().u32s(&[u32::MAX, 0]).u64s(&place).text(name));
+    }
+
+    /// The count of lost samples that the event with this id gave at the end.
+    pub fn lost(&mut self, id: u64, count: u64) {
+        self.add(kind::LOST_SAMPLES, 0, id, Fields::default().u64s(&[count]));
+    }
+}
+
+pub struct BuildId {
+    pub path: String,
+    pub id: Vec<u8>,
+    pub in_kernel: bool,
+}
+
+/// Until [`Writer::finish`], the file reads as an unfinished recording.
+pub struct Writer<W> {
+    output: W,
+    /// The header's words from the size of an event's entry to the offset of the records.
+    layout: [u64; 4],
+    records_size: u64,
+    event_names: Fields,
+}
+
+impl<W: Write + Seek> Writer<W> {
+    /// Each event is its name, the bytes of its `perf_event_attr` (all of one size), and its ids.
+    pub fn new(output: W, events: &[(&str, &[u8], &[u64])]) -> io::Result<Self> {
+        let attr_size = events.first().map_or(0, |(_, attr, _)| attr.len());
+        let (mut all_ids, mut entries) = (Fields::default(), Fields::default());
+        let mut event_names = Fields::default().u32s(&[events.len() as u32, attr_size as u32]);
+        for (name, attr, ids) in events {
+            entries = entries.bytes(attr).u64s(&[FILE_HEADER_SIZE + all_ids.0.len() as u64, ids.len() as u64 * 8]);
+            all_ids = all_ids.u64s(ids);
+            event_names = event_names.bytes(attr).u32s(&[ids.len() as u32]).counted_text(name).u64s(ids);
+        }
+        let (entries_start, entries_size) = (FILE_HEADER_SIZE + all_ids.0.len() as u64, entries.0.len() as u64);
+        let layout = [attr_size as u64 + SECTION_SIZE, entries_start, entries_size, entries_start + entries_size];
+        let mut writer = Self { output, layout, records_size: 0, event_names };
+        writer.write_header(0)?;
+        writer.output.write_all(&all_ids.bytes(&entries.0).0)?;
+        Ok(writer)
+    }
+
+    fn write_header(&mut self, features: u64) -> io::Result<()> {
+        let header = Fields::default().bytes(MAGIC).u64s(&[FILE_HEADER_SIZE]).u64s(&self.layout);
+        self.output.write_all(&header.u64s(&[self.records_size, 0, 0, features, 0, 0, 0]).0)
+    }
+
+    pub fn write_records(&mut self, records: &[u8]) -> io::Result<()> {
+        self.records_size += records.len() as u64;
+        self.output.write_all(records)
+    }
+
+    /// Marks that every buffer has been read once more, which lets perf sort what came before.
+    pub fn end_round(&mut self) -> io::Result<()> {
+        let mut marker = Vec::new();
+        Record { kind: kind::FINISHED_ROUND, misc: 0, body: &[] }.append_to(&mut marker);
+        self.write_records(&marker)
+    }
+
+    /// `tracing_data` describes the tracepoints among the events; perf refuses a file that has some without it.
+    pub fn finish(
+        mut self,
+        metadata: &Metadata,
+        build_ids: &[BuildId],
+        tracing_data: Option<Vec<u8>>,
+    ) -> io::Result<W> {
+        self.end_round()?;
+        let text = |text: &Option<String>| text.as_ref().map(|text| Fields::default().counted_text(text));
+        let word_count = Fields::default().u32s(&[metadata.command_line.len() as u32]);
+        let sections = [
+            (feature::TRACING_DATA, tracing_data.map(Fields)),
+            (feature::BUILD_ID, Some(build_id_table(build_ids))),
+            (feature::HOSTNAME, text(&metadata.host)),
+            (feature::OS_RELEASE, text(&metadata.kernel_release)),
+            (feature::VERSION, text(&metadata.perf_version)),
+            (feature::ARCH, text(&metadata.architecture)),
+            (feature::CPU_COUNT, metadata.cpu_count.map(|count| Fields::default().u32s(&[count, count]))),
+            (feature::CPU_MODEL, text(&metadata.cpu_model)),
+            (
+                feature::COMMAND_LINE,
+                Some(metadata.command_line.iter().fold(word_count, |all, word| all.counted_text(word))),
+            ),
+            (feature::EVENT_NAMES, Some(std::mem::take(&mut self.event_names))),
+        ];
+        let sections: Vec<_> =
+            sections.into_iter().filter_map(|(feature, fields)| Some((feature, fields?.0))).collect();
+        let contents_start = self.layout[3] + self.records_size + sections.len() as u64 * SECTION_SIZE;
+        let (mut features, mut table, mut contents) = (0, Fields::default(), Vec::new());
+        for (feature, bytes) in sections {
+            features |= 1 << feature;
+            table = table.u64s(&[contents_start + contents.len() as u64, bytes.len() as u64]);
+            contents.extend(bytes);
+        }
+        self.output.write_all(&table.bytes(&contents).0)?;
+        self.output.seek(SeekFrom::Start(0))?;
+        self.write_header(features)?;
+        self.output.flush()?;
+        Ok(self.output)
+    }
+}
+
+fn build_id_table(build_ids: &[BuildId]) -> Fields {
+    let mut table = Vec::new();
+    for BuildId { path, id, in_kernel } in build_ids.iter().filter(|build_id| build_id.id.len() <= 20) {
+        let mut padded = [0; 24];
+        padded[..id.len()].copy_from_slice(id);
+        padded[20] = id.len() as u8;
+        let body = Fields::default().u32s(&[u32::MAX]).bytes(&padded).text(path);
+        let misc = misc::BUILD_ID_SIZE | if *in_kernel { misc::KERNEL } else { misc::USER };
+        Record { kind: 0, misc, body: &body.0 }.append_to(&mut table);
+    }
+    Fields(table)
+}
