@@ -57,7 +57,7 @@ impl Segment {
 
 /// A parsed ELF file. Symbols and labels are read when first asked for.
 pub struct Elf {
-    bytes: Bytes,
+    pub(crate) bytes: Bytes,
     pub kind: FileKind,
     pub machine: Machine,
     pub entry: ElfAddress,
@@ -108,7 +108,7 @@ impl Elf {
             entry: ElfAddress(file.entry()),
             segments: segments.collect(),
             interpreter: linking.interpreter,
-            build_id: file.build_id().ok().flatten().map(|id| id.iter().map(|byte| format!("{byte:02x}")).collect()),
+            build_id: file.build_id().ok().flatten().map(crate::build_id_text),
             symbols: OnceLock::new(),
             labels: OnceLock::new(),
             bytes: Arc::clone(&bytes),

@@ -34,6 +34,13 @@ impl Symbol {
         demangle(&self.name)
     }
 
+    /// Among aliases: the name that callers use (`raise`, not `gsignal`), or else the one that perf would show.
+    fn rank(&self) -> impl Ord + use<> {
+        let underscores = self.name.bytes().take_while(|&byte| byte == b'_').count();
+        let length = if self.global { -(self.name.len() as isize) } else { self.name.len() as isize };
+        (!self.superseded, self.global, std::cmp::Reverse(underscores), length)
+    }
+
     pub fn is_code(&self) -> bool {
         self.kind != SymbolKind::Variable
     }
@@ -58,7 +65,7 @@ impl Elf {
         aliases
             .take_while(|symbol| symbol.address == nearest.address)
             .filter(|symbol| symbol.is_code() && symbol.contains(address))
-            .max_by_key(|symbol| (symbol.global, !symbol.name.starts_with('_')))
+            .max_by_key(|symbol| symbol.rank())
     }
 }
 

@@ -1,0 +1,46 @@
+//! What a binary says of its debug information, which may be in other files.
+
+use object::{Object, ObjectSection};
+
+use crate::{Elf, ElfAddress};
+
+impl Elf {
+    pub fn has_debug_info(&self) -> bool {
+        self.section_address(".debug_info").is_some()
+    }
+
+    /// Whether it names its local functions too. A stripped file names only those that it exports.
+    pub fn has_full_symbols(&self) -> bool {
+        self.section_address(".symtab").is_some()
+    }
+
+    pub fn section_address(&self, name: &str) -> Option<ElfAddress> {
+        Some(ElfAddress(self.object()?.section_by_name(name)?.address()))
+    }
+
+    /// The base name of the separate debug file.
+    pub fn debug_link(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(self.object()?.gnu_debuglink().ok()??.0).into_owned())
+    }
+
+    /// Whether `other` was split from this very build.
+    pub fn is_described_by(&self, other: &Elf) -> bool {
+        match (&self.build_id, &other.build_id) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => {
+                let link = self.object().and_then(|file| file.gnu_debuglink().ok()?);
+                link.is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes()))
+            }
+        }
+    }
+
+    /// The path and build id of the DWARF that `dwz` moved out, to share it among several binaries.
+    pub fn shared_debug_link(&self) -> Option<(String, String)> {
+        let (path, build_id) = self.object()?.gnu_debugaltlink().ok()??;
+        Some((String::from_utf8_lossy(path).into_owned(), build_id_text(build_id)))
+    }
+}
+
+pub fn build_id_text(build_id: &[u8]) -> String {
+    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
+}
