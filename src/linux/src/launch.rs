@@ -14,6 +14,8 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{ForkResult, Pid, fork, setpgid};
 
+use crate::ballast::{Ballast, addresses_of};
+
 /// What to run. It can be started many times.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
@@ -178,13 +180,20 @@ impl Program {
             [stdin.as_ref().unwrap_or(&null).as_raw_fd(), descriptor(&self.stdout, 1), descriptor(&self.stderr, 2)];
         let (wait, go) = io::pipe()?;
         let (failure, report) = io::pipe()?;
+        let (mut is_ready, ready) = io::pipe()?;
         let parent = Pid::this();
+        let texts = args.iter().chain(&env).chain([&path]).map(|text| addresses_of(text.as_bytes_with_nul()));
+        let ballast =
+            (!traced).then(|| Ballast::find(texts.chain([addresses_of(&argv), addresses_of(&envp)]).collect()));
 
         // SAFETY: the child makes only async-signal-safe calls, on data prepared above, until it execs or exits.
         match unsafe { fork() }.map_err(io::Error::from)? {
             ForkResult::Parent { child } => {
                 // Both sides set the group, so that it exists whichever runs first.
                 let _ = setpgid(child, child);
+                drop(ready);
+                // A child that has failed says why when it is released.
+                let _ = is_ready.read(&mut [0]);
                 Ok(HeldChild { child: Child { pid: child, finished: None }, go, failure, program: self.clone() })
             }
             // SAFETY: as above; the pointers are to NUL-terminated strings and arrays that are still alive.
@@ -209,6 +218,10 @@ impl Program {
                     fail(FAILED_CHDIR);
                 }
                 libc::close(go.as_raw_fd());
+                if let Some(ballast) = &ballast {
+                    ballast.shed();
+                }
+                libc::write(ready.as_raw_fd(), [1u8].as_ptr().cast(), 1);
                 if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {
                     libc::_exit(127);
                 }

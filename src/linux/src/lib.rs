@@ -1,17 +1,22 @@
 //! Internal to perfql: a safe layer over perf_event, ptrace, affinity and sysfs.
 
+mod ballast;
 pub mod cancel;
+pub mod contents;
 pub mod counter;
 pub mod events;
 pub mod files;
 pub mod launch;
+pub mod limits;
 pub mod maps;
 pub mod placement;
+pub mod ring;
 pub mod sysfs;
 pub mod topology;
 #[cfg(target_arch = "x86_64")]
 pub mod tracee;
 pub mod tsc;
+pub mod wait;
 #[cfg(target_arch = "x86_64")]
 mod watchdog;
 

@@ -84,14 +84,14 @@ impl Caches {
 }
 
 /// What /proc/cpuinfo says of the first CPU.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Model {
     pub name: Option<String>,
     pub vendor: Option<String>,
     pub family: Option<u32>,
     pub model: Option<u32>,
     pub stepping: Option<u32>,
-    flags: Vec<String>,
+    pub flags: Vec<String>,
 }
 
 impl Model {

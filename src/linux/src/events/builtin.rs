@@ -40,6 +40,13 @@ const SOFTWARE: [Named; 12] = [
     (&["cgroup-switches"], "Context switches to another control group"),
 ];
 
+pub(super) const TOPDOWN: [(&str, &str); 4] = [
+    ("topdown-retiring", "Pipeline slots that did useful work"),
+    ("topdown-bad-spec", "Pipeline slots lost to wrong speculation"),
+    ("topdown-fe-bound", "Pipeline slots that the front end left empty"),
+    ("topdown-be-bound", "Pipeline slots that waited for the back end"),
+];
+
 /// Name, description, and which of `OPERATIONS` it has.
 const CACHES: [(&str, &str, &[u64]); 7] = [
     ("L1-dcache", "Level 1 data cache", &[0, 1, 2]),
@@ -72,6 +79,12 @@ pub(super) fn all(with_aliases: bool) -> Vec<Builtin> {
             }));
         }
     }
+    all.extend(TOPDOWN.map(|(name, description)| Builtin {
+        name: name.into(),
+        kind: EventKind::Topdown,
+        config: 0,
+        description: description.into(),
+    }));
     for (id, (cache, description, operations)) in (0..).zip(CACHES) {
         for operation in operations {
             let (one, many) = OPERATIONS[*operation as usize];

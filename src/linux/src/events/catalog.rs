@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use super::builtin::{self, Builtin};
 use super::pmu::{Pmu, Selected, raw_code};
 use super::spelling::{self, Spelled, column_name};
+use super::vendor::{self, Core};
 use super::{Encoding, Event, EventError, EventKind, NO_PMU};
 use crate::counter::bindings;
 use crate::sysfs;
+use crate::topology::Model;
 
 /// The events of one machine.
 #[derive(Debug)]
@@ -15,6 +17,8 @@ pub struct Catalog {
     pmus: Vec<Pmu>,
     /// The `events` folder of tracefs, where it can be read.
     tracepoints: Option<PathBuf>,
+    /// Its vendor's events are listed even where there is no PMU.
+    core: Option<Core>,
 }
 
 /// A row of `events()`.
@@ -33,16 +37,29 @@ impl Catalog {
 
     /// The machine whose sysfs is at `root`.
     pub fn under(root: &Path) -> Self {
+        Self::of_cpu(root, Model::get())
+    }
+
+    pub fn of_cpu(root: &Path, cpu: &Model) -> Self {
         let folders = sysfs::entries(root.join("bus/event_source/devices"));
-        let mut pmus: Vec<Pmu> = folders.into_iter().filter_map(|(name, folder)| Pmu::read(name, folder)).collect();
+        let mut pmus: Vec<Pmu> =
+            folders.into_iter().filter_map(|(name, folder)| Pmu::read(name, folder, cpu)).collect();
         pmus.sort_by_key(|pmu| (!pmu.is_core, pmu.name != "cpu_core"));
         let tracing = ["kernel/tracing/events", "kernel/debug/tracing/events"].map(|folder| root.join(folder));
-        Self { pmus, tracepoints: tracing.into_iter().find(|folder| folder.read_dir().is_ok()) }
+        Self {
+            pmus,
+            core: Core::of(cpu, "cpu"),
+            tracepoints: tracing.into_iter().find(|folder| folder.read_dir().is_ok()),
+        }
     }
 
     /// The PMU of each core type, performance cores first.
     pub fn core_pmus(&self) -> impl Iterator<Item = &Pmu> {
         self.pmus.iter().filter(|pmu| pmu.is_core)
+    }
+
+    pub fn tracepoint_folder(&self) -> Option<&Path> {
+        self.tracepoints.as_deref()
     }
 
     pub fn has_core_pmu(&self) -> bool {
@@ -86,6 +103,15 @@ impl Catalog {
                 all.push(Listed { name, kind: EventKind::Pmu, pmu: Some(pmu.name.clone()), description });
             }
         }
+        let cores = self.core_pmus().filter_map(|pmu| Some((Some(pmu.name.clone()), pmu.core.as_ref()?)));
+        for (pmu, core) in cores.chain(self.core.iter().filter(|_| !self.has_core_pmu()).map(|core| (None, core))) {
+            all.extend(core.events().map(|event| Listed {
+                name: event.name.into(),
+                kind: EventKind::Pmu,
+                pmu: pmu.clone(),
+                description: Some(event.description.into()),
+            }));
+        }
         for (system, folder) in self.tracepoints.iter().flat_map(sysfs::entries) {
             all.extend(sysfs::entries(folder).into_iter().filter(|(_, path)| path.is_dir()).map(|(name, _)| Listed {
                 name: format!("{system}:{name}"),
@@ -100,6 +126,10 @@ impl Catalog {
     fn expand(&self, base: &str) -> Result<Vec<String>, EventError> {
         if base.contains('/') || !base.contains(['*', '?']) {
             return Ok(vec![base.to_owned()]);
+        }
+        // Not the finer events that some CPUs have under the same prefix.
+        if base.replace('_', "-").eq_ignore_ascii_case("topdown-*") {
+            return Ok(builtin::TOPDOWN.map(|(name, _)| name.to_owned()).into());
         }
         let bad = |problem: String| EventError::Bad { name: base.into(), problem };
         let pattern = glob::Pattern::new(&base.to_lowercase()).map_err(|error| bad(error.msg.into()))?;
@@ -139,8 +169,11 @@ impl Catalog {
             let spellings = [base.to_owned(), base.to_lowercase(), base.to_lowercase().replace('_', "-")];
             let select = |pmu: &Pmu| pmu.select(spellings.iter().find(|name| pmu.definition(name).is_some())?).ok();
             self.pmus.iter().filter_map(select).for_each(|selected| add(&mut event, selected));
-            if event.encodings.is_empty() {
+            if event.encodings.is_empty() && !vendor::is_known(base) {
                 return Err(self.unknown(base));
+            }
+            if event.encodings.is_empty() && self.has_core_pmu() {
+                event.missing = Some("it is an event of another CPU; events() lists those of this one".into());
             }
         }
         if event.encodings.is_empty() && event.kind != EventKind::Tool {
@@ -188,7 +221,7 @@ impl Catalog {
                 let names: Vec<&str> = self.pmus.iter().map(|pmu| pmu.name.as_str()).collect();
                 return Err(bad(format!("there is no PMU '{name}'; this machine has: {}", names.join(", "))));
             }
-            ([first, rest @ ..], Some(builtin)) if first.is_core => {
+            ([first, rest @ ..], Some(builtin)) if first.is_core && builtin.kind != EventKind::Topdown => {
                 self.as_builtin(event, &builtin, rest.is_empty().then_some(first));
             }
             _ => {
@@ -205,7 +238,7 @@ impl Catalog {
     }
 
     fn as_tracepoint(&self, event: &mut Event, system: &str, point: &str) -> Result<(), EventError> {
-        if find_builtin(system).is_some() || raw_code(system).is_some() {
+        if find_builtin(system).is_some() || vendor::is_known(system) || raw_code(system).is_some() {
             return Err(spelling::bad_modifiers(&event.name));
         }
         event.kind = EventKind::Tracepoint;

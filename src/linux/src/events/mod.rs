@@ -4,12 +4,14 @@ mod builtin;
 mod catalog;
 mod pmu;
 mod spelling;
+mod vendor;
 
 use nix::errno::Errno;
 
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
 pub use spelling::{Modifiers, column_name};
+pub use vendor::Core;
 
 use crate::counter::{self, Attr, Counter, bindings};
 use crate::placement::THIS_THREAD;
@@ -37,8 +39,10 @@ pub enum EventKind {
     Software,
     Tracepoint,
     Raw,
-    /// Defined by a PMU in sysfs.
+    /// Defined by a PMU in sysfs, or by the CPU's vendor.
     Pmu,
+    /// One of the four top-down columns, which are worked out from other events.
+    Topdown,
 }
 
 impl EventKind {
@@ -51,6 +55,7 @@ impl EventKind {
             Self::Tracepoint => "tracepoint",
             Self::Raw => "raw",
             Self::Pmu => "pmu",
+            Self::Topdown => "topdown",
         }
     }
 }
@@ -119,10 +124,19 @@ impl Event {
         attr
     }
 
-    /// Tries the event on the calling thread. Like perf, it falls back on user space where the kernel's share is denied.
+    /// Tries the event on the calling thread.
     pub fn probe(&self, encoding: &Encoding) -> Result<Accepted, String> {
-        let open = |attr: &Attr| -> Result<Counter, Errno> { Counter::open(attr, Some(THIS_THREAD), None, None) };
-        let mut attr = self.attr(encoding);
+        let (result, accepted) =
+            self.open_with(self.attr(encoding), |attr| Counter::open(attr, Some(THIS_THREAD), None, None));
+        result.map(|_| accepted).map_err(|errno| counter::explain_refusal(errno, &accepted.attr))
+    }
+
+    /// Like perf, it falls back on user space where the kernel's share is denied. It also gives what it last asked for.
+    pub fn open_with(
+        &self,
+        mut attr: Attr,
+        mut open: impl FnMut(&Attr) -> Result<Counter, Errno>,
+    ) -> (Result<Counter, Errno>, Accepted) {
         let mut result = open(&attr);
         let narrowed_to_user = result.as_ref().is_err_and(|errno| counter::is_denied(*errno))
             && !self.modifiers.names_a_level()
@@ -132,7 +146,7 @@ impl Event {
             attr.set_exclude_hv(1);
             result = open(&attr);
         }
-        result.map(|_| Accepted { attr, narrowed_to_user }).map_err(|errno| counter::explain_refusal(errno, &attr))
+        (result, Accepted { attr, narrowed_to_user })
     }
 
     /// Narrowed to user space, such an event would read a false 0.

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::Encoding;
+use super::{Core, Encoding};
 use crate::sysfs;
+use crate::topology::Model;
 
 #[derive(Clone, Debug)]
 pub struct Pmu {
@@ -12,6 +13,8 @@ pub struct Pmu {
     /// The CPUs of a hybrid core type, or the ones through which a shared PMU is read.
     pub cpus: Option<Vec<usize>>,
     pub is_core: bool,
+    /// Where the vendor's names for its events are known.
+    pub core: Option<Core>,
     folder: PathBuf,
 }
 
@@ -26,11 +29,13 @@ pub(super) struct Selected {
 const WORDS: [&str; 4] = ["config", "config1", "config2", "config3"];
 
 impl Pmu {
-    pub(super) fn read(name: String, folder: PathBuf) -> Option<Self> {
+    pub(super) fn read(name: String, folder: PathBuf, cpu: &Model) -> Option<Self> {
         let own_cpus = sysfs::list(folder.join("cpus"));
+        let is_core = name == "cpu" || own_cpus.is_some();
         Some(Self {
             type_: sysfs::number(folder.join("type"))?,
-            is_core: name == "cpu" || own_cpus.is_some(),
+            is_core,
+            core: Core::of(cpu, &name).filter(|_| is_core),
             cpus: own_cpus.or_else(|| sysfs::list(folder.join("cpumask"))),
             name,
             folder,
@@ -51,7 +56,8 @@ impl Pmu {
 
     /// The terms that a named event stands for.
     pub fn definition(&self, event: &str) -> Option<String> {
-        sysfs::text(self.folder.join("events").join(event)).filter(|_| !event.contains('/'))
+        let from_vendor = || Some(self.core.as_ref()?.event(event)?.terms.to_owned());
+        sysfs::text(self.folder.join("events").join(event)).filter(|_| !event.contains('/')).or_else(from_vendor)
     }
 
     pub(super) fn encoding(&self, type_: u32, config: u64) -> Encoding {
