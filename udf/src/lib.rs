@@ -1,1 +1,4 @@
 //! Internal to perfql: statistics, top-down and stack functions as plain arithmetic.
+
+pub mod stacks;
+pub mod topdown;

@@ -22,19 +22,12 @@ pub enum ImageKind {
     Other,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Inode {
-    pub major: u32,
-    pub minor: u32,
-    pub number: u64,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Image {
     pub kind: ImageKind,
     pub path: String,
     pub build_id: Option<Vec<u8>>,
-    pub inode: Option<Inode>,
+    pub inode: Option<u64>,
 }
 
 impl Image {

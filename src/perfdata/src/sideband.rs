@@ -1,7 +1,7 @@
 //! The records that change what is mapped and what threads are called.
 
 use crate::cursor::Cursor;
-use crate::image::{Image, ImageKind, Inode};
+use crate::image::{Image, ImageKind};
 use crate::record::{Mode, Record, kind, misc};
 
 pub struct Change(pub(crate) Effect);
@@ -73,7 +73,7 @@ fn parse_map(record: Record) -> Option<Effect> {
             let size = identity.u32()? & 0xff;
             build_id = identity.bytes(size.into()).filter(|id| !id.is_empty()).map(<[u8]>::to_vec);
         } else {
-            inode = Some(Inode { major: identity.u32()?, minor: identity.u32()?, number: identity.u64()? });
+            inode = identity.words(2)?.get(1);
         }
         let _protection_and_flags = cursor.u64()?;
     }
@@ -87,6 +87,6 @@ fn parse_map(record: Record) -> Option<Effect> {
         length = u64::MAX;
     }
     image.build_id = build_id;
-    image.inode = inode.filter(|inode| inode.number != 0 && image.kind == ImageKind::File);
+    image.inode = inode.filter(|&inode| inode != 0 && image.kind == ImageKind::File);
     Some(Effect::Map { pid, start, length, offset, image: Box::new(image) })
 }

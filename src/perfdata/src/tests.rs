@@ -1,4 +1,4 @@
-//! Recordings made by hand, for what real ones cannot be made to hold on demand.
+//! Synthetic recordings, for what real ones cannot be made to hold on demand.
 
 use std::io::Cursor;
 use std::ops::ControlFlow;

@@ -5,7 +5,7 @@ use std::io::{self, Seek, SeekFrom, Write};
 use crate::attr::{Attr, field};
 use crate::features::{Metadata, feature};
 use crate::header::{FILE_HEADER_SIZE, MAGIC, SECTION_SIZE};
-use crate::image::{Inode, KERNEL_NAME};
+use crate::image::KERNEL_NAME;
 use crate::record::{Record, kind, misc};
 
 /// Little-endian fields, appended in order.
@@ -72,18 +72,27 @@ impl Synthesizer {
         self.add(kind::COMM, 0, 0, Fields::default().u32s(&[pid as u32, tid as u32]).text(name));
     }
 
-    /// An executable mapping of a process.
-    pub fn mapping(&mut self, pid: i32, range: std::ops::Range<u64>, offset: u64, inode: Inode, path: &str) {
-        const READ_AND_EXECUTE: u32 = 5;
+    pub fn mapping(
+        &mut self,
+        pid: i32,
+        range: std::ops::Range<u64>,
+        offset: u64,
+        inode: u64,
+        path: &str,
+        executable: bool,
+    ) {
+        const READ: u32 = 1;
+        const EXECUTE: u32 = 4;
         const PRIVATE: u32 = 2;
         let place = Fields::default().u32s(&[pid as u32; 2]).u64s(&[range.start, range.end - range.start, offset]);
-        let identity = place.u32s(&[inode.major, inode.minor]).u64s(&[inode.number, 0]);
-        self.add(kind::MMAP2, misc::USER, 0, identity.u32s(&[READ_AND_EXECUTE, PRIVATE]).text(path));
+        let identity = place.u64s(&[0, inode, 0]);
+        let (data, protection) = if executable { (0, READ | EXECUTE) } else { (misc::MMAP_DATA, READ) };
+        self.add(kind::MMAP2, misc::USER | data, 0, identity.u32s(&[protection, PRIVATE]).text(path));
     }
 
-    /// The kernel's image, which starts at the symbol `_text`. Address 0 says that it is hidden.
-    pub fn kernel(&mut self, text: u64) {
-        self.kernel_mapping([text, u64::MAX - text, text], &format!("{KERNEL_NAME}_text"));
+    /// The kernel's image, which starts at the symbol `anchor`. Address 0 says that it is hidden.
+    pub fn kernel(&mut self, anchor: &str, start: u64) {
+        self.kernel_mapping([start, u64::MAX - start, start], &format!("{KERNEL_NAME}{anchor}"));
     }
 
     pub fn module(&mut self, name: &str, start: u64, size: u64) {
@@ -204,4 +213,26 @@ fn build_id_table(build_ids: &[BuildId]) -> Fields {
         Record { kind: 0, misc, body: &body.0 }.append_to(&mut table);
     }
     Fields(table)
+}
+
+pub struct Tracepoint {
+    pub system: String,
+    /// Its `format` file in tracefs.
+    pub format: Vec<u8>,
+}
+
+/// `headers` are the files `header_page` and `header_event` of tracefs.
+pub fn tracing_data(page_size: usize, headers: [Vec<u8>; 2], tracepoints: &[Tracepoint]) -> Vec<u8> {
+    let file = |fields: Fields, bytes: &[u8]| fields.u64s(&[bytes.len() as u64]).bytes(bytes);
+    // The magic and version, then little-endian with 8-byte longs.
+    let mut fields = Fields::default().bytes(b"\x17\x08Dtracing0.6\0\0\x08").u32s(&[page_size as u32]);
+    fields = file(fields.bytes(b"header_page\0"), &headers[0]);
+    fields = file(fields.bytes(b"header_event\0"), &headers[1]);
+    // None of ftrace's own events; then each tracepoint as a system of one.
+    fields = fields.u32s(&[0, tracepoints.len() as u32]);
+    for Tracepoint { system, format } in tracepoints {
+        fields = file(fields.bytes(system.as_bytes()).bytes(&[0]).u32s(&[1]), format);
+    }
+    // No kernel symbols, printk formats or command names.
+    fields.u32s(&[0, 0]).u64s(&[0]).0
 }
