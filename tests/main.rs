@@ -3,9 +3,16 @@
 #[cfg(target_arch = "x86_64")]
 mod analyze;
 mod command_line;
+mod counting;
 mod docs;
 mod embedding;
+mod events;
+mod limits;
 #[cfg(target_arch = "x86_64")]
 mod paths;
+mod public_recordings;
+mod recordings;
+mod sampling;
 mod sql_files;
 mod support;
+mod symbolization;

@@ -14,6 +14,12 @@ macro_rules! built_in {
 #[rustfmt::skip]
 const BUILT_IN: &[(&str, &str)] = built_in![
     "machine",
+    "top",
+    "lines",
+    "callers",
+    "diff",
+    "stat",
+    "topdown",
 ];
 
 pub struct Script {

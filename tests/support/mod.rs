@@ -1,5 +1,7 @@
 //! A scratch folder in which to build fixture programs and run perfql.
 
+pub mod recording;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

@@ -3,11 +3,16 @@
 pub mod analysis;
 pub mod columns;
 pub mod command;
+pub mod counting;
 mod error;
+pub mod event_set;
 pub mod inventory;
 mod job;
 mod paths;
+pub mod samples;
+pub mod sampling;
 pub mod store;
+pub mod subject;
 pub mod target;
 mod value;
 

@@ -8,8 +8,15 @@ pub static SOURCES: &[&Source] = &[
     // Measuring a function
 
     // Measuring a program
+    &sources::live::COUNTING,
+    &sources::live::SAMPLING,
 
     // Recordings
+    &sources::recordings::SAMPLES,
+    &sources::recordings::RECORDING,
+    &sources::stacks::FUNCTIONS,
+    &sources::stacks::CALL_TREE,
+    &sources::stacks::DIFF,
 
     // Instructions
     &sources::analysis::ANALYZE,
@@ -28,6 +35,10 @@ pub static FUNCTIONS: &[&Function] = &[
     // Statistics
 
     // Counters and stacks
+    &functions::counters::TOPDOWN,
+    &functions::counters::IPC,
+    &functions::counters::MPKI,
+    &functions::stacks::CALLER_OF,
 
     // Text and checks
     &functions::text::HEX,

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::SchemaRef;
-use perfql_linux::events::{Catalog, Event, EventKind, Listed};
+use perfql_linux::events::{Catalog, EventKind, Listed};
 
 use crate::columns::Columns;
+use crate::event_set::EventSet;
 use crate::{Job, Measurement, Output, Result};
 
 pub struct Events;
@@ -19,8 +20,10 @@ fn columns(rows: &[(Listed, bool)]) -> Columns<'_, (Listed, bool)> {
         .column("available", |(_, available)| *available)
 }
 
-fn can_count(event: &Event) -> bool {
-    event.kind == EventKind::Tool || event.encodings.iter().any(|encoding| event.probe(encoding).is_ok())
+/// Some events can be opened only behind a leader, which then answers for them.
+fn can_count(set: &EventSet) -> bool {
+    set.shown.iter().all(|event| event.kind == EventKind::Tool)
+        || set.groups().iter().any(|members| set.counted[members[0].0].probe(members[0].1).is_ok())
 }
 
 impl Measurement for Events {
@@ -30,7 +33,7 @@ impl Measurement for Events {
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
         let catalog = Catalog::system();
-        let probe = |name: &str| catalog.resolve(&[name]).is_ok_and(|events| events.iter().all(can_count));
+        let probe = |name: &str| EventSet::resolve(&catalog, &[name]).is_ok_and(|set| can_count(&set));
         // Closing a tracepoint takes the kernel tens of milliseconds, so one of each kind answers for the rest.
         let mut tracepoints = HashMap::new();
         let mut rows = Vec::new();

@@ -28,7 +28,7 @@ pub fn rows_at(first: &Expr, paths: &Expr) -> TableFactor {
 
 /// Whether a path, or the first match of a pattern, is perf.data by its content. `-` is standard input.
 fn is_recording(path: &str) -> bool {
-    let has_magic = |file: &Path| [&b"PERFILE2"[..], b"2ELIFREP"].contains(&&first_bytes(file, 8)[..]);
+    let has_magic = |file: &Path| perfql_measure::samples::has_magic(&first_bytes(file, 8));
     // `perf record --threads` writes a folder, with its header in `data`.
     let first = || matching_files(path).ok()?.into_iter().next();
     path == "-" || first().is_some_and(|file| has_magic(&file) || has_magic(&file.join("data")))

@@ -3,6 +3,7 @@
 mod computed;
 mod measured;
 mod run;
+mod samples;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use futures::stream::BoxStream;
 
 pub use computed::ComputedTable;
 pub use measured::MeasuredTable;
+pub use samples::{SamplesTable, with_names_only};
 
 /// Opens the rows of one partition. Nothing may start until the stream is polled.
 pub type OpenPartition = Box<dyn Fn(Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> + Send + Sync>;

@@ -46,7 +46,7 @@ pub static EVENTS: Source = Source {
     parameters: &[],
     columns: &[&[
         ("name", "As an `events` argument spells it."),
-        ("kind", "`hardware`, `cache`, `software`, `tracepoint`, `pmu` or `tool`."),
+        ("kind", "`hardware`, `cache`, `software`, `tracepoint`, `pmu`, `topdown` or `tool`."),
         ("pmu", "What counts it."),
         ("description", "What it counts, or its encoding."),
         ("available", "Whether the kernel accepts it. `benchmark` has fallbacks for some that are not."),

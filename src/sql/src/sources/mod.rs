@@ -3,3 +3,6 @@
 pub mod analysis;
 pub mod common;
 pub mod inventory;
+pub mod live;
+pub mod recordings;
+pub mod stacks;

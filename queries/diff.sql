@@ -1,0 +1,5 @@
+-- The functions whose cost changed between two recordings by more than sampling explains.
+-- $before = perf.data.old  the earlier perf.data file
+-- $after = perf.data  the later one
+
+FROM diff(samples($before), samples($after)) WHERE ci_low > 0 OR ci_high < 0 ORDER BY event, abs(delta) DESC;

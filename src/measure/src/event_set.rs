@@ -1,0 +1,179 @@
+//! From the events that a call names to those that must be opened, and from their counts back to the call's columns.
+//!
+//! The two differ for top-down, whose four columns each kind of core gives through other counters.
+
+use perfql_linux::events::{Catalog, Encoding, Event, EventKind, Pmu};
+use perfql_linux::sysfs;
+use perfql_udf::topdown::{Formula, PARTS};
+
+use crate::{Result, fail};
+
+/// Cores whose back-end share Intel corrects for machine clears. These and the later ones correct the front end too.
+const CORRECTED_FOR_CLEARS: [&str; 4] = ["icelake", "icelakex", "tigerlake", "rocketlake"];
+
+/// How one kind of core gives the top-down columns.
+#[derive(Clone, Debug)]
+struct Recipe {
+    formula: Formula,
+    /// Positions in `EventSet::counted`.
+    inputs: std::ops::Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct EventSet {
+    /// One for each column.
+    pub shown: Vec<Event>,
+    /// What to open: `shown`, in its order, and then the events that serve it.
+    pub counted: Vec<Event>,
+    recipes: Vec<Recipe>,
+}
+
+/// An event of `EventSet::counted`, on one PMU.
+pub type Member<'a> = (usize, &'a Encoding);
+
+impl EventSet {
+    pub fn resolve(catalog: &Catalog, lists: &[impl AsRef<str>]) -> Result<Self> {
+        let shown = catalog.resolve(lists)?;
+        let mut set = Self { counted: shown.clone(), shown, recipes: Vec::new() };
+        let parts: Vec<Event> = set.shown.iter().filter(|event| event.kind == EventKind::Topdown).cloned().collect();
+        if let Some(first) = parts.first() {
+            if parts.iter().any(|part| part.modifiers != first.modifiers) {
+                fail!("the top-down events must all have the same modifiers");
+            }
+            set.add_topdown(catalog, first)?;
+        }
+        set.lead_metrics_with_slots(catalog)?;
+        Ok(set)
+    }
+
+    fn new_group(&self) -> Option<usize> {
+        Some(self.counted.iter().filter_map(|event| event.group).max().map_or(0, |highest| highest + 1))
+    }
+
+    fn add_topdown(&mut self, catalog: &Catalog, part: &Event) -> Result<()> {
+        let recipes: Option<Vec<_>> = catalog.core_pmus().map(|pmu| Some((pmu, recipe_for(pmu)?))).collect();
+        let Some(recipes) = recipes.filter(|recipes| !recipes.is_empty()) else {
+            let reason = if catalog.has_core_pmu() {
+                "this CPU, or its hypervisor, lacks them"
+            } else {
+                "this machine has no PMU"
+            };
+            fail!(
+                "top-down needs counters of pipeline slots, and {reason}. Where there is a PMU, use the raw counters \
+                 cycles, instructions, stalled-cycles-frontend, stalled-cycles-backend, branch-misses and cache-misses"
+            );
+        };
+        for (pmu, (formula, names)) in recipes {
+            // With the NMI watchdog holding a counter, the five would never fit together.
+            let must_take_turns =
+                formula == Formula::Bubbles && sysfs::number("/proc/sys/kernel/nmi_watchdog") == Some(1);
+            let group = self.new_group().filter(|_| !must_take_turns);
+            let events =
+                catalog.resolve(&names.iter().map(|name| format!("{}/{name}/", pmu.name)).collect::<Vec<_>>())?;
+            self.recipes.push(Recipe { formula, inputs: self.counted.len()..self.counted.len() + events.len() });
+            self.counted.extend(events.into_iter().map(|event| Event { group, modifiers: part.modifiers, ..event }));
+        }
+        Ok(())
+    }
+
+    /// The kernel reads Intel's metrics register only for a group that `slots` leads.
+    fn lead_metrics_with_slots(&mut self, catalog: &Catalog) -> Result<()> {
+        let has = |event: &Event, test: fn(&Encoding) -> bool| event.encodings.iter().any(test);
+        if self.counted.iter().any(|event| event.group.is_none() && has(event, is_metric)) {
+            let group = self.new_group();
+            let loose = self.counted.iter_mut().filter(|event| event.group.is_none());
+            loose.filter(|event| has(event, is_metric) || has(event, is_slots)).for_each(|event| event.group = group);
+        }
+        for position in 0..self.counted.len() {
+            let Event { group, modifiers, ref encodings, .. } = self.counted[position];
+            let is_led = self.counted.iter().any(|event| event.group == group && has(event, is_slots));
+            if let Some(metric) = encodings.iter().find(|encoding| is_metric(encoding) && !is_led) {
+                let slots = catalog.resolve(&[format!("{}/slots/", metric.pmu)])?;
+                self.counted.extend(slots.into_iter().map(|slots| Event { group, modifiers, ..slots }));
+            }
+        }
+        Ok(())
+    }
+
+    /// The groups to open, each with its leader first. One that spans kinds of core is split, as the kernel demands.
+    pub fn groups(&self) -> Vec<Vec<Member<'_>>> {
+        let spans_pmus = |group| {
+            let mut members = self.counted.iter().filter(|event| event.group == Some(group));
+            members.any(|event| event.encodings.iter().any(|encoding| encoding.cpus.is_some()))
+        };
+        let mut groups: Vec<(_, Vec<Member>)> = Vec::new();
+        for (position, event) in self.counted.iter().enumerate() {
+            for encoding in &event.encodings {
+                let key = event.group.map(|group| (group, spans_pmus(group).then_some(&encoding.pmu)));
+                match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
+                    Some((_, members)) if is_slots(encoding) => members.insert(0, (position, encoding)),
+                    Some((_, members)) => members.push((position, encoding)),
+                    None => groups.push((key, vec![(position, encoding)])),
+                }
+            }
+        }
+        groups.into_iter().map(|(_, members)| members).collect()
+    }
+
+    /// The positions in `counted` that a column's value comes from: one range for each kind of core.
+    pub fn inputs_of(&self, column: usize) -> Vec<std::ops::Range<usize>> {
+        match self.shown[column].kind {
+            EventKind::Topdown => self.recipes.iter().map(|recipe| recipe.inputs.clone()).collect(),
+            _ => std::iter::once(column..column + 1).collect(),
+        }
+    }
+
+    /// The value of each of `shown`, from that of each of `counted`, already scaled to its unit.
+    /// A kind of core that has no counts, because the program never ran there, adds nothing.
+    pub fn derive(&self, counts: &[Option<f64>]) -> Vec<Option<f64>> {
+        let slots_of = |recipe: &Recipe| {
+            recipe.formula.slots(&counts[recipe.inputs.clone()].iter().copied().collect::<Option<Vec<_>>>()?)
+        };
+        let slots: Vec<[f64; 4]> = self.recipes.iter().filter_map(slots_of).collect();
+        let value = |(event, &count): (&Event, _)| {
+            if event.kind != EventKind::Topdown {
+                return count;
+            }
+            let part = PARTS.iter().position(|part| event.column.contains(part))?;
+            slots.iter().map(|slots| slots[part]).reduce(|sum, more| sum + more)
+        };
+        self.shown.iter().zip(counts).map(value).collect()
+    }
+}
+
+fn is_slots(encoding: &Encoding) -> bool {
+    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] == 0x400
+}
+
+fn is_metric(encoding: &Encoding) -> bool {
+    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] & !0x700 == 0x8000
+}
+
+/// The formula for a kind of core, and the names of the events that it takes.
+fn recipe_for(pmu: &Pmu) -> Option<(Formula, Vec<&'static str>)> {
+    let parts = ["topdown-retiring", "topdown-bad-spec", "topdown-fe-bound", "topdown-be-bound"];
+    let has_dropping = pmu.definition("int_misc.uop_dropping").is_some();
+    let has_clears = pmu.core.as_ref().is_some_and(|core| CORRECTED_FOR_CLEARS.contains(&core.name()));
+    let corrections =
+        &["int_misc.uop_dropping", "int_misc.clears_count"][..usize::from(has_dropping) + usize::from(has_clears)];
+    let bubbles = [
+        "topdown-total-slots",
+        "topdown-slots-issued",
+        "topdown-slots-retired",
+        "topdown-fetch-bubbles",
+        "topdown-recovery-bubbles",
+    ];
+    let dispatch = [
+        "ex_ret_ops",
+        "de_src_op_disp.all",
+        "de_no_dispatch_per_slot.no_ops_from_frontend",
+        "de_no_dispatch_per_slot.backend_stalls",
+    ];
+    let recipes = [
+        (Formula::Metrics, [&["slots"][..], &parts, corrections].concat()),
+        (Formula::Direct, parts.into()),
+        (Formula::Bubbles, bubbles.into()),
+        (Formula::Dispatch, dispatch.into()),
+    ];
+    recipes.into_iter().find(|(_, names)| names.iter().all(|name| pmu.definition(name).is_some()))
+}

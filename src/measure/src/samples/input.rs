@@ -1,0 +1,125 @@
+//! Finds and opens recordings: files, `perf record --threads` folders, globs and standard input.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use perfql_perfdata::{Recording, Source};
+
+use super::names::Origin;
+use super::quality;
+use crate::{Error, Job, Result, failure, matching_files};
+
+const STANDARD_INPUT: &str = "-";
+/// In a folder, the file with the header. The samples are beside it, in `data.0` and so on.
+const HEADER_FILE: &str = "data";
+
+pub(super) fn expand(patterns: &[String]) -> Result<Vec<PathBuf>> {
+    let files =
+        |pattern: &String| if pattern == STANDARD_INPUT { Ok(vec![pattern.into()]) } else { matching_files(pattern) };
+    Ok(patterns.iter().map(files).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
+struct OpenFile {
+    file: File,
+    size: u64,
+    written: Option<SystemTime>,
+}
+
+impl Source for OpenFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+}
+
+impl OpenFile {
+    fn new(file: File) -> io::Result<Arc<Self>> {
+        let metadata = file.metadata()?;
+        Ok(Arc::new(Self { file, size: metadata.len(), written: metadata.modified().ok() }))
+    }
+
+    fn open(path: &Path) -> io::Result<Arc<Self>> {
+        if path == Path::new(STANDARD_INPUT) {
+            // It can be read only once, but every statement may ask for it.
+            static COPY: OnceLock<io::Result<Arc<OpenFile>>> = OnceLock::new();
+            if io::stdin().is_terminal() {
+                return Err(io::Error::other("standard input is a terminal; pipe `perf record -o -` into perfql -c"));
+            }
+            let copy = COPY.get_or_init(|| Self::copy_of(io::stdin().lock()));
+            return copy.as_ref().cloned().map_err(|error| io::Error::other(error.to_string()));
+        }
+        let file = File::open(path)?;
+        if file.metadata()?.is_file() { Self::new(file) } else { Self::copy_of(file) }
+    }
+
+    /// A recording is read twice, so a pipe is first copied to a file that has no name.
+    fn copy_of(mut pipe: impl Read) -> io::Result<Arc<Self>> {
+        let (mut copy, mut start) = (tempfile::tempfile()?, Vec::new());
+        pipe.by_ref().take(8).read_to_end(&mut start)?;
+        io::Write::write_all(&mut copy, &start)?;
+        if perfql_perfdata::has_magic(&start) {
+            io::copy(&mut pipe, &mut copy)?;
+        }
+        Self::new(copy)
+    }
+}
+
+pub(super) struct Opened {
+    pub name: String,
+    pub recording: Recording,
+    pub origin: Arc<Origin>,
+}
+
+impl Opened {
+    /// Makes the first pass over a recording, and says if it is cut or has lost samples.
+    pub fn new(path: &Path, job: &Job) -> Result<Self> {
+        let name = path.to_string_lossy().into_owned();
+        let (recording, written) = survey(path, job).map_err(|error| unreadable(&name, error))?;
+        quality::report_ending(job, &name, recording.ending);
+        quality::report_losses(job, &name, &recording.losses, recording.sample_records);
+        let origin = Arc::new(Origin::new(recording.metadata.clone(), written, recording.timeline.images()));
+        Ok(Self { name, recording, origin })
+    }
+}
+
+pub(super) fn unreadable(name: &str, error: perfql_perfdata::Error) -> Error {
+    match error {
+        perfql_perfdata::Error::Cancelled => Error::Cancelled,
+        error => failure!("cannot read {name}: {error}"),
+    }
+}
+
+fn survey(path: &Path, job: &Job) -> perfql_perfdata::Result<(Recording, Option<SystemTime>)> {
+    let is_cancelled = || job.cancel.is_requested();
+    if !path.is_dir() {
+        let file = OpenFile::open(path)?;
+        let recording = Recording::open(file.clone(), Vec::new(), &is_cancelled)?;
+        // Someone who names the header of a folder means the folder, and must not silently get no samples.
+        return match path.parent().filter(|_| recording.metadata.is_folder_header && path.ends_with(HEADER_FILE)) {
+            Some(folder) => survey(&Path::new(".").join(folder), job),
+            None => Ok((recording, file.written)),
+        };
+    }
+    if !path.join(HEADER_FILE).is_file() {
+        let message = "it is a folder, but not one that `perf record --threads` wrote. For the files in it, use a glob";
+        return Err(io::Error::other(message).into());
+    }
+    let mut numbered = Vec::new();
+    for entry in fs::read_dir(path)? {
+        let path = entry?.path();
+        let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix("data.")?.parse::<u32>().ok());
+        numbered.extend(number.map(|number| (number, path)));
+    }
+    numbered.sort();
+    let data_files = numbered.iter().map(|(_, path)| OpenFile::open(path).map(|file| file as Arc<dyn Source>));
+    let header = OpenFile::open(&path.join(HEADER_FILE))?;
+    Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.written))
+}

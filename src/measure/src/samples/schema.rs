@@ -1,0 +1,161 @@
+//! The columns of a sample, and what a query asks of them.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+
+use super::locations::Depth;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Column {
+    Recording,
+    Event,
+    Time,
+    Period,
+    Pid,
+    Tid,
+    Comm,
+    Cpu,
+    Ip,
+    File,
+    Dso,
+    BuildId,
+    Address,
+    Symbol,
+    SourceFile,
+    Line,
+    Stack,
+    Frames,
+    StackComplete,
+    BranchStack,
+    DataAddress,
+    Weight,
+}
+
+/// In the order of the table, and of the enum.
+const COLUMNS: [(Column, &str); 22] = [
+    (Column::Recording, "recording"),
+    (Column::Event, "event"),
+    (Column::Time, "time"),
+    (Column::Period, "period"),
+    (Column::Pid, "pid"),
+    (Column::Tid, "tid"),
+    (Column::Comm, "comm"),
+    (Column::Cpu, "cpu"),
+    (Column::Ip, "ip"),
+    (Column::File, "file"),
+    (Column::Dso, "dso"),
+    (Column::BuildId, "build_id"),
+    (Column::Address, "address"),
+    (Column::Symbol, "symbol"),
+    (Column::SourceFile, "source_file"),
+    (Column::Line, "line"),
+    (Column::Stack, "stack"),
+    (Column::Frames, "frames"),
+    (Column::StackComplete, "stack_complete"),
+    (Column::BranchStack, "branch_stack"),
+    (Column::DataAddress, "data_address"),
+    (Column::Weight, "weight"),
+];
+
+const TEXT: DataType = DataType::Utf8View;
+
+pub(super) fn fields<const N: usize>(fields: [(&str, DataType); N]) -> Fields {
+    fields.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect()
+}
+
+pub(super) fn item(data_type: DataType) -> FieldRef {
+    Arc::new(Field::new_list_field(data_type, true))
+}
+
+pub(super) fn frame_fields() -> Fields {
+    use DataType::{Boolean, Int64, UInt64};
+    fields([
+        ("file", TEXT),
+        ("address", UInt64),
+        ("symbol", TEXT),
+        ("source_file", TEXT),
+        ("line", Int64),
+        ("inlined", Boolean),
+    ])
+}
+
+pub(super) fn branch_fields() -> Fields {
+    use DataType::{Boolean, Int64, UInt64};
+    fields([
+        ("from_ip", UInt64),
+        ("to_ip", UInt64),
+        ("from_symbol", TEXT),
+        ("to_symbol", TEXT),
+        ("mispredicted", Boolean),
+        ("cycles", Int64),
+    ])
+}
+
+impl Column {
+    pub fn name(self) -> &'static str {
+        COLUMNS[self as usize].1
+    }
+
+    pub fn data_type(self) -> DataType {
+        use Column::*;
+        match self {
+            Recording | Event | Comm | File | Dso | BuildId | Symbol | SourceFile => TEXT,
+            Time | Period | Pid | Tid | Cpu | Line | Weight => DataType::Int64,
+            Ip | Address | DataAddress => DataType::UInt64,
+            StackComplete => DataType::Boolean,
+            Stack => DataType::List(item(TEXT)),
+            Frames => DataType::List(item(DataType::Struct(frame_fields()))),
+            BranchStack => DataType::List(item(DataType::Struct(branch_fields()))),
+        }
+    }
+}
+
+/// Conditions that spare the work of naming samples which the query would drop. `None` admits every value.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub events: Option<Vec<String>>,
+    pub comms: Option<Vec<String>>,
+    pub pids: Option<Vec<i64>>,
+    pub tids: Option<Vec<i64>>,
+    pub cpus: Option<Vec<i64>>,
+    pub times: Option<RangeInclusive<i64>>,
+}
+
+/// What a query wants of the samples.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    pub columns: Vec<Column>,
+    pub filter: Filter,
+    /// The reader of `frames` skips inlined ones and looks only at `file` and `symbol`, so DWARF can stay unread.
+    pub names_only: bool,
+}
+
+impl Selection {
+    pub fn everything() -> Self {
+        Self { columns: COLUMNS.map(|(column, _)| column).into(), filter: Filter::default(), names_only: false }
+    }
+
+    pub fn schema(&self) -> SchemaRef {
+        let field = |column: &Column| Field::new(column.name(), column.data_type(), true);
+        Arc::new(Schema::new(self.columns.iter().map(field).collect::<Fields>()))
+    }
+
+    pub(super) fn has(&self, columns: &[Column]) -> bool {
+        columns.iter().any(|column| self.columns.contains(column))
+    }
+
+    pub(super) fn depth(&self) -> Depth {
+        use Column::*;
+        let depth = |column: &Column| match column {
+            File | Dso => Depth::Mapping,
+            BuildId | Address => Depth::Address,
+            Frames if !self.names_only => Depth::Inlining,
+            Symbol | Stack | Frames | StackComplete | BranchStack => Depth::Symbol,
+            SourceFile | Line => Depth::Line,
+            _ => Depth::Nothing,
+        };
+        self.columns.iter().map(depth).max().unwrap_or(Depth::Nothing)
+    }
+}
