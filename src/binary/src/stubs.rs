@@ -54,7 +54,8 @@ fn slot_names<'a>(file: &object::File<'a>, code: &[&'a Symbol]) -> FxHashMap<u64
 
 /// Each entry's address, and the slot that it jumps through. Reading the code fits every linker's layout.
 fn jumps_through_slots(machine: Machine, start: u64, code: &[u8]) -> Vec<(u64, u64)> {
-    let (step, slot_of): (usize, fn(u64, &[u8]) -> Option<u64>) = match machine {
+    type SlotOf = fn(u64, &[u8]) -> Option<u64>;
+    let (step, slot_of): (usize, SlotOf) = match machine {
         Machine::X86_64 => (8, x86_64_slot),
         Machine::Aarch64 => (4, aarch64_slot),
         Machine::Other => return Vec::new(),

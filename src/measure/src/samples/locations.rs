@@ -69,6 +69,14 @@ struct KnownImage {
     template: Location,
 }
 
+/// Where to look a location's unwinding rule up, and the rule once it has been asked for.
+#[derive(Default)]
+struct Unwinding {
+    image: Option<ImageId>,
+    address: u64,
+    rule: OnceCell<Option<Box<FrameRule>>>,
+}
+
 pub struct Locations {
     names: Arc<Names>,
     origin: Arc<Origin>,
@@ -76,8 +84,8 @@ pub struct Locations {
     pub texts: Texts,
     pub list: Vec<Location>,
     pub frames: Vec<Frame>,
-    /// For each location: its image, the address to look up there, and its unwinding rule once asked for.
-    rules: Vec<(Option<ImageId>, u64, OnceCell<Option<Box<FrameRule>>>)>,
+    /// One for each location.
+    rules: Vec<Unwinding>,
     images: FxHashMap<ImageId, KnownImage>,
     by_runtime_address: FxHashMap<(u64, SpaceId, bool), During<LocationId>>,
     by_image_address: FxHashMap<(u64, ImageId, bool), LocationId>,
@@ -92,7 +100,7 @@ impl Locations {
             texts: Texts::default(),
             list: vec![Location::default()],
             frames: vec![Frame::default()],
-            rules: vec![(None, 0, OnceCell::new())],
+            rules: vec![Unwinding::default()],
             images: FxHashMap::default(),
             by_runtime_address: FxHashMap::default(),
             by_image_address: FxHashMap::default(),
@@ -182,14 +190,18 @@ impl Locations {
             add_frames(&mut self.frames, &mut self.texts, outer, inline_frames(code, ElfAddress(inside), depth));
             location.last_frame = self.frames.len() as u32 - 1;
             self.list.push(location);
-            self.rules.push((is_nameable.then_some(mapping.image), inside, OnceCell::new()));
+            self.rules.push(Unwinding {
+                image: is_nameable.then_some(mapping.image),
+                address: inside,
+                rule: OnceCell::new(),
+            });
             self.list.len() as LocationId - 1
         })
     }
 
     #[inline]
     pub fn frame_rule(&self, location: LocationId) -> Option<&FrameRule> {
-        let (image, address, rule) = &self.rules[location as usize];
+        let Unwinding { image, address, rule } = &self.rules[location as usize];
         let find = || self.images.get(image.as_ref()?)?.code.binary()?.frame_rule(ElfAddress(*address)).map(Box::new);
         rule.get_or_init(find).as_deref()
     }
