@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
@@ -62,8 +63,17 @@ impl DebugInfo {
     }
 
     pub fn line(&self, address: ElfAddress) -> Option<SourceLine> {
+        Some(self.line_and_extent(address)?.0)
+    }
+
+    /// The same, with the addresses around it that have that line.
+    pub fn line_and_extent(&self, address: ElfAddress) -> Option<(SourceLine, Range<u64>)> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        parsed.with_dependent(|_, context| source_line(context.find_location(address.0).ok()??))
+        parsed.with_dependent(|_, context| {
+            let mut rows = context.find_location_range(address.0, address.0.checked_add(1)?).ok()?;
+            let (start, size, location) = rows.find(|(start, size, _)| address.0.wrapping_sub(*start) < *size)?;
+            Some((source_line(location)?, start..start.saturating_add(size)))
+        })
     }
 
     /// Innermost first. The last is the function that was not inlined. Empty where DWARF does not cover the address.

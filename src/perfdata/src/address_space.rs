@@ -3,9 +3,9 @@
 //! A new mapping is a layer that keeps the pieces it covers. A lookup starts at the top, and digs down to its moment.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 
 use crate::image::ImageId;
-use crate::timeline::During;
 
 pub type SpaceId = u32;
 
@@ -16,6 +16,30 @@ pub struct Mapping {
     /// The file offset of `start`.
     pub offset: u64,
     pub image: ImageId,
+}
+
+/// An answer, and the first and last moment and address for which it holds, so that callers can cache it.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent<T> {
+    pub value: T,
+    moments: [u64; 2],
+    addresses: [u64; 2],
+}
+
+impl<T> Extent<T> {
+    #[inline]
+    pub fn covers(&self, moment: u64, address: u64) -> bool {
+        (self.moments[0]..=self.moments[1]).contains(&moment)
+            && (self.addresses[0]..=self.addresses[1]).contains(&address)
+    }
+
+    pub fn with<U>(&self, value: U) -> Extent<U> {
+        Extent { value, moments: self.moments, addresses: self.addresses }
+    }
+
+    fn narrow(&mut self, [first, last]: [u64; 2]) {
+        self.addresses = [self.addresses[0].max(first), self.addresses[1].min(last)];
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -72,28 +96,36 @@ impl AddressSpaces {
         self.layers.push(Layer { born: moment, mapping, covered });
     }
 
-    pub fn find(&self, space: SpaceId, moment: u64, address: u64) -> During<Option<Mapping>> {
+    pub fn find(&self, space: SpaceId, moment: u64, address: u64) -> Extent<Option<Mapping>> {
         let mut found = self.find_own(space, moment, address);
         let mut inherited = self.spaces[space as usize].inherited;
         while let (None, Some((parent, moment))) = (found.value, inherited) {
-            found.value = self.find_own(parent, moment, address).value;
+            let beneath = self.find_own(parent, moment, address);
+            found.narrow(beneath.addresses);
+            found.value = beneath.value;
             inherited = self.spaces[parent as usize].inherited;
         }
         found
     }
 
-    fn find_own(&self, space: SpaceId, moment: u64, address: u64) -> During<Option<Mapping>> {
-        let mut last = u64::MAX;
-        let mut below = self.spaces[space as usize].top.range(..=address).next_back().map(|(_, piece)| piece);
+    fn find_own(&self, space: SpaceId, moment: u64, address: u64) -> Extent<Option<Mapping>> {
+        let mut found = Extent { value: None, moments: [0, u64::MAX], addresses: [0, u64::MAX] };
+        let top = &self.spaces[space as usize].top;
+        let mut below = top.range(..=address).next_back().map(|(_, piece)| piece);
+        let mut above = top.range((Bound::Excluded(address), Bound::Unbounded)).next().map(|(_, piece)| piece);
         while let Some(piece) = below.filter(|piece| address < piece.end) {
+            found.narrow([piece.start, piece.end - 1]);
             let layer = &self.layers[piece.layer];
             if layer.born <= moment {
-                return During { value: Some(layer.mapping), first: layer.born, last };
+                (found.value, found.moments[0]) = (Some(layer.mapping), layer.born);
+                return found;
             }
-            last = last.min(layer.born - 1);
-            below = layer.covered[..layer.covered.partition_point(|piece| piece.start <= address)].last();
+            found.moments[1] = found.moments[1].min(layer.born - 1);
+            let (lower, higher) = layer.covered.split_at(layer.covered.partition_point(|piece| piece.start <= address));
+            (below, above) = (lower.last(), higher.first());
         }
-        During { value: None, first: 0, last }
+        found.narrow([below.map_or(0, |piece| piece.end), above.map_or(u64::MAX, |piece| piece.start - 1)]);
+        found
     }
 }
 
@@ -118,11 +150,14 @@ mod tests {
             let newest = all.iter().rfind(|(born, at)| *born <= moment && (at.start..at.end).contains(&address));
             newest.map(|(_, mapping)| *mapping)
         };
-        for _ in 0..20_000 {
+        for _ in 0..5_000 {
             let (moment, address) = (random.u64(..320), random.u64(..350));
             let found = spaces.find(space, moment, address);
-            for moment in [moment, found.first, found.last] {
-                assert_eq!(found.value, search(moment, address));
+            assert!(found.covers(moment, address));
+            for moment in found.moments.into_iter().chain([moment]) {
+                for address in found.addresses.into_iter().chain([address]) {
+                    assert_eq!(found.value, search(moment, address));
+                }
             }
         }
     }

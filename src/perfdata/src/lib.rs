@@ -24,14 +24,14 @@ mod timeline;
 mod unwind;
 mod writer;
 
-pub use address_space::{Mapping, SpaceId};
+pub use address_space::{Extent, Mapping, SpaceId};
 pub use attr::{Attr, field};
 pub use call_frames::{CallFrames, FrameRule, Section};
 pub use error::{Error, Result};
 pub use events::{Event, Events};
 pub use features::Metadata;
 pub use header::has_magic;
-pub use image::{Image, ImageId, ImageKind};
+pub use image::{Image, ImageId, ImageKind, KERNEL_NAME};
 pub use losses::Losses;
 pub use record::{Mode, Record, kind};
 pub use recording::{ChunkReader, Recording};

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::features::{Features, Metadata};
 use crate::header::Header;
+use crate::image::KERNEL_NAME;
 use crate::losses::Losses;
 use crate::record::{Record, kind};
 use crate::sample::{CounterKey, Sample, SampleDecoder};
@@ -59,6 +60,15 @@ impl Recording {
             .extend(changes.into_iter().map(|(time, at, change)| (if timed { time } else { at }, change)).collect());
         timeline.add_build_ids(&features.build_ids);
         Ok(Self { metadata: features.metadata, events, timeline, losses, ending, sample_records, chunks })
+    }
+
+    /// The binaries that perf found samples in, by path and build id, the kernel first. It reads only the header.
+    pub fn sampled_binaries(main: &dyn Source) -> Vec<(String, Vec<u8>)> {
+        let mut binaries: Vec<_> =
+            Header::read(main).map(|header| header.features.build_ids).into_iter().flatten().collect();
+        binaries.sort_by(|a, b| b.cmp(a));
+        binaries.sort_by_key(|(path, _)| path != KERNEL_NAME);
+        binaries
     }
 
     pub fn chunk_count(&self) -> usize {

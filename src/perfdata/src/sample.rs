@@ -76,7 +76,7 @@ pub struct SampleDecoder {
 
 impl SampleDecoder {
     /// Gives one sample, or one for each counter that moved. `position` replaces the time where records lack one.
-    #[inline]
+    #[inline(always)]
     pub fn decode<'a>(
         &mut self,
         events: &'a Events,
@@ -89,7 +89,20 @@ impl SampleDecoder {
             return;
         };
         sample.moment = position.unwrap_or(sample.moment);
-        let Some(counters) = counters else { return visit(&sample) };
+        match counters {
+            None => visit(&sample),
+            Some(counters) => self.decode_group(events, sample, counters, &mut visit),
+        }
+    }
+
+    #[inline(never)]
+    fn decode_group<'a>(
+        &mut self,
+        events: &Events,
+        sample: Sample<'a>,
+        counters: Counters,
+        visit: &mut dyn FnMut(&Sample<'a>),
+    ) {
         for (key, total) in counters.readings(&sample) {
             let period = total.saturating_sub(self.totals.insert(key, total).unwrap_or(0));
             if let Some(event) = events.with_id(key.0).filter(|_| period > 0) {

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::address_space::{AddressSpaces, Mapping, SpaceId};
+use crate::address_space::{AddressSpaces, Extent, Mapping, SpaceId};
 use crate::image::{Image, ImageId, ImageKind};
 use crate::sideband::{Change, Effect};
 
@@ -141,7 +141,7 @@ impl Timeline {
         }
     }
 
-    /// Changes whenever the timeline grows, which ends the validity of every [`During`].
+    /// Changes whenever the timeline grows, which ends the validity of every [`During`] and [`Extent`].
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -159,7 +159,7 @@ impl Timeline {
         self.threads.get(tid, moment)
     }
 
-    pub fn mapping(&self, space: SpaceId, moment: u64, address: u64) -> During<Option<Mapping>> {
+    pub fn mapping(&self, space: SpaceId, moment: u64, address: u64) -> Extent<Option<Mapping>> {
         self.spaces.find(space, moment, address)
     }
 

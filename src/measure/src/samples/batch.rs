@@ -1,6 +1,6 @@
 //! Attributed samples as Arrow columns.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{
     ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, RecordBatch, RecordBatchOptions,
@@ -40,18 +40,19 @@ impl<'a> Batch<'a> {
     fn column(&mut self, column: Column, names_only: bool) -> Built {
         let (rows, locations, frames, recording) =
             (self.pending.rows.iter(), self.locations, self.frames, self.recording);
+        let extras = self.pending.extras.iter();
         let leaves = rows.clone().map(|row| &locations[row.leaf as usize]);
         let innermost = leaves.clone().map(|leaf| &frames[leaf.first_frame as usize]);
         match column {
             Column::Recording => self.texts.column(rows.map(|_| recording)),
             Column::Event => self.texts.column(rows.map(|row| row.event)),
-            Column::Time => integers(rows.map(|row| row.time.map(signed))),
+            Column::Time => integers(extras.map(|row| row.time.map(signed))),
             Column::Period => integers(rows.map(|row| row.period.map(signed))),
-            Column::Pid => integers(rows.map(|row| row.task.map(|(pid, _)| pid.into()))),
-            Column::Tid => integers(rows.map(|row| row.task.map(|(_, tid)| tid.into()))),
+            Column::Pid => integers(extras.map(|row| row.task.map(|(pid, _)| pid.into()))),
+            Column::Tid => integers(extras.map(|row| row.task.map(|(_, tid)| tid.into()))),
             Column::Comm => self.texts.column(rows.map(|row| row.comm)),
-            Column::Cpu => integers(rows.map(|row| row.cpu.map(i64::from))),
-            Column::Ip => addresses(rows.map(|row| row.ip)),
+            Column::Cpu => integers(extras.map(|row| row.cpu.map(i64::from))),
+            Column::Ip => addresses(extras.map(|row| row.ip)),
             Column::File => self.texts.column(leaves.map(|leaf| leaf.file)),
             Column::Dso => self.texts.column(leaves.map(|leaf| leaf.dso)),
             Column::BuildId => self.texts.column(leaves.map(|leaf| leaf.build_id)),
@@ -65,10 +66,10 @@ impl<'a> Batch<'a> {
             }
             Column::Frames if names_only => self.frame_names(),
             Column::Frames => self.frames(),
-            Column::StackComplete => booleans(rows.map(|row| row.stack_complete)),
+            Column::StackComplete => booleans(extras.map(|row| row.stack_complete)),
             Column::BranchStack => self.branches(),
-            Column::DataAddress => addresses(rows.map(|row| row.data_address)),
-            Column::Weight => integers(rows.map(|row| row.weight.map(signed))),
+            Column::DataAddress => addresses(extras.map(|row| row.data_address)),
+            Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
         }
     }
 
@@ -95,21 +96,29 @@ impl<'a> Batch<'a> {
 
     fn frame_names(&mut self) -> Built {
         let locations = self.pending.stacks.iter().map(|&id| &self.locations[id as usize]);
-        let nulls = |data_type: DataType| new_null_array(&data_type, self.pending.stacks.len());
+        // Nobody reads these, so every batch shares one set.
+        static UNUSED: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
+            [DataType::UInt64, DataType::Utf8View, DataType::Int64, DataType::Boolean]
+                .map(|kind| new_null_array(&kind, 1 << 16))
+        });
+        let count = self.pending.stacks.len();
+        let [address, source_file, line, inlined] = UNUSED.each_ref().map(|nulls| {
+            if count <= nulls.len() { nulls.slice(0, count) } else { new_null_array(nulls.data_type(), count) }
+        });
         let columns = vec![
             self.texts.column(locations.clone().map(|location| location.file))?,
-            nulls(DataType::UInt64),
+            address,
             self.texts.column(locations.map(|location| location.symbol))?,
-            nulls(DataType::Utf8View),
-            nulls(DataType::Int64),
-            nulls(DataType::Boolean),
+            source_file,
+            line,
+            inlined,
         ];
         let ends = self.pending.rows.iter().map(|row| row.stack_end);
         list(ends, Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
     }
 
     fn branches(&mut self) -> Built {
-        let (rows, branches) = (self.pending.rows.iter(), self.pending.branches.iter());
+        let (rows, branches) = (self.pending.extras.iter(), self.pending.branches.iter());
         let columns = vec![
             addresses(branches.clone().map(|(branch, _)| Some(branch.from)))?,
             addresses(branches.clone().map(|(branch, _)| Some(branch.to)))?,

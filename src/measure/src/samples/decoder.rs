@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::error::ArrowError;
-use perfql_perfdata::{Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Step, Timeline, Unwinder};
+use perfql_perfdata::{
+    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Step, Timeline, Unwinder, field,
+};
 use rustc_hash::FxHashMap;
 
 use super::batch::Batch;
@@ -18,12 +20,19 @@ use super::texts::TextId;
 const BATCH_ROWS: usize = 8192;
 const BATCH_FRAMES: usize = 32 << 10;
 
+/// What most queries use of a sample.
 pub(super) struct Row {
     pub event: TextId,
     pub comm: TextId,
     pub leaf: LocationId,
-    pub time: Option<u64>,
+    /// Where its entries end in [`Pending::stacks`].
+    pub stack_end: u32,
     pub period: Option<u64>,
+}
+
+/// The rest, which is kept only if the query uses some of it.
+pub(super) struct Extra {
+    pub time: Option<u64>,
     pub task: Option<(i32, i32)>,
     pub cpu: Option<u32>,
     pub ip: Option<u64>,
@@ -31,18 +40,21 @@ pub(super) struct Row {
     pub weight: Option<u64>,
     pub stack_complete: Option<bool>,
     pub has_branches: bool,
-    /// Where its entries end in [`Pending::stacks`] and [`Pending::branches`].
-    pub stack_end: u32,
+    /// Where its entries end in [`Pending::branches`].
     pub branches_end: u32,
 }
 
 #[derive(Default)]
 pub(super) struct Pending {
     pub rows: Vec<Row>,
+    pub extras: Vec<Extra>,
     pub stacks: Vec<LocationId>,
     /// With the functions at the two ends.
     pub branches: Vec<(Branch, [TextId; 2])>,
 }
+
+/// A process and a thread, where samples have them.
+type Task = Option<(i32, i32)>;
 
 #[derive(Clone, Copy)]
 struct Thread {
@@ -60,8 +72,11 @@ pub(crate) struct Decoder {
     wants_stack: bool,
     wants_branches: bool,
     wants_details: bool,
+    wants_extras: bool,
+    /// Samples come in runs from one thread.
+    last_thread: Option<(Task, During<Thread>)>,
     locations: Locations,
-    threads: FxHashMap<Option<(i32, i32)>, During<Thread>>,
+    threads: FxHashMap<Task, During<Thread>>,
     timeline_revision: u64,
     pending: Pending,
     pub quality: Quality,
@@ -75,11 +90,13 @@ impl Decoder {
         names: Arc<Names>,
         origin: Arc<Origin>,
     ) -> Self {
-        let mut locations = Locations::new(names, origin, selection.depth());
+        let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
+        let unwinds = wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER));
+        let is_exact = unwinds || selection.has(&[Column::Address]) || selection.depth() == Depth::Inlining;
+        let mut locations = Locations::new(names, origin, selection.depth(), is_exact);
         let wanted_name =
             |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.texts.id(name));
         let event_names = events.list().iter().map(|event| &event.name).map(wanted_name).collect();
-        let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
         Self {
             selection: selection.clone(),
             recording: locations.texts.optional_id(recording),
@@ -88,6 +105,11 @@ impl Decoder {
             wants_stack,
             wants_branches: selection.has(&[Column::BranchStack]),
             wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
+            wants_extras: {
+                use Column::*;
+                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight])
+            },
+            last_thread: None,
             locations,
             threads: FxHashMap::default(),
             timeline_revision: 0,
@@ -105,6 +127,7 @@ impl Decoder {
     pub fn catch_up(&mut self, timeline: &Timeline) {
         if std::mem::replace(&mut self.timeline_revision, timeline.revision()) != timeline.revision() {
             self.threads.clear();
+            self.last_thread = None;
             self.locations.forget_mappings();
         }
     }
@@ -114,7 +137,7 @@ impl Decoder {
         self.pending.rows.len() >= BATCH_ROWS || self.pending.stacks.len() + self.pending.branches.len() >= BATCH_FRAMES
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, timeline: &Timeline, sample: &Sample) {
         let filter = &self.selection.filter;
         let Some(event) = self.events[sample.event] else { return };
@@ -123,9 +146,13 @@ impl Decoder {
         if !admits(&filter.cpus, sample.cpu.map(i64::from).as_ref()) || !filter.times.as_ref().is_none_or(is_in_time) {
             return;
         }
-        let thread = match self.threads.get(&sample.task) {
-            Some(thread) if thread.covers(sample.moment) => thread.value,
-            _ => self.find_thread(timeline, sample),
+        let thread = match &self.last_thread {
+            Some((task, thread)) if *task == sample.task && thread.covers(sample.moment) => thread.value,
+            _ => {
+                let known = self.threads.get(&sample.task).filter(|thread| thread.covers(sample.moment)).copied();
+                let thread = known.unwrap_or_else(|| self.find_thread(timeline, sample.task, sample.moment));
+                self.last_thread.insert((sample.task, thread)).1.value
+            }
         };
         if !thread.is_wanted {
             return;
@@ -143,41 +170,41 @@ impl Decoder {
             }
             has_branches = self.wants_branches && self.push_branches(site, &details).is_some();
         }
-        self.pending.rows.push(Row {
-            event,
-            comm: thread.comm,
-            leaf: leaf.unwrap_or(NOWHERE),
-            time: sample.time,
-            period: sample.period,
-            task: sample.task,
-            cpu: sample.cpu,
-            ip: sample.ip,
-            data_address: sample.data_address,
-            weight,
-            stack_complete,
-            has_branches,
-            stack_end: self.pending.stacks.len() as u32,
-            branches_end: self.pending.branches.len() as u32,
-        });
+        let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
+        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period });
+        if self.wants_extras {
+            let Sample { time, task, cpu, ip, data_address, .. } = *sample;
+            let branches_end = self.pending.branches.len() as u32;
+            self.pending.extras.push(Extra {
+                time,
+                task,
+                cpu,
+                ip,
+                data_address,
+                weight,
+                stack_complete,
+                has_branches,
+                branches_end,
+            });
+        }
     }
 
     #[cold]
-    fn find_thread(&mut self, timeline: &Timeline, sample: &Sample) -> Thread {
-        let (pid, tid) = sample.task.unwrap_or((-1, -1));
-        let (space, name) = (timeline.process(pid, sample.moment), timeline.thread_name(tid, sample.moment));
+    fn find_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> During<Thread> {
+        let (pid, tid) = task.unwrap_or((-1, -1));
+        let (space, name) = (timeline.process(pid, moment), timeline.thread_name(tid, moment));
         let comm = name.value.map(|name| &timeline.names()[name as usize]);
         let filter = &self.selection.filter;
         let is_wanted = admits(&filter.comms, comm)
             && admits(&filter.pids, Some(&pid.into()))
             && admits(&filter.tids, Some(&tid.into()));
         let value = Thread { space: space.value, comm: self.locations.texts.optional_id(comm), is_wanted };
-        self.threads
-            .insert(sample.task, During { value, first: space.first.max(name.first), last: space.last.min(name.last) });
-        value
+        let thread = During { value, first: space.first.max(name.first), last: space.last.min(name.last) };
+        self.threads.insert(task, thread);
+        thread
     }
 
     /// Whether the stack is complete, where that can be told.
-    #[inline]
     fn push_stack(&mut self, site: Site, mode: Mode, leaf: Option<LocationId>, details: &Details) -> Option<bool> {
         let (stacks, locations) = (&mut self.pending.stacks, &mut self.locations);
         let start = stacks.len();
@@ -244,6 +271,7 @@ impl Decoder {
         }
         let batch = Batch::new(&self.pending, &mut self.locations, self.recording).build(&self.selection)?;
         self.pending.rows.clear();
+        self.pending.extras.clear();
         self.pending.stacks.clear();
         self.pending.branches.clear();
         Ok(Some(batch))

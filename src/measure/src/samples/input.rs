@@ -72,6 +72,12 @@ impl OpenFile {
     }
 }
 
+/// Empty where that cannot be told without consuming the input.
+pub(super) fn sampled_binaries(path: &Path) -> Vec<(String, Vec<u8>)> {
+    let file = (path.is_file() && path != Path::new(STANDARD_INPUT)).then(|| OpenFile::open(path).ok()).flatten();
+    file.map(|file| Recording::sampled_binaries(&*file)).unwrap_or_default()
+}
+
 pub(super) struct Opened {
     pub name: String,
     pub recording: Recording,

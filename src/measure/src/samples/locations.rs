@@ -1,19 +1,28 @@
 //! From a sampled address to its binary, function and line. Each distinct address is worked out once.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use perfql_binary::{ElfAddress, InlineFrame, SourceLine, build_id_text};
-use perfql_perfdata::{CodeAddress, During, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline};
+use perfql_perfdata::{CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline};
 use rustc_hash::FxHashMap;
 
 use super::names::{Code, Names, Origin};
+use super::pages::{Key, Pages};
 use super::texts::{TextId, Texts};
 
-/// Short-lived processes each bring new addresses, so the cache of run-time addresses starts afresh at this size.
-const MAX_CACHED_ADDRESSES: usize = 1 << 19;
 /// Where linkers put an executable that is not position-independent. The kernel puts nothing else there.
 const FIXED_BASE: u64 = 0x40_0000;
+
+/// The functions with which libc, the loader, Go and the kernel start a thread, and `main`.
+#[rustfmt::skip]
+const THREAD_ENTRIES: &[&str] = &[
+    "main", "_start", "__libc_start_main", "__libc_start_call_main", "libc_start_main_stage2", "start_thread",
+    "clone", "clone3", "__clone", "__clone3", "__GI___clone", "__GI___clone3", "thread_start", "__start_thread",
+    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.goexit", "runtime.goexit.abi0",
+    "runtime.mstart.abi0", "kthread", "cpu_startup_entry", "start_kernel",
+];
 
 /// How much must be known of an address. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,29 +90,30 @@ pub struct Locations {
     names: Arc<Names>,
     origin: Arc<Origin>,
     depth: Depth,
+    /// Otherwise neighbouring addresses share a location, as long as they agree in all that is asked for.
+    is_exact: bool,
     pub texts: Texts,
     pub list: Vec<Location>,
     pub frames: Vec<Frame>,
     /// One for each location.
     rules: Vec<Unwinding>,
     images: FxHashMap<ImageId, KnownImage>,
-    by_runtime_address: FxHashMap<(u64, SpaceId, bool), During<LocationId>>,
-    by_image_address: FxHashMap<(u64, ImageId, bool), LocationId>,
+    pages: Pages,
 }
 
 impl Locations {
-    pub fn new(names: Arc<Names>, origin: Arc<Origin>, depth: Depth) -> Self {
+    pub fn new(names: Arc<Names>, origin: Arc<Origin>, depth: Depth, is_exact: bool) -> Self {
         Self {
             names,
             origin,
             depth,
+            is_exact,
             texts: Texts::default(),
             list: vec![Location::default()],
             frames: vec![Frame::default()],
             rules: vec![Unwinding::default()],
             images: FxHashMap::default(),
-            by_runtime_address: FxHashMap::default(),
-            by_image_address: FxHashMap::default(),
+            pages: Pages::default(),
         }
     }
 
@@ -113,15 +123,14 @@ impl Locations {
 
     /// For when the timeline has grown.
     pub fn forget_mappings(&mut self) {
-        self.by_runtime_address.clear();
+        self.pages.forget_processes();
     }
 
     /// For while a program runs, and may generate more code.
     pub fn forget_generated_code(&mut self, timeline: &Timeline) {
         let is_generated = |image: ImageId| timeline.images()[image as usize].kind == ImageKind::Jit;
-        if self.images.extract_if(|&image, _| is_generated(image)).count() > 0 {
-            self.by_image_address.retain(|key, id| !is_generated(key.1) || !self.list[*id as usize].symbol.is_null());
-            self.forget_mappings();
+        for (image, _) in self.images.extract_if(|&image, _| is_generated(image)) {
+            self.pages.forget_locations(image, |location| self.list[location as usize].symbol.is_null());
         }
     }
 
@@ -133,70 +142,80 @@ impl Locations {
             (Mode::User, Some(space)) => space,
             _ => return NOWHERE,
         };
-        match self.by_runtime_address.get(&(at.address, space, at.is_return)) {
-            Some(known) if known.covers(moment) => known.value,
-            _ => self.find_anew(timeline, space, moment, at),
+        let key = Key { space, address: at.address.wrapping_sub(at.is_return.into()), is_return: at.is_return };
+        match self.pages.get(key, moment) {
+            Some(location) => location.unwrap_or(NOWHERE),
+            None => self.find_anew(timeline, key, moment),
         }
     }
 
     #[cold]
-    fn find_anew(&mut self, timeline: &Timeline, space: SpaceId, moment: u64, at: CodeAddress) -> LocationId {
-        let During { value: mapping, first, last } = timeline.mapping(space, moment, at.address);
-        let value = mapping.map_or(NOWHERE, |mapping| self.in_mapping(timeline, &mapping, at));
-        if self.by_runtime_address.len() >= MAX_CACHED_ADDRESSES {
-            self.forget_mappings();
+    fn find_anew(&mut self, timeline: &Timeline, key: Key, moment: u64) -> LocationId {
+        let found = timeline.mapping(key.space, moment, key.address);
+        self.pages
+            .map(key, &found, |mapping, ip| plain_address(&timeline.images()[mapping.image as usize], mapping, ip));
+        // Another process may have been here before.
+        match (found.value, self.pages.get(key, moment)) {
+            (_, Some(Some(location))) => location,
+            (Some(mapping), _) => self.add(timeline, &mapping, key),
+            (None, _) => NOWHERE,
         }
-        self.by_runtime_address.insert((at.address, space, at.is_return), During { value, first, last });
-        value
     }
 
-    fn in_mapping(&mut self, timeline: &Timeline, mapping: &Mapping, at: CodeAddress) -> LocationId {
+    fn add(&mut self, timeline: &Timeline, mapping: &Mapping, key: Key) -> LocationId {
         let image = &timeline.images()[mapping.image as usize];
         let known = self.images.entry(mapping.image).or_insert_with(|| {
             let wanted = self.depth >= Depth::Symbol || self.depth == Depth::Address && is_elf(image);
             let code = if wanted { self.names.code(&self.origin, image, timeline.images()) } else { Code::Nameless };
             KnownImage { template: template(image, &code, &mut self.texts), code }
         });
-        let elf_address = known.code.binary().and_then(|binary| binary.address_of(mapping, at.address));
-        let address = match elf_address {
-            Some(ElfAddress(address)) => address,
-            // No column will show it, so one location serves the whole image.
-            None if self.depth < Depth::Address => 0,
-            None if !is_elf(image) || mapping.start.wrapping_sub(mapping.offset) == FIXED_BASE => at.address,
-            None => mapping.offset.wrapping_add(at.address - mapping.start),
+        let elf_address = known.code.binary().and_then(|binary| binary.address_of(mapping, key.address));
+        let inside = elf_address.map_or_else(|| plain_address(image, mapping, key.address), |address| address.0);
+        let address = inside.wrapping_add(key.is_return.into());
+        let is_nameable = self.depth >= Depth::Symbol && (elf_address.is_some() || !is_elf(image));
+        let code = if is_nameable { &known.code } else { &Code::Nameless };
+
+        let mut location = known.template;
+        // A signal handler "returns" to the very start of a function that no call precedes.
+        let trampoline = || code.name(address).filter(|name| name == "__restore_rt" || name.ends_with("_rt_sigreturn"));
+        let name = code.name(inside).or_else(trampoline);
+        let is_entry = match &name {
+            Some(name) => THREAD_ENTRIES.contains(&&**name),
+            None => key.is_return && code.binary().is_some_and(|binary| binary.starts_threads_at(ElfAddress(inside))),
         };
-        *self.by_image_address.entry((address, mapping.image, at.is_return)).or_insert_with(|| {
-            let inside = address.wrapping_sub(at.is_return.into());
-            let is_nameable = self.depth >= Depth::Symbol && (elf_address.is_some() || !is_elf(image));
-            let code = if is_nameable { &known.code } else { &Code::Nameless };
-            let mut location = known.template;
-            // A signal handler "returns" to the very start of a function that no call precedes.
-            let trampoline =
-                || code.name(address).filter(|name| name == "__restore_rt" || name.ends_with("_rt_sigreturn"));
-            let name = code.name(inside).or_else(trampoline);
-            let is_entry = match &name {
-                Some(name) => is_thread_entry(name),
-                None => {
-                    at.is_return && code.binary().is_some_and(|binary| binary.starts_threads_at(ElfAddress(inside)))
-                }
-            };
-            if is_entry {
-                location.role = Role::ThreadEntry;
-            }
-            location.symbol = self.texts.optional_id(name);
-            location.first_frame = self.frames.len() as u32;
-            let outer = Frame { file: location.file, address, symbol: location.symbol, ..Frame::default() };
-            let depth = if at.is_return && self.depth == Depth::Line { Depth::Symbol } else { self.depth };
-            add_frames(&mut self.frames, &mut self.texts, outer, inline_frames(code, ElfAddress(inside), depth));
-            location.last_frame = self.frames.len() as u32 - 1;
-            self.list.push(location);
-            self.rules.push(Unwinding {
-                image: is_nameable.then_some(mapping.image),
-                address: inside,
-                rule: OnceCell::new(),
-            });
-            self.list.len() as LocationId - 1
-        })
+        if is_entry {
+            location.role = Role::ThreadEntry;
+        }
+        location.symbol = self.texts.optional_id(name);
+
+        // A caller's line shows only in `frames`.
+        let depth = if key.is_return && self.depth == Depth::Line { Depth::Symbol } else { self.depth };
+        let (from_dwarf, same_lines) = inline_frames(code, ElfAddress(inside), depth);
+        let outer = Frame { file: location.file, address, symbol: location.symbol, ..Frame::default() };
+        location.first_frame = self.frames.len() as u32;
+        add_frames(&mut self.frames, &mut self.texts, outer, from_dwarf);
+        location.last_frame = self.frames.len() as u32 - 1;
+
+        let alike = match &known.code {
+            _ if self.is_exact => None,
+            Code::Nameless | Code::Unavailable | Code::Function(_) => Some(0..u64::MAX),
+            Code::Binary(binary) if is_nameable => binary.extent_of_name(ElfAddress(inside)),
+            _ => None,
+        };
+        let distance =
+            |address: u64| (i128::from(address) - i128::from(inside)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+        let around = alike
+            .zip(same_lines)
+            .map_or(0..=0, |(a, b)| distance(a.start.max(b.start))..=distance(a.end.min(b.end) - 1).max(0));
+        let id = self.list.len() as LocationId;
+        self.pages.insert(key, around, id);
+        self.list.push(location);
+        self.rules.push(Unwinding {
+            image: is_nameable.then_some(mapping.image),
+            address: inside,
+            rule: OnceCell::new(),
+        });
+        id
     }
 
     #[inline]
@@ -223,11 +242,21 @@ fn template(image: &Image, code: &Code, texts: &mut Texts) -> Location {
     }
 }
 
-fn inline_frames(code: &Code, address: ElfAddress, depth: Depth) -> Vec<InlineFrame> {
+/// An address as far as it can be told without the binary.
+fn plain_address(image: &Image, mapping: &Mapping, ip: u64) -> u64 {
+    let base = mapping.start.wrapping_sub(mapping.offset);
+    if !is_elf(image) || base == FIXED_BASE { ip } else { ip.wrapping_sub(base) }
+}
+
+/// With the addresses that are known to give the same.
+fn inline_frames(code: &Code, address: ElfAddress, depth: Depth) -> (Vec<InlineFrame>, Option<Range<u64>>) {
     match code.binary().filter(|_| depth >= Depth::Line).and_then(|binary| binary.debug_info()) {
-        Some(debug_info) if depth == Depth::Inlining => debug_info.frames(address),
-        Some(debug_info) => vec![InlineFrame { function: None, line: debug_info.line(address) }],
-        None => Vec::new(),
+        Some(debug_info) if depth == Depth::Inlining => (debug_info.frames(address), None),
+        Some(debug_info) => {
+            let (line, extent) = debug_info.line_and_extent(address).unzip();
+            (vec![InlineFrame { function: None, line }], extent)
+        }
+        None => (Vec::new(), Some(0..u64::MAX)),
     }
 }
 
@@ -243,13 +272,4 @@ fn add_frames(frames: &mut Vec<Frame>, texts: &mut Texts, outer: Frame, mut from
         frames.push(at_line(texts, frame, line));
     }
     frames.push(at_line(texts, outer, outer_line));
-}
-
-/// The functions with which libc, the loader, Go and the kernel start a thread, and `main`.
-fn is_thread_entry(name: &str) -> bool {
-    const NAMES: &str = "main _start __libc_start_main __libc_start_call_main libc_start_main_stage2 start_thread \
-        clone clone3 __clone __clone3 __GI___clone __GI___clone3 thread_start __start_thread __libc_init __start_context \
-        _dl_start _dl_start_user runtime.goexit runtime.goexit.abi0 runtime.mstart.abi0 \
-        kthread cpu_startup_entry start_kernel";
-    NAMES.split(' ').any(|entry| entry == name)
 }

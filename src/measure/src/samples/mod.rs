@@ -6,6 +6,7 @@ mod input;
 mod locations;
 pub(crate) mod names;
 mod overview;
+mod pages;
 pub(crate) mod quality;
 mod scan;
 mod schema;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,6 +11,7 @@ use perfql_perfdata::ChunkReader;
 
 use super::decoder::Decoder;
 use super::input::{self, Opened};
+use super::locations::Depth;
 use super::names::Names;
 use super::quality::{self, Quality};
 use super::schema::Selection;
@@ -38,6 +39,7 @@ pub struct Scan {
     job: Job,
     files: Vec<(PathBuf, Mutex<Slot>)>,
     next_file: AtomicUsize,
+    prefetched: AtomicUsize,
     unfinished_files: AtomicUsize,
     sampled_events: Mutex<BTreeSet<String>>,
 }
@@ -58,6 +60,7 @@ impl Scan {
             names: Arc::new(Names::new(symfs, job.clone())),
             job,
             next_file: AtomicUsize::new(0),
+            prefetched: AtomicUsize::new(0),
             unfinished_files: AtomicUsize::new(files.len()),
             files,
             sampled_events: Mutex::default(),
@@ -75,9 +78,23 @@ impl Scan {
         Partition { scan: self.clone(), current: None, next_to_join: 0 }
     }
 
-    /// Waits if another partition is making its first pass.
+    /// Puts to use the time in which another partition makes its first pass over the only file.
+    fn prefetch(&self, path: &Path, is_waiting: impl Fn() -> bool) {
+        let depth = self.selection.depth();
+        if self.files.len() > 1 || depth < Depth::Symbol || !is_waiting() {
+            return;
+        }
+        let binaries = input::sampled_binaries(path);
+        while let Some((path, build_id)) =
+            binaries.get(self.prefetched.fetch_add(1, Ordering::Relaxed)).filter(|_| is_waiting())
+        {
+            self.names.prefetch(path, build_id, depth == Depth::Line);
+        }
+    }
+
     fn join(&self, file: usize) -> Result<Option<Arc<Reading>>> {
         let (path, slot) = &self.files[file];
+        self.prefetch(path, || slot.try_lock().is_err());
         let mut slot = lock(slot);
         if let Slot::Unopened = *slot {
             *slot = Slot::Done;

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs::Metadata;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -48,7 +49,7 @@ impl Binary {
     }
 
     pub fn address_of(&self, mapping: &Mapping, ip: u64) -> Option<ElfAddress> {
-        let distance = ip - mapping.start;
+        let distance = ip.wrapping_sub(mapping.start);
         self.elf.address_of(FileOffset(mapping.offset.wrapping_add(distance))).or_else(|| {
             // A debug file keeps the addresses of segments, but not their offsets.
             const PAGE: u64 = 4096;
@@ -86,6 +87,17 @@ impl Binary {
             Some(symbol) => Some(symbol.readable_name()),
             None => self.stubs.get_or_init(|| self.elf.stubs(self.symbols())).name_at(address.0).map(demangle),
         }
+    }
+
+    /// Addresses around this one that certainly have its name.
+    pub fn extent_of_name(&self, address: ElfAddress) -> Option<Range<u64>> {
+        let symbols = self.symbols().symbols();
+        let (before, after) = symbols.split_at(symbols.partition_point(|symbol| symbol.address <= address));
+        let aliases = before.chunk_by(|a, b| a.address == b.address).next_back()?;
+        let size =
+            aliases.iter().filter(|symbol| symbol.is_code() && symbol.size > 0).map(|symbol| symbol.size).min()?;
+        let (start, next) = (aliases[0].address.0, after.first().map_or(u64::MAX, |next| next.address.0));
+        Some(start..start.saturating_add(size).min(next)).filter(|extent| extent.contains(&address.0))
     }
 
     /// Whether an unnamed address is in the code of a stripped glibc that calls `main` or a thread's function.

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 pub(super) use binary::Binary;
 use perfql_binary::{ElfAddress, SymbolMap, build_id_text, demangle, kallsyms_address};
 use perfql_linux::sysfs;
-use perfql_perfdata::{Image, ImageKind, Metadata};
+use perfql_perfdata::{Image, ImageKind, KERNEL_NAME, Metadata};
 use places::Places;
 pub(crate) use places::read_elf;
 
@@ -145,6 +145,21 @@ impl Names {
         })
     }
 
+    /// Reads ahead what `code` will probably be asked for, and says nothing of what is missing.
+    pub(super) fn prefetch(&self, path: &str, build_id: &[u8], with_lines: bool) {
+        let build_id = build_id_text(build_id);
+        if path == KERNEL_NAME {
+            self.kernel_symbols(Some(&build_id), this_machine::is_this_kernel(&build_id));
+        } else if let Some(binary) =
+            self.open(Path::new(path)).ok().filter(|binary| binary.build_id() == Some(&build_id))
+        {
+            binary.name(ElfAddress(0));
+            if with_lines {
+                binary.debug_info();
+            }
+        }
+    }
+
     fn report(&self, what: &str, reason: &str) {
         let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
         if reported.len() > MAX_NOTICES || reported.iter().any(|earlier| earlier == what) {
@@ -218,6 +233,13 @@ impl Names {
         })
     }
 
+    fn kernel_symbols(&self, build_id: Option<&str>, is_running: bool) -> Option<Arc<Kallsyms>> {
+        // The cached copy comes first, because the kernel takes some 50 ms to print its symbols.
+        let cached = build_id.and_then(|id| self.places.in_cache(id, "kallsyms"));
+        let candidates = self.places.in_symfs(Path::new(KALLSYMS)).into_iter().chain(cached);
+        candidates.chain(is_running.then(|| KALLSYMS.into())).find_map(|path| self.kallsyms(&path))
+    }
+
     /// Each boot moves the kernel as a whole, but its modules one by one.
     fn kernel(&self, origin: &Origin, image: &Image, for_module: bool) -> Result<Code, String> {
         let ImageKind::Kernel { anchor: Some((anchor, recorded_address)) } = &image.kind else {
@@ -230,10 +252,7 @@ impl Names {
             Some(build_id) => this_machine::is_this_kernel(build_id),
             None => origin.seems_this_kernel(),
         };
-        let cached = build_id.filter(|_| !for_module).and_then(|id| self.places.in_cache(&id, "kallsyms"));
-        // The cached copy comes first, because the kernel takes some 50 ms to print its symbols.
-        let candidates = self.places.in_symfs(Path::new(KALLSYMS)).into_iter().chain(cached);
-        let kallsyms = candidates.chain(is_running.then(|| KALLSYMS.into())).find_map(|path| self.kallsyms(&path));
+        let kallsyms = self.kernel_symbols(build_id.as_deref().filter(|_| !for_module), is_running);
         let kallsyms = kallsyms.ok_or(if is_running {
             "/proc/kallsyms hides addresses from this user. Run as root, or with kernel.kptr_restrict=0"
         } else {

@@ -118,17 +118,22 @@ impl Functions {
             None => vec![self.dsos.number(None); symbols.len()],
         };
         self.recent.resize(self.symbols.names.len(), None);
-        let function = |(dso, symbol): (u32, u32)| match &mut self.recent[symbol as usize] {
-            Some((recent_dso, function)) if *recent_dso == dso => *function,
-            recent => {
-                let function = *self.by_parts.entry((dso, symbol)).or_insert_with(|| {
-                    self.list.push((dso, symbol));
-                    self.list.len() as Function - 1
-                });
-                recent.insert((dso, function)).1
+        let function = |(symbol, dso): (u32, u32)| match self.recent[symbol as usize] {
+            Some((recent_dso, function)) if recent_dso == dso => function,
+            _ => {
+                let function = self.function((dso, symbol));
+                self.recent[symbol as usize] = Some((dso, function));
+                function
             }
         };
-        Ok(dsos.into_iter().zip(symbols).map(function).collect())
+        Ok(symbols.into_iter().zip(dsos).map(function).collect())
+    }
+
+    fn function(&mut self, parts: (u32, u32)) -> Function {
+        *self.by_parts.entry(parts).or_insert_with(|| {
+            self.list.push(parts);
+            self.list.len() as Function - 1
+        })
     }
 
     pub fn dso(&self, function: Function) -> Option<&str> {
@@ -158,7 +163,8 @@ impl Functions {
             Some(frames) => (self.numbers(frames.column_by_name("file"), field(frames, "symbol")?)?, inlined(frames)),
             None => (self.numbers(None, &entries)?, None),
         };
-        let unknown = self.numbers(None, &arrow::array::new_null_array(&DataType::Utf8View, 1))?;
+        let nameless = (self.dsos.number(None), self.symbols.number(None));
+        let unknown = [self.function(nameless)];
         let mut physical = Vec::new();
         for (row, ends) in offsets.windows(2).enumerate() {
             let entries = ends[0] as usize - first..ends[1] as usize - first;
@@ -170,7 +176,7 @@ impl Functions {
                 stack = &physical;
             }
             // A sample with no frames still weighs something.
-            visit(row, if stack.is_empty() || lists.is_null(row) { &unknown } else { stack });
+            visit(row, if stack.is_empty() || lists.is_null(row) { &unknown[..] } else { stack });
         }
         Ok(())
     }
