@@ -100,7 +100,10 @@ fn record(folder: &Path, recording: &Recording, scale: u64) -> PathBuf {
         let mut perf = Command::new("perf");
         perf.args(["record", "-e", "cpu-clock", "-m", "1024", "-F", &recording.frequency.to_string(), "-o"]).arg(&path);
         perf.args(recording.call_graph.map(|method| format!("--call-graph={method}")));
-        run(perf.arg(program).arg(seconds.to_string()));
+        // Two processes halve the wait for a large recording.
+        let (script, seconds) =
+            if scale == 1 { (r#"exec "$0" $1"#, seconds) } else { (r#""$0" $1 & "$0" $1; wait"#, seconds / 2.0) };
+        run(perf.args(["sh", "-c", script]).arg(program).arg(seconds.to_string()));
     }
     path
 }

@@ -147,6 +147,16 @@ fn a_command_that_fails_keeps_its_rows() {
 }
 
 #[test]
+fn a_command_has_its_folder_environment_and_streams() {
+    let Some(sandbox) = with_programs() else { return };
+    sandbox.sh("mkdir inner; echo in > input");
+    let options = "cwd => 'inner', env => {WORD: 'set'}, stdin => 'input', stdout => 'output'";
+    sandbox.rows(&format!("FROM counting('sh', args => ['-c', 'cat; echo $WORD ${{PWD##*/}}'], {options})"));
+    assert_eq!(sandbox.sh("cat output"), "in\nset inner\n");
+    sandbox.fails("FROM counting('true', cwd => 'absent')", &["cannot enter absent"]);
+}
+
+#[test]
 fn bad_requests_name_their_fault() {
     let sandbox = Sandbox::new();
     for (call, message) in [

@@ -77,6 +77,7 @@ fn the_limit_on_open_files_is_raised_or_named() {
     for function in ["counting", "sampling"] {
         let sql = format!("SELECT count(*) FROM {function}('true', events => '{}')", events.join(","));
         assert_eq!(unprivileged(&sandbox, "ulimit -Sn 32;", &sql).rows().len(), 1);
+        assert_eq!(unprivileged(&sandbox, "ulimit -n 16;", &sql).says("ulimit -n").status, Some(1));
         assert_eq!(unprivileged(&sandbox, "ulimit -n 32;", &sql).says("limit of 32 open files").status, Some(1));
     }
 }

@@ -53,8 +53,16 @@ pub enum LaunchError {
     Trace(Errno),
     #[error("an argument or environment variable holds a NUL character")]
     Nul(#[from] std::ffi::NulError),
-    #[error("cannot start a process: {0}")]
+    #[error("cannot start a process: {0}{hint}", hint = limit_hint(.0))]
     System(#[from] io::Error),
+}
+
+fn limit_hint(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => ". Raise the limit on open files with `ulimit -n`",
+        Some(libc::EAGAIN) => ". Raise the limit on processes with `ulimit -u`",
+        _ => "",
+    }
 }
 
 fn exec_hint(errno: Errno) -> &'static str {
@@ -179,10 +187,10 @@ impl Program {
         let streams =
             [stdin.as_ref().unwrap_or(&null).as_raw_fd(), descriptor(&self.stdout, 1), descriptor(&self.stderr, 2)];
         let (wait, go) = io::pipe()?;
-        let (failure, report) = io::pipe()?;
-        let (mut is_ready, ready) = io::pipe()?;
+        let (mut failure, report) = io::pipe()?;
         let parent = Pid::this();
-        let texts = args.iter().chain(&env).chain([&path]).map(|text| addresses_of(text.as_bytes_with_nul()));
+        let texts =
+            args.iter().chain(&env).chain([&path]).chain(&cwd).map(|text| addresses_of(text.as_bytes_with_nul()));
         let ballast =
             (!traced).then(|| Ballast::find(texts.chain([addresses_of(&argv), addresses_of(&envp)]).collect()));
 
@@ -191,9 +199,9 @@ impl Program {
             ForkResult::Parent { child } => {
                 // Both sides set the group, so that it exists whichever runs first.
                 let _ = setpgid(child, child);
-                drop(ready);
-                // A child that has failed says why when it is released.
-                let _ = is_ready.read(&mut [0]);
+                drop(report);
+                // The first byte says that the child is ready, and any more say why it failed.
+                let _ = failure.read_exact(&mut [0]);
                 Ok(HeldChild { child: Child { pid: child, finished: None }, go, failure, program: self.clone() })
             }
             // SAFETY: as above; the pointers are to NUL-terminated strings and arrays that are still alive.
@@ -214,14 +222,14 @@ impl Program {
                 for (number, stream) in (0..).zip(streams) {
                     libc::dup2(stream, number);
                 }
+                if let Some(ballast) = &ballast {
+                    ballast.shed();
+                }
+                libc::write(report.as_raw_fd(), [1u8].as_ptr().cast(), 1);
                 if cwd.as_ref().is_some_and(|cwd| libc::chdir(cwd.as_ptr()) != 0) {
                     fail(FAILED_CHDIR);
                 }
                 libc::close(go.as_raw_fd());
-                if let Some(ballast) = &ballast {
-                    ballast.shed();
-                }
-                libc::write(ready.as_raw_fd(), [1u8].as_ptr().cast(), 1);
                 if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {
                     libc::_exit(127);
                 }

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::attr::{branch, read};
 use crate::record::misc;
@@ -176,6 +176,25 @@ fn a_file_cut_anywhere_gives_its_whole_records_and_says_so() {
             Err(error) => assert!(length < records_start, "{length}: {error}"),
         }
     }
+}
+
+#[test]
+fn a_file_that_shrinks_is_an_error() {
+    struct Shrinking(Mutex<Vec<u8>>);
+    impl Source for Shrinking {
+        fn size(&self) -> u64 {
+            self.0.lock().unwrap().size()
+        }
+
+        fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> std::io::Result<()> {
+            self.0.lock().unwrap().read_exact_at(buffer, offset)
+        }
+    }
+    let source = Arc::new(Shrinking(Mutex::new(file(&attr(BASIC, 0, 0, 0), &[sample(1, 1, 0, &[])]))));
+    let recording = Recording::open(source.clone(), Vec::new(), &|| false).unwrap();
+    source.0.lock().unwrap().truncate(120);
+    let read = recording.read_chunk(0).read(&recording.events, |_| ControlFlow::Continue(()));
+    assert!(matches!(read, Err(Error::Changed)));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::locations::LocationId;
 
 const PAGE_BYTES: u64 = 4096;
-const GRANULE_BYTES: u64 = 8;
+const GRANULE_BYTES: u64 = 16;
 /// Short-lived processes each bring new pages, so those are forgotten at this number.
 const MAX_PROCESS_PAGES: usize = 1 << 17;
 

@@ -94,8 +94,8 @@ pub(crate) fn report_losses(job: &Job, name: &str, losses: &Losses, kept: u64) {
     let lost = losses.total_lost();
     if lost > 0 {
         job.notice(format!(
-            "{name}: {lost} samples were lost ({:.1}%), so busy periods are under-counted. Sample less often, or give \
-             perf record a larger buffer (-m)",
+            "{name}: {lost} samples were lost ({:.1}%), so busy periods are under-counted. Sample less often, copy \
+             less of the stack, or have larger buffers (perf record -m)",
             lost as f64 / (lost as f64 + kept as f64) * 100.0
         ));
     }

@@ -1,5 +1,7 @@
 //! Sample rows from any table, reduced to numbers: an event, a period and a stack of functions.
 
+use std::hash::{Hash, Hasher};
+
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringViewArray, StructArray};
 use arrow::buffer::Buffer;
 use arrow::compute::cast;
@@ -20,6 +22,17 @@ pub(super) fn integers(column: &ArrayRef) -> Result<Int64Array> {
     Ok(cast(column, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
 }
 
+#[derive(Debug, PartialEq, Eq)]
+struct View(u128);
+
+impl Hash for View {
+    /// Short names differ in the top bytes of a word, which the table's own hash would leave out of the bucket number.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let word = self.0 as u64 ^ ((self.0 >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        state.write_u64(word ^ word >> 32);
+    }
+}
+
 /// Numbers the distinct values of a text column.
 ///
 /// Equal views of the same buffers are equal strings, so most rows are told apart without reading their text.
@@ -28,7 +41,7 @@ pub(super) struct Numbering {
     pub names: Vec<Name>,
     by_name: FxHashMap<Box<str>, u32>,
     of_null: Option<u32>,
-    by_view: FxHashMap<u128, u32>,
+    by_view: FxHashMap<View, u32>,
     /// Those that `by_view` refers to. Holding them keeps their addresses from being used again.
     buffers: Vec<Buffer>,
     is_for_files: bool,
@@ -75,9 +88,9 @@ impl Numbering {
             _ if column.is_null(row) => self.number(None),
             Some((last_view, number)) if last_view == view => number,
             _ => {
-                let number = self.by_view.get(&view).copied().unwrap_or_else(|| {
+                let number = self.by_view.get(&View(view)).copied().unwrap_or_else(|| {
                     let number = self.number(Some(column.value(row)));
-                    self.by_view.insert(view, number);
+                    self.by_view.insert(View(view), number);
                     number
                 });
                 last.insert((view, number)).1
