@@ -1,4 +1,5 @@
 //! Internal to perfql: statistics, top-down and stack functions as plain arithmetic.
 
+pub mod robust;
 pub mod stacks;
 pub mod topdown;

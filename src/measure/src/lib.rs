@@ -1,6 +1,7 @@
 //! Internal to perfql: the measurements, each a typed request in, and columns and notices out.
 
 pub mod analysis;
+pub mod benchmark;
 pub mod columns;
 pub mod command;
 pub mod counting;
@@ -15,6 +16,8 @@ pub mod store;
 pub mod subject;
 pub mod target;
 mod value;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use error::{Error, Result};
 pub use job::{Job, Measurement, Observer, Output};

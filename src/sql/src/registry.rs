@@ -6,6 +6,7 @@ use crate::{functions, sources};
 #[rustfmt::skip]
 pub static SOURCES: &[&Source] = &[
     // Measuring a function
+    &sources::benchmark::BENCHMARK,
 
     // Measuring a program
     &sources::live::COUNTING,

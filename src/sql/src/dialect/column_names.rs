@@ -49,7 +49,7 @@ pub fn name_struct_fields(select: &mut Select) {
     });
 }
 
-fn first_select(body: &mut SetExpr) -> Option<&mut Select> {
+pub fn first_select(body: &mut SetExpr) -> Option<&mut Select> {
     match body {
         SetExpr::Select(select) => Some(select),
         SetExpr::Query(query) => first_select(&mut query.body),

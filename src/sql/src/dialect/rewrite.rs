@@ -6,7 +6,8 @@ use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::SessionState;
 use perfql_measure::nearest_names;
 use sqlparser::ast::{
-    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, Select, TableFactor, VisitorMut,
+    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, OrderBy, OrderByExpr, OrderByKind,
+    Query, Select, SelectItem, TableFactor, Value, VisitorMut,
 };
 
 use super::{build, column_names};
@@ -19,6 +20,29 @@ pub struct Rewrite<'a> {
 
 impl VisitorMut for Rewrite<'_> {
     type Break = DataFusionError;
+
+    /// `ORDER BY ALL` sorts by every column, from the left.
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Self::Break> {
+        if let Some(OrderBy { kind, .. }) = &mut query.order_by
+            && let OrderByKind::Expressions(keys) = kind
+            && let [key @ OrderByExpr { expr: Expr::Identifier(name), .. }] = &keys[..]
+            && name.quote_style.is_none()
+            && name.value.eq_ignore_ascii_case("all")
+        {
+            let is_plain =
+                |item: &SelectItem| matches!(item, SelectItem::UnnamedExpr(_) | SelectItem::ExprWithAlias { .. });
+            let items = column_names::first_select(&mut query.body).map(|select| &select.projection);
+            let by_position = |position: usize| OrderByExpr {
+                expr: Expr::value(Value::Number(position.to_string(), false)),
+                ..key.clone()
+            };
+            *kind = match items.filter(|items| items.iter().all(is_plain)) {
+                Some(items) => OrderByKind::Expressions((1..=items.len()).map(by_position).collect()),
+                None => OrderByKind::All(key.options),
+            };
+        }
+        ControlFlow::Continue(())
+    }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
         if select.projection.is_empty() {

@@ -1,6 +1,7 @@
 //! The table functions: each one's declaration, and how its arguments become a request.
 
 pub mod analysis;
+pub mod benchmark;
 pub mod common;
 pub mod inventory;
 pub mod live;

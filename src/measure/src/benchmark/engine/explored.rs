@@ -1,0 +1,90 @@
+//! The pool of a series: the inputs that were given, or else one for each path that exploration finds.
+
+use std::time::{Duration, Instant};
+
+use super::Trial;
+use super::pool::Pool;
+use super::rig::Rig;
+use super::subject::{Form, Hook, Subject};
+use crate::analysis::{ExploredInput, explored_inputs};
+use crate::benchmark::inputs::{ARGUMENT_REGISTERS, describe_pool};
+use crate::benchmark::{Assignment, Key, Slot};
+use crate::{Error, Result, Value};
+
+/// An explored input that takes longer than this is taken to hang.
+const CALL_TIME: Duration = Duration::from_millis(200);
+/// Inputs that have not been tried by then are left out.
+const TRIAL_TIME: Duration = Duration::from_secs(1);
+
+/// `shared` is the explored pool of an earlier target in the list, which keeps a comparison fair.
+pub fn pool_for(trial: &Trial, subject: &Subject, form: &Form, shared: Option<&Pool>) -> Result<Pool> {
+    let (request, pinned) = (trial.request, &trial.setting.data);
+    if let Some(inputs) = &request.inputs {
+        let pool = inputs.combinations().into_iter().map(|input| [pinned.clone(), input].concat());
+        return Ok(Pool { inputs: pool.collect(), description: Some(inputs.to_string()) });
+    }
+    let sets_own_inputs = request.data.is_some() || matches!(subject.setup, Some(Hook::Assembly(_)));
+    if sets_own_inputs || matches!(form, Form::Main | Form::Inline(..)) || subject.target.name == "main" {
+        return Ok(Pool::of_one(pinned.clone()));
+    }
+    let pool = match (subject.explored.get(), shared) {
+        (Some(known), _) => return Ok(known.clone()),
+        (_, Some(shared)) if survivors(trial, subject, form, shared.inputs.clone())? == shared.inputs => shared.clone(),
+        _ => explore(trial, subject, form)?,
+    };
+    Ok(subject.explored.get_or_init(|| pool).clone())
+}
+
+fn explore(trial: &Trial, subject: &Subject, form: &Form) -> Result<Pool> {
+    let mut found: Vec<Assignment> = Vec::new();
+    for input in explored_inputs(&subject.target, trial.request.setup.as_deref()).into_iter().map(assignment) {
+        found.extend((!found.contains(&input)).then_some(input));
+    }
+    // It has one path, and reads no argument.
+    if found == [Assignment::new()] {
+        return Ok(Pool::of_one(Assignment::new()));
+    }
+    let usable = survivors(trial, subject, form, found)?;
+    if usable.is_empty() {
+        let name = &subject.name;
+        trial.job.notice(format!(
+            "exploration found no usable input for {name}, so its arguments are 0; give some with data or inputs"
+        ));
+        return Ok(Pool::of_one(Assignment::new()));
+    }
+    Ok(Pool { description: Some(describe_pool(&usable)), inputs: usable })
+}
+
+fn assignment(input: ExploredInput) -> Assignment {
+    let registers = ARGUMENT_REGISTERS.into_iter().zip(input.registers).filter_map(|(register, value)| {
+        let key = Key { spelling: format!("{register:?}").to_lowercase(), slot: Slot::Register(register) };
+        Some((key, Value::Integer(value?.into())))
+    });
+    let cell = |(address, bytes)| {
+        (Key { spelling: format!("{address:#x}"), slot: Slot::Address(address) }, Value::Bytes(bytes))
+    };
+    registers.chain(input.memory.into_iter().map(cell)).collect()
+}
+
+/// The inputs with which the target returns, call after call. A failure costs the process, so a new one takes over.
+fn survivors(trial: &Trial, subject: &Subject, form: &Form, inputs: Vec<Assignment>) -> Result<Vec<Assignment>> {
+    let pool = Pool { inputs, description: None };
+    let (started, mut rig, mut usable) = (Instant::now(), None, Vec::new());
+    for (number, input) in pool.inputs.iter().enumerate().take_while(|_| started.elapsed() < TRIAL_TIME) {
+        let mut live = match rig.take().map_or_else(|| Rig::start(trial, subject, form, &pool, None), Ok) {
+            Ok(live) if live.is_whole_program => break,
+            started => started?,
+        };
+        live.process.tracee.timeout =
+            Some(if subject.setup.is_some() { trial.timeout() } else { CALL_TIME.min(trial.timeout()) });
+        match (0..3).try_for_each(|_| live.watch_call(number).map(drop)) {
+            Ok(()) => {
+                usable.push(input.clone());
+                rig = Some(live);
+            }
+            Err(Error::Failed(_)) => {}
+            Err(cancelled) => return Err(cancelled),
+        }
+    }
+    Ok(usable)
+}

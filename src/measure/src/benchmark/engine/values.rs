@@ -1,0 +1,128 @@
+//! An input's value as bytes, and the place in a process where they belong.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use iced_x86::Register;
+
+use super::pool::Pool;
+use crate::benchmark::inputs::STACK_ARGUMENTS;
+use crate::benchmark::{Key, Slot};
+use crate::x86::process::{PAGE, Process};
+use crate::{Result, Value, fail, failure};
+
+/// A frame holds the general registers, the vector registers and the stack arguments.
+pub const VECTORS_AT: u64 = 16 * 8;
+pub const STACK_AT: u64 = VECTORS_AT + 16 * 32;
+pub const FRAME_SIZE: u64 = STACK_AT + 8 * STACK_ARGUMENTS as u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    /// An offset in the frame.
+    Frame(u64),
+    Memory(u64),
+}
+
+pub fn offset_of(register: Register) -> u64 {
+    if register.is_gpr() {
+        8 * register.full_register().number() as u64
+    } else {
+        VECTORS_AT + 32 * register.number() as u64
+    }
+}
+
+/// A value as it lies in memory. Text ends in a NUL.
+pub fn plain_bytes(value: &Value) -> Vec<u8> {
+    match value {
+        Value::Integer(number) => (*number as i64).to_le_bytes().into(),
+        Value::Double(number) => number.to_le_bytes().into(),
+        Value::Float(number) => number.to_le_bytes().into(),
+        Value::Text(text) => [text.as_bytes(), &[0]].concat(),
+        Value::Bytes(bytes) => bytes.clone(),
+        _ => Vec::new(),
+    }
+}
+
+pub fn encode(process: &Process, key: &Key, value: &Value, buffers: &mut Buffers) -> Result<(Place, Vec<u8>)> {
+    let is_buffer = matches!(value, Value::Text(_) | Value::Bytes(_));
+    let padded = |mut bytes: Vec<u8>, size: usize| {
+        bytes.resize(size, 0);
+        bytes
+    };
+    let mut word = |width: usize| match is_buffer {
+        true => buffers.pointer(process, key, value),
+        false => Ok(padded(padded(plain_bytes(value), width), 8)),
+    };
+    Ok(match &key.slot {
+        Slot::Register(register) if register.is_gpr() => (Place::Frame(offset_of(*register)), word(register.size())?),
+        Slot::Register(register) => {
+            let lanes = if is_buffer { 1 } else { 8 };
+            (Place::Frame(offset_of(*register)), padded(plain_bytes(value).repeat(lanes), 32))
+        }
+        Slot::Stack(number) => (Place::Frame(STACK_AT + 8 * *number as u64), word(8)?),
+        Slot::Address(address) => (Place::Memory(*address), plain_bytes(value)),
+        Slot::Variable(name) => {
+            let (address, size) = find_variable(process, name)?;
+            let fits = |number: i128| size >= 8 || (-(1 << (8 * size - 1))..1 << (8 * size)).contains(&number);
+            let bytes = match (value, size) {
+                (Value::Text(_), 8) => word(8)?,
+                (Value::Bytes(bytes), 8) if bytes.len() != 8 => word(8)?,
+                (Value::Integer(number), 1..=8) if fits(*number) => padded(plain_bytes(value), size),
+                (Value::Double(number), 4) => (*number as f32).to_le_bytes().into(),
+                (Value::Float(number), 8) => f64::from(*number).to_le_bytes().into(),
+                (Value::Double(_), 8) | (Value::Float(_), 4) => plain_bytes(value),
+                _ if is_buffer && plain_bytes(value).len() <= size => plain_bytes(value),
+                _ => fail!(
+                    "the variable {name} has {size} bytes, which {value} does not fit; give an array or struct as bytes"
+                ),
+            };
+            (Place::Memory(address), bytes)
+        }
+    })
+}
+
+fn find_variable(process: &Process, name: &str) -> Result<(u64, usize)> {
+    const KEYS: &str = "An input is arg0 and up, a register, an address such as '0x42000000000', or a global variable";
+    let Some(binary) = &process.binary else { fail!("unknown input '{name}'. {KEYS} of a file") };
+    let variable = binary.elf.find_variable(name).map_err(|error| failure!("{error}. {KEYS}"))?;
+    if !binary.elf.segment_at(variable.address).is_some_and(|segment| segment.writable) {
+        fail!("{name} cannot be given: it is a constant, whose value the compiler may have built into the code");
+    }
+    Ok((process.runtime(variable.address), variable.size as usize))
+}
+
+/// The text and bytes that inputs point to. Each starts a cache line, and is followed by a NUL.
+pub struct Buffers {
+    pub range: Option<Range<u64>>,
+    next: u64,
+    placed: BTreeMap<(String, Vec<u8>), u64>,
+}
+
+impl Buffers {
+    pub fn allocate(process: &mut Process, pool: &Pool) -> Result<Self> {
+        let room = |(key, value): &(Key, Value)| match (&key.slot, value) {
+            (Slot::Address(_), _) => 0,
+            (_, Value::Text(_) | Value::Bytes(_)) => Self::room(plain_bytes(value).len()),
+            _ => 0,
+        };
+        let size: u64 = pool.inputs.iter().flatten().map(room).sum();
+        // The spare page is for code that reads ahead.
+        let start = if size > 0 { process.allocate(size + PAGE)? } else { 0 };
+        Ok(Self { range: (size > 0).then_some(start..start + size), next: start, placed: BTreeMap::new() })
+    }
+
+    fn room(length: usize) -> u64 {
+        (length as u64 + 1).next_multiple_of(64)
+    }
+
+    /// Two keys never share a buffer, even with equal contents: one may be a destination.
+    fn pointer(&mut self, process: &Process, key: &Key, value: &Value) -> Result<Vec<u8>> {
+        let bytes = plain_bytes(value);
+        let address = *self.placed.entry((key.spelling.clone(), bytes.clone())).or_insert(self.next);
+        if address == self.next {
+            process.tracee.write(address, &bytes)?;
+            self.next += Self::room(bytes.len());
+        }
+        Ok(address.to_le_bytes().into())
+    }
+}
