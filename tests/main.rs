@@ -2,11 +2,15 @@
 
 #[cfg(target_arch = "x86_64")]
 mod analyze;
+#[cfg(target_arch = "x86_64")]
+mod benchmark;
 mod command_line;
 mod counting;
 mod docs;
 mod embedding;
 mod events;
+mod inventory;
+mod labels;
 mod limits;
 #[cfg(target_arch = "x86_64")]
 mod paths;

@@ -14,6 +14,7 @@ macro_rules! built_in {
 #[rustfmt::skip]
 const BUILT_IN: &[(&str, &str)] = built_in![
     "machine",
+    "preflight",
     "top",
     "lines",
     "callers",

@@ -19,7 +19,7 @@ pub fn in_repository(path: &str) -> PathBuf {
 /// Says that a test, or part of one, did not run. It writes past the test harness's capture.
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("skipped {test}: {reason}\n").as_bytes()).unwrap();
 }
 
 /// Whether a peer program is installed. If it is not, the test says that it skipped.

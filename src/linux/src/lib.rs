@@ -1,6 +1,7 @@
 //! Internal to perfql: a safe layer over perf_event, ptrace, affinity and sysfs.
 
 mod ballast;
+pub mod busy_work;
 pub mod cancel;
 pub mod contents;
 pub mod counter;

@@ -29,6 +29,7 @@ pub static SOURCES: &[&Source] = &[
     &sources::inventory::SYMBOLS,
     &sources::inventory::CPUS,
     &sources::inventory::EVENTS,
+    &sources::inventory::PREFLIGHT,
 ];
 
 #[rustfmt::skip]

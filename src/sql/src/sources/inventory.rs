@@ -1,6 +1,6 @@
 //! What is here.
 
-use perfql_measure::inventory::{Cpus, Events, Symbols};
+use perfql_measure::inventory::{Cpus, Events, Preflight, Symbols};
 
 use crate::declaration::{Bound, Effect, Parameter, Source};
 
@@ -54,4 +54,22 @@ pub static EVENTS: Source = Source {
     example: "SELECT name, description FROM events() WHERE available AND kind = 'software'",
     effect: Effect::Reads,
     bind: |_| Bound::measurement(Events),
+};
+
+pub static PREFLIGHT: Source = Source {
+    name: "preflight",
+    description: "What about this machine helps or hurts a measurement. It takes a tenth of a second, to listen for noise.",
+    parameters: &[],
+    columns: &[&[
+        (
+            "name",
+            "`kernel`, `pmu`, `rdpmc`, `paranoid`, `ptrace`, `tsc`, `governor`, `turbo`, `smt`, `hypervisor` or `noise`.",
+        ),
+        ("status", "`ok`, `warn`, or `unknown` where the machine does not say."),
+        ("detail", "What was found."),
+        ("remedy", "For a warning, what to do about it."),
+    ]],
+    example: "SELECT name, detail, remedy FROM preflight() WHERE status = 'warn'",
+    effect: Effect::Times,
+    bind: |_| Bound::measurement(Preflight),
 };

@@ -58,7 +58,8 @@ pub struct Round {
 impl Round {
     /// Up to 1 for a round that is undisturbed.
     fn disturbance(&self, best: f64) -> f64 {
-        if self.is_outlier { f64::INFINITY } else { (self.canary / (best * TOLERANCE)).clamp(1.0, f64::MAX) }
+        let is_spoilt = self.is_outlier || self.samples.iter().flatten().any(|timing| timing.was_retried);
+        if is_spoilt { f64::INFINITY } else { (self.canary / (best * TOLERANCE)).clamp(1.0, f64::MAX) }
     }
 }
 
@@ -173,7 +174,6 @@ impl Collector<'_> {
                     self.quietest.learn(timing.canary);
                     round.canary =
                         if plan.sample_time < LONGEST_GAUGED { round.canary.max(timing.canary) } else { round.canary };
-                    round.canary = if timing.was_retried { f64::INFINITY } else { round.canary };
                 }
                 round.samples[*target] = passes;
             }

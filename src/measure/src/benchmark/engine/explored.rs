@@ -40,16 +40,16 @@ fn explore(trial: &Trial, subject: &Subject, form: &Form) -> Result<Pool> {
     for input in explored_inputs(&subject.target, trial.request.setup.as_deref()).into_iter().map(assignment) {
         found.extend((!found.contains(&input)).then_some(input));
     }
-    // It has one path, and reads no argument.
-    if found == [Assignment::new()] {
-        return Ok(Pool::of_one(Assignment::new()));
-    }
-    let usable = survivors(trial, subject, form, found)?;
+    // With one path that reads no argument, or in `main`, there is nothing to choose.
+    let needs_none = |inputs: &[Assignment]| inputs == [Assignment::new()];
+    let usable = if needs_none(&found) { found } else { survivors(trial, subject, form, found)? };
     if usable.is_empty() {
         let name = &subject.name;
         trial.job.notice(format!(
             "exploration found no usable input for {name}, so its arguments are 0; give some with data or inputs"
         ));
+    }
+    if usable.is_empty() || needs_none(&usable) {
         return Ok(Pool::of_one(Assignment::new()));
     }
     Ok(Pool { description: Some(describe_pool(&usable)), inputs: usable })
@@ -72,7 +72,7 @@ fn survivors(trial: &Trial, subject: &Subject, form: &Form, inputs: Vec<Assignme
     let (started, mut rig, mut usable) = (Instant::now(), None, Vec::new());
     for (number, input) in pool.inputs.iter().enumerate().take_while(|_| started.elapsed() < TRIAL_TIME) {
         let mut live = match rig.take().map_or_else(|| Rig::start(trial, subject, form, &pool, None), Ok) {
-            Ok(live) if live.is_whole_program => break,
+            Ok(live) if live.is_whole_program => return Ok(vec![Assignment::new()]),
             started => started?,
         };
         live.process.tracee.timeout =

@@ -141,7 +141,7 @@ impl<'a> Rig<'a> {
 
         let is_whole_program = process.at_main && entry == Some(process.initial.rip);
         if is_whole_program {
-            if !arguments.given.is_empty() || pool.inputs.len() > 1 {
+            if trial.request.inputs.is_some() || trial.request.data.is_some() && !arguments.given.is_empty() {
                 fail!("main takes its arguments from args and env; data can set only its variables and memory");
             }
             for (register, value) in [

@@ -95,10 +95,8 @@ impl StateCode {
                 fail!("config.dcache cannot be '{}': this machine does not report that cache; see cpus()", level.name())
             }
         };
-        let mut always_kept = vec![stack - 4 * LINE..stack + 4 * LINE];
-        if footprint.is_exact {
-            always_kept.extend(footprint.code.iter().cloned());
-        }
+        let mut always_kept = if footprint.is_exact { footprint.code.clone() } else { Vec::new() };
+        always_kept.push(stack - 4 * LINE..stack + 4 * LINE);
         if footprint.is_exact && state.dcache == Level::Cool && state.dtlb == Temperature::Hot {
             always_kept.extend(lines_in_the_same_pages(&footprint.data));
         }
