@@ -12,6 +12,7 @@ pub mod limits;
 pub mod maps;
 pub mod placement;
 pub mod ring;
+pub mod shared;
 pub mod sysfs;
 pub mod topology;
 #[cfg(target_arch = "x86_64")]

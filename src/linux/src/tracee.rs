@@ -1,5 +1,7 @@
 //! A child under ptrace. Only its first thread is traced, and only the thread that launched it may use it.
 
+mod family;
+
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
@@ -14,6 +16,7 @@ use nix::unistd::Pid;
 use crate::cancel::Cancel;
 use crate::launch::{Child, Exit, LaunchError, Program};
 use crate::watchdog::Watchdog;
+pub use family::{Change, Family};
 
 pub type Registers = libc::user_regs_struct;
 pub type FloatRegisters = libc::user_fpregs_struct;
@@ -186,9 +189,7 @@ impl Tracee {
     pub fn system_call(&mut self, number: i64, arguments: &[u64]) -> Result<std::result::Result<u64, Errno>> {
         let saved = self.registers()?;
         let code = self.read(saved.rip, SYSCALL.len())?;
-        let mut call = Registers { rax: number as u64, orig_rax: u64::MAX, ..saved };
-        let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
-        slots.into_iter().zip(arguments.iter().chain(&[0; 6])).for_each(|(slot, argument)| *slot = *argument);
+        let call = call_registers(saved, number, arguments);
         self.write(saved.rip, &SYSCALL)?;
         self.set_registers(call)?;
         // The first step may only leave the system call that it stopped in, or enter a signal handler.
@@ -201,23 +202,12 @@ impl Tracee {
         }
         self.write(saved.rip, &code)?;
         self.set_registers(saved)?;
-        Ok(match after.rax as i64 {
-            error @ -4095..0 => Err(Errno::from_raw(-error as i32)),
-            _ => Ok(after.rax),
-        })
+        Ok(call_result(after.rax))
     }
 
     /// A copy of one of the program's descriptors. It needs Linux 5.6.
     pub fn copy_descriptor(&self, descriptor: u64) -> std::result::Result<OwnedFd, Errno> {
-        use std::os::fd::AsRawFd;
-        let own = |result: libc::c_long| {
-            // SAFETY: both calls return a new descriptor that nothing else owns.
-            Errno::result(result).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
-        };
-        // SAFETY: the call takes only integers.
-        let process = own(unsafe { libc::syscall(libc::SYS_pidfd_open, self.pid().as_raw(), 0) })?;
-        // SAFETY: the call takes only integers.
-        own(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0) })
+        copy_descriptor(self.pid(), descriptor)
     }
 
     /// Lets the program run on untraced.
@@ -276,4 +266,31 @@ impl Tracee {
             fault: self.last_fault.filter(|fault| exit == Exit::Signal(fault.signal)),
         })
     }
+}
+
+fn call_registers(saved: Registers, number: i64, arguments: &[u64]) -> Registers {
+    let mut call = Registers { rax: number as u64, orig_rax: u64::MAX, ..saved };
+    let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
+    slots.into_iter().zip(arguments.iter().chain(&[0; 6])).for_each(|(slot, argument)| *slot = *argument);
+    call
+}
+
+fn call_result(value: u64) -> std::result::Result<u64, Errno> {
+    match value as i64 {
+        error @ -4095..0 => Err(Errno::from_raw(-error as i32)),
+        _ => Ok(value),
+    }
+}
+
+/// A copy of a descriptor of a traced process. It needs Linux 5.6.
+pub fn copy_descriptor(process: Pid, descriptor: u64) -> std::result::Result<OwnedFd, Errno> {
+    use std::os::fd::AsRawFd;
+    let own = |result: libc::c_long| {
+        // SAFETY: both calls return a new descriptor that nothing else owns.
+        Errno::result(result).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+    };
+    // SAFETY: the call takes only integers.
+    let process = own(unsafe { libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0) })?;
+    // SAFETY: the call takes only integers.
+    own(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0) })
 }
