@@ -13,6 +13,7 @@ mod labels;
 mod lines;
 mod listing;
 mod lookup;
+pub mod patch;
 mod stubs;
 mod symbol_map;
 mod symbols;

@@ -33,7 +33,7 @@ pub fn jump_target(instruction: &Instruction) -> Option<u64> {
 
 /// The function that a compiler split this symbol from: `f` for `f.cold` and `f.cold.1`.
 pub fn cold_parent(name: &str) -> Option<&str> {
-    let (parent, rest) = name.rsplit_once(".cold")?;
+    let (parent, rest) = name.contains('.').then(|| name.rsplit_once(".cold"))??;
     rest.chars().all(|c| c == '.' || c.is_ascii_digit()).then_some(parent)
 }
 
@@ -116,7 +116,9 @@ impl<'a> Disassembler<'a> {
 
     /// Code without symbols, from its start to its end.
     pub fn all_of(&self, range: Range<u64>) -> Listing {
-        let mut listing = Listing { instructions: self.sweep(range.clone()).collect(), ..Listing::default() };
+        let mut listing = Listing::default();
+        listing.instructions.reserve(range.end.saturating_sub(range.start).min(1 << 16) as usize / 3);
+        listing.instructions.extend(self.sweep(range.clone()));
         self.find_tables(&mut listing, |target| range.contains(&target));
         listing
     }

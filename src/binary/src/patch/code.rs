@@ -1,0 +1,306 @@
+//! All the instructions of a binary, with the ways in which control can arrive at each.
+
+use std::ops::Range;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+
+use crate::{Disassembler, ElfAddress, Image, falls_through, jump_target};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Plain,
+    /// Between functions or after a jump, where nothing runs it.
+    Padding,
+    Call,
+    Return,
+    /// Direct, with a displacement of 8 or 32 bits; conditional or not.
+    ShortJump,
+    NearJump,
+    IndirectJump,
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub address: u64,
+    pub length: u8,
+    pub kind: Kind,
+    pub falls_through: bool,
+    /// Control can arrive here in a way that cannot be redirected: by a call, a return, a table or an exception.
+    pub anchored: bool,
+    /// It must stay as it is, and where it is.
+    pub pinned: bool,
+    pub is_jump_target: bool,
+    /// Its address is stored or computed somewhere.
+    pub is_pointed_to: bool,
+}
+
+impl Slot {
+    pub fn end(&self) -> u64 {
+        self.address + u64::from(self.length)
+    }
+}
+
+pub struct Code<'a> {
+    pub image: &'a Image<'a>,
+    /// In order of address.
+    pub slots: Vec<Slot>,
+    /// Functions and parts of functions, which do not overlap, as ranges of slots.
+    pub units: Vec<Range<usize>>,
+    /// For each `BUCKET` bytes from the first slot on, the first slot that ends past their start.
+    buckets: Vec<u32>,
+    /// Direct jumps as (target, source), in order.
+    jumps: Vec<(usize, usize)>,
+    pub landing_pads: Vec<usize>,
+}
+
+const BUCKET: u64 = 32;
+/// A jump reaches no further.
+const MAX_SPAN: u64 = 1 << 31;
+/// The longest table of offsets between labels that is looked for.
+const MAX_LABEL_TABLE: u64 = 4096;
+
+fn is_filler(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+}
+
+fn slot(i: &Instruction) -> Slot {
+    let kind = match i.flow_control() {
+        _ if i.is_jmp_short() || i.is_jcc_short() => Kind::ShortJump,
+        _ if i.is_jmp_near() || i.is_jcc_near() => Kind::NearJump,
+        _ if i.is_call_near() || i.is_call_near_indirect() => Kind::Call,
+        _ if i.is_jmp_near_indirect() => Kind::IndirectJump,
+        FlowControl::Return if i.mnemonic() == Mnemonic::Ret => Kind::Return,
+        _ => Kind::Plain,
+    };
+    // System calls stay where unwinders and signal handlers expect them; `jrcxz` and `loop` have no long form.
+    let is_movable = kind != Kind::Plain
+        || i.flow_control() == FlowControl::Next
+        || matches!(i.mnemonic(), Mnemonic::Ud2 | Mnemonic::Hlt);
+    Slot {
+        address: i.ip(),
+        length: i.len() as u8,
+        kind,
+        falls_through: falls_through(i),
+        anchored: false,
+        pinned: !is_movable,
+        is_jump_target: false,
+        is_pointed_to: false,
+    }
+}
+
+/// What decoding finds out about addresses, before there are slots for all of them.
+#[derive(Default)]
+struct References {
+    jumps: Vec<(u64, usize)>,
+    anchors: Vec<u64>,
+    pointers: Vec<u64>,
+    fillers: Vec<usize>,
+}
+
+impl<'a> Code<'a> {
+    pub fn read(image: &'a Image<'a>) -> Option<Self> {
+        let (elf, disassembler) = (image.elf()?, Disassembler::new(image));
+        let mut code = Self {
+            image,
+            slots: Vec::new(),
+            units: Vec::new(),
+            buckets: Vec::new(),
+            jumps: Vec::new(),
+            landing_pads: Vec::new(),
+        };
+        let mut references = References::default();
+        let symbols = elf.symbols().iter().filter(|symbol| symbol.is_code());
+        references.anchors.extend(symbols.clone().map(|symbol| symbol.address.0));
+        let functions = symbols.filter(|symbol| symbol.kind != crate::SymbolKind::CodeLabel || symbol.size > 0);
+        let mut extents: Vec<Range<u64>> = functions.map(|s| s.address.0..s.address.0.saturating_add(s.size)).collect();
+        extents.extend(image.frames().ranges());
+        extents.sort_unstable_by_key(|extent| extent.start);
+        let mut sections: Vec<Range<u64>> =
+            image.code_ranges().filter(|range| !image.is_plt(ElfAddress(range.start))).collect();
+        sections.sort_unstable_by_key(|section| section.start);
+        for section in sections {
+            let first = extents.partition_point(|extent| extent.start < section.start);
+            let inside = &extents[first..extents.partition_point(|extent| extent.start < section.end).max(first)];
+            let (mut at, mut known_until) = (section.start, section.start);
+            let mut groups = inside.chunk_by(|a, b| a.start == b.start).peekable();
+            while let Some(group) = groups.next() {
+                let (start, next) = (group[0].start, groups.peek().map_or(section.end, |group| group[0].start));
+                code.decode(&disassembler, at..start, false, &mut references);
+                let stated = group.iter().map(|extent| extent.end).max().unwrap_or(start);
+                known_until = known_until.max(if stated == start { next } else { stated });
+                at = known_until.min(next);
+                code.decode(&disassembler, start..at, true, &mut references);
+            }
+            code.decode(&disassembler, at..section.end, false, &mut references);
+        }
+        references.pointers.extend(image.relocated_pointers().map(|target| target.0));
+        if !image.is_position_independent() {
+            let words = image.data_ranges().flat_map(|range| (range.start.next_multiple_of(8)..range.end).step_by(8));
+            references.pointers.extend(words.filter_map(|at| Some(image.read(ElfAddress(at), 8)?.0)));
+        }
+        code.index()?;
+        code.resolve(references);
+        Some(code)
+    }
+
+    /// Adds the instructions of a function, or of a gap between functions.
+    fn decode(&mut self, disassembler: &Disassembler, range: Range<u64>, is_function: bool, found: &mut References) {
+        if range.is_empty() {
+            return;
+        }
+        let (first, listing) = (self.slots.len(), disassembler.all_of(range.clone()));
+        let instructions = &listing.instructions;
+        let is_sound = instructions.last().is_some_and(|last| last.next_ip() == range.end)
+            && instructions.iter().all(|i| if is_function { !i.is_invalid() } else { is_filler(i) });
+        let (mut labels, mut tables) = (Vec::new(), Vec::new());
+        for i in instructions.iter().filter(|i| i.next_ip() <= range.end) {
+            let (at, mut slot) = (self.slots.len(), slot(i));
+            slot.pinned |= !is_sound;
+            match jump_target(i) {
+                Some(target) if !slot.pinned => found.jumps.push((target, at)),
+                _ if i.op0_kind() == OpKind::NearBranch64 => found.anchors.push(i.near_branch_target()),
+                _ if is_sound && is_filler(i) => found.fillers.push(at),
+                _ if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() => {
+                    let target = i.memory_displacement64();
+                    found.pointers.push(target);
+                    if range.contains(&target) { labels.push(target) } else { tables.push(target) }
+                }
+                _ if !self.image.is_position_independent() => {
+                    found.pointers.extend((0..i.op_count()).filter_map(|operand| i.try_immediate(operand).ok()));
+                }
+                _ => {}
+            }
+            if slot.kind == Kind::Call {
+                found.anchors.push(i.next_ip());
+            }
+            self.slots.push(slot);
+        }
+        if instructions.iter().any(Instruction::is_jmp_near_indirect) {
+            found.anchors.extend(listing.jump_tables.into_values().flatten());
+            found.anchors.extend(self.table_targets(&labels, &tables, &range));
+        }
+        if is_function && first < self.slots.len() {
+            self.slots[first].anchored = true;
+            self.units.push(first..self.slots.len());
+        }
+    }
+
+    /// More places that a computed jump may reach: those of tables that also lead out of the function, and of
+    /// tables of offsets from one of its labels.
+    fn table_targets(&self, labels: &[u64], tables: &[u64], function: &Range<u64>) -> Vec<u64> {
+        let mut targets = Vec::new();
+        for table in tables {
+            let offsets =
+                |count: u64| (0..count).map_while(|at| self.image.read(ElfAddress(table.wrapping_add(4 * at)), 4));
+            let from =
+                |base: u64, count| offsets(count).map(move |(offset, _)| base.wrapping_add(offset as i32 as u64));
+            let own_size = tables.iter().filter_map(|other| other.checked_sub(*table)).filter(|size| *size > 0).min();
+            let is_code = |target: &u64| self.image.code_at(ElfAddress(*target)).is_some();
+            let entries: Vec<u64> =
+                from(*table, own_size.map_or(1 << 16, |size| size / 4)).take_while(is_code).collect();
+            // Reading on past a table's end finds addresses that mean nothing, so only whole functions' parts count.
+            targets.extend(entries.into_iter().filter(|target| function.contains(target) || self.is_fragment(*target)));
+            targets.extend(
+                labels.iter().flat_map(|label| from(*label, MAX_LABEL_TABLE).take_while(|to| function.contains(to))),
+            );
+        }
+        targets
+    }
+
+    fn is_fragment(&self, address: u64) -> bool {
+        let symbol = self.image.elf().and_then(|elf| elf.function_at(ElfAddress(address)));
+        symbol.is_none_or(|symbol| crate::cold_parent(&symbol.name).is_some())
+    }
+
+    fn index(&mut self) -> Option<()> {
+        let start = self.slots.first().map_or(0, |first| first.address);
+        for (at, slot) in (0..).zip(&self.slots) {
+            let span = slot.end().checked_sub(start).filter(|span| *span < MAX_SPAN)?;
+            self.buckets.resize(self.buckets.len().max(span.div_ceil(BUCKET) as usize), at);
+        }
+        Some(())
+    }
+
+    fn resolve(&mut self, references: References) {
+        for (target, source) in references.jumps {
+            match (self.at(target), self.around(target)) {
+                (Some(at), _) => self.jumps.push((at, source)),
+                // As when a jump skips a `lock` prefix.
+                (None, Some(at)) => self.slots[at].pinned = true,
+                (None, None) => {}
+            }
+        }
+        self.jumps.sort_unstable();
+        self.jumps.iter().for_each(|(target, _)| self.slots[*target].is_jump_target = true);
+        let starts = self.units.iter().map(|unit| ElfAddress(self.slots[unit.start].address));
+        let handlers = starts
+            .flat_map(|start| self.image.elf().map(|elf| self.image.frames().handlers(elf, start)).unwrap_or_default());
+        self.landing_pads = handlers.filter_map(|handler| self.at(handler.landing_pad.0)).collect();
+        self.landing_pads.sort_unstable();
+        self.landing_pads.dedup();
+        let anchors: Vec<usize> = references.anchors.iter().filter_map(|address| self.at(*address)).collect();
+        anchors.iter().chain(&self.landing_pads).for_each(|at| self.slots[*at].anchored = true);
+        for address in references.pointers {
+            if let Some(at) = self.at(address) {
+                (self.slots[at].anchored, self.slots[at].is_pointed_to) = (true, true);
+            }
+        }
+        for at in references.fillers {
+            let Slot { anchored, is_jump_target, .. } = self.slots[at];
+            if !anchored && !is_jump_target && !self.is_fallen_into(at) {
+                self.slots[at] = Slot { kind: Kind::Padding, falls_through: false, pinned: false, ..self.slots[at] };
+            }
+        }
+        // Code with no way in that can be seen has one that cannot.
+        for at in 0..self.slots.len() {
+            let slot = self.slots[at];
+            self.slots[at].anchored |= slot.kind != Kind::Padding && !slot.is_jump_target && !self.is_fallen_into(at);
+        }
+    }
+
+    fn around(&self, address: u64) -> Option<usize> {
+        let first = *self.buckets.get((address.checked_sub(self.slots.first()?.address)? / BUCKET) as usize)? as usize;
+        (first..self.slots.len())
+            .find(|at| self.slots[*at].end() > address)
+            .filter(|at| self.slots[*at].address <= address)
+    }
+
+    /// The slot of the instruction that starts at `address`.
+    pub fn at(&self, address: u64) -> Option<usize> {
+        self.around(address).filter(|at| self.slots[*at].address == address)
+    }
+
+    pub fn unit_of(&self, at: usize) -> Option<usize> {
+        self.units
+            .partition_point(|unit| unit.start <= at)
+            .checked_sub(1)
+            .filter(|unit| self.units[*unit].contains(&at))
+    }
+
+    /// Whether the slot starts where the one before it ends.
+    pub fn adjoins(&self, at: usize) -> bool {
+        at > 0 && at < self.slots.len() && self.slots[at - 1].end() == self.slots[at].address
+    }
+
+    pub fn is_fallen_into(&self, at: usize) -> bool {
+        self.adjoins(at) && self.slots[at - 1].falls_through
+    }
+
+    pub fn jumps_to(&self, target: usize) -> impl Iterator<Item = usize> {
+        let first = if self.slots[target].is_jump_target {
+            self.jumps.partition_point(|(to, _)| *to < target)
+        } else {
+            self.jumps.len()
+        };
+        self.jumps[first..].iter().take_while(move |(to, _)| *to == target).map(|(_, source)| *source)
+    }
+
+    pub fn bytes(&self, at: usize) -> &'a [u8] {
+        let slot = self.slots[at];
+        &self.image.code_at(ElfAddress(slot.address)).unwrap_or_default()[..slot.length.into()]
+    }
+
+    pub fn instruction(&self, at: usize) -> Instruction {
+        Decoder::with_ip(64, self.bytes(at), self.slots[at].address, DecoderOptions::NONE).decode()
+    }
+}

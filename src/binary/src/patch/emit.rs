@@ -1,0 +1,231 @@
+//! Writes the stubs, and the jumps that lead to them.
+
+use std::ops::Range;
+
+use iced_x86::{Code as Opcode, Encoder, Instruction, OpKind, Register};
+
+use super::code::{Code, Kind};
+use super::edits::Edits;
+use super::probes::Probes;
+use super::room::{HOP, JUMP, Layout};
+use super::{Probe, Recorder, Rewrite};
+use crate::LoadBias;
+
+/// The bytes below the stack pointer that a function may use without moving it.
+pub const RED_ZONE: u8 = 128;
+const PROBE_SIZE: u64 = 15;
+/// At most this much is added to a displaced instruction: a call's emulation, and the jump back.
+const GROWTH: u64 = 40;
+pub const PAGE: u64 = 4096;
+const REACH: u64 = 0x7000_0000;
+/// How far above a binary's code its stubs go when there is no space below. The heap starts within the first gigabyte.
+const ABOVE: u64 = 0x5060_0000;
+pub const INT3: u8 = 0xcc;
+pub const JMP: u8 = 0xe9;
+const CALL: u8 = 0xe8;
+const JMP_SHORT: u8 = 0xeb;
+const JCC_SHORT: u8 = 0x70;
+/// `lea rsp, [rsp + byte]`, which leaves the flags alone.
+const MOVE_STACK: [u8; 4] = [0x48, 0x8d, 0x64, 0x24];
+
+fn displacement(end: u64, target: u64) -> [u8; 4] {
+    (target.wrapping_sub(end) as u32).to_le_bytes()
+}
+
+pub fn branch(opcode: u8, at: u64, target: u64) -> [u8; JUMP as usize] {
+    let [a, b, c, d] = displacement(at + JUMP, target);
+    [opcode, a, b, c, d]
+}
+
+/// The code of a probe that is placed at `at`.
+pub fn probe_code(at: u64, number: u32, recorder: u64) -> impl Iterator<Item = u8> {
+    const PUSH: u8 = 0x68;
+    let call = branch(CALL, at + PROBE_SIZE - JUMP, recorder);
+    MOVE_STACK.into_iter().chain([RED_ZONE.wrapping_neg(), PUSH]).chain(number.to_le_bytes()).chain(call)
+}
+
+struct Stubs<'a> {
+    code: &'a Code<'a>,
+    probes: &'a Probes,
+    recorder: &'a Recorder,
+    bias: u64,
+    base: u64,
+    bytes: Vec<u8>,
+    /// For each slot, the offset at which its probes start; 0 unless it is displaced.
+    copies: Vec<u32>,
+    /// Jumps whose displacement is written last: where each ends, its slot, and its target's ELF address.
+    jumps: Vec<(u64, usize, u64)>,
+    encoder: Encoder,
+}
+
+impl Stubs<'_> {
+    fn here(&self) -> u64 {
+        self.base + self.bytes.len() as u64
+    }
+
+    fn copy_of(&self, at: usize) -> Option<u64> {
+        (self.copies[at] != 0).then(|| self.base + u64::from(self.copies[at]))
+    }
+
+    fn probe(&mut self, probe: Probe) {
+        let entry = match probe {
+            Probe::Leave => self.recorder.leave,
+            Probe::Rejoin => self.recorder.rejoin,
+            _ => self.recorder.plain,
+        };
+        self.bytes.extend(probe_code(self.here(), probe.number(), self.base + entry));
+    }
+
+    fn jump(&mut self, opcode: &[u8], source: usize, target: u64) {
+        self.bytes.extend(opcode.iter().chain(&[0; 4]));
+        self.jumps.push((self.here(), source, target));
+    }
+
+    /// Where a jump from slot `source` to an ELF address now goes.
+    fn resolve(&self, source: usize, target: u64) -> u64 {
+        let Some((at, copy)) = self.code.at(target).and_then(|at| Some((at, self.copy_of(at)?))) else {
+            return target.wrapping_add(self.bias);
+        };
+        let placed = self.probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
+        copy + PROBE_SIZE
+            * placed.iter().rposition(|placed| placed.bypassed_by.contains(&source)).map_or(0, |last| last as u64 + 1)
+    }
+
+    fn relocated(&mut self, mut instruction: Instruction) -> Option<()> {
+        if instruction.is_ip_rel_memory_operand() {
+            instruction.set_memory_displacement64(instruction.memory_displacement64().wrapping_add(self.bias));
+        }
+        let result = self.encoder.encode(&instruction, self.here());
+        self.bytes.extend(self.encoder.take_buffer());
+        result.ok().map(drop)
+    }
+
+    /// A call that still returns to its old place, which unwinders know. The inner `call` keeps the CPU's stack of
+    /// predicted returns in step, so only this one return is mispredicted.
+    fn call(&mut self, mut call: Instruction) -> Option<()> {
+        const PUSH_RELATIVE: [u8; 2] = [0xff, 0x35];
+        let stored = self.here() + JUMP;
+        self.bytes.extend(branch(CALL, self.here(), stored + 8));
+        self.bytes.extend(call.next_ip().wrapping_add(self.bias).to_le_bytes());
+        self.bytes.extend(MOVE_STACK.iter().chain(&[8]).chain(&PUSH_RELATIVE));
+        self.bytes.extend(displacement(self.here() + 4, stored));
+        if call.op0_kind() == OpKind::NearBranch64 {
+            self.bytes.extend(branch(JMP, self.here(), call.near_branch_target().wrapping_add(self.bias)));
+            return Some(());
+        }
+        if call.op0_kind() == OpKind::Memory && call.memory_base() == Register::RSP {
+            call.set_memory_displacement64(call.memory_displacement64().wrapping_add(8));
+            call.set_memory_displ_size(8);
+        }
+        call.set_code(Opcode::Jmp_rm64);
+        self.relocated(call)
+    }
+
+    fn copy(&mut self, at: usize, is_last_of_run: bool) -> Option<()> {
+        let (slot, instruction, probes) = (self.code.slots[at], self.code.instruction(at), self.probes);
+        let placed = probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
+        let leaves_if_taken = slot.falls_through && placed.last().is_some_and(|last| last.probe == Probe::Leave);
+        self.copies[at] = self.bytes.len() as u32;
+        placed[..placed.len() - usize::from(leaves_if_taken)].iter().for_each(|placed| self.probe(placed.probe));
+        // iced numbers the conditions from 1, in the order of their encoding.
+        let condition = (instruction.condition_code() as u8).wrapping_sub(1);
+        match slot.kind {
+            Kind::Padding => {}
+            Kind::Call => return self.call(instruction),
+            Kind::ShortJump | Kind::NearJump if leaves_if_taken => {
+                self.bytes.extend([JCC_SHORT | condition ^ 1, (PROBE_SIZE + JUMP) as u8]);
+                self.probe(Probe::Leave);
+                self.jump(&[JMP], at, instruction.near_branch_target());
+            }
+            Kind::ShortJump | Kind::NearJump if slot.falls_through => {
+                self.jump(&[0x0f, 0x80 | condition], at, instruction.near_branch_target())
+            }
+            Kind::ShortJump | Kind::NearJump => self.jump(&[JMP], at, instruction.near_branch_target()),
+            _ if instruction.is_ip_rel_memory_operand() => self.relocated(instruction)?,
+            _ => self.bytes.extend(self.code.bytes(at)),
+        }
+        if slot.falls_through && is_last_of_run {
+            self.bytes.extend(branch(JMP, self.here(), slot.end().wrapping_add(self.bias)));
+        }
+        Some(())
+    }
+}
+
+/// Free pages within a jump's reach of the whole binary.
+fn find_space(code: &Code, bias: u64, size: u64, free: &[Range<u64>]) -> Option<u64> {
+    let segments = &code.image.elf()?.segments;
+    let low = segments.iter().map(|segment| segment.address.0).min()?.wrapping_add(bias) / PAGE * PAGE;
+    let high = segments.iter().map(|segment| segment.address.0 + segment.size).max()?.wrapping_add(bias);
+    let wanted = if code.image.is_position_independent() { low } else { low + ABOVE };
+    let nearest =
+        free.iter().filter(|gap| gap.end - gap.start >= size).map(|gap| wanted.clamp(gap.start, gap.end - size));
+    nearest.filter(|start| high.max(start + size) - low.min(*start) < REACH).min_by_key(|start| start.abs_diff(wanted))
+}
+
+/// `None` if there is no space for the stubs; an error with the slots that must stay in place.
+pub fn emit(
+    code: &Code,
+    layout: &Layout,
+    probes: &Probes,
+    LoadBias(bias): LoadBias,
+    recorder: &Recorder,
+    free: &[Range<u64>],
+) -> Option<Result<Rewrite, Vec<usize>>> {
+    let displaced = || (0..code.slots.len()).filter(|at| layout.displaced[*at]);
+    let copied: u64 = displaced().map(|at| u64::from(code.slots[at].length) + GROWTH).sum();
+    let probed = probes.0.values().map(Vec::len).sum::<usize>() as u64 * PROBE_SIZE;
+    let size = (recorder.code.len() as u64 + copied + probed).next_multiple_of(PAGE);
+    let base = find_space(code, bias, size, free)?;
+    let (bytes, copies, encoder) = (recorder.code.clone(), vec![0; code.slots.len()], Encoder::new(64));
+    let mut stubs = Stubs { code, probes, recorder, bias, base, bytes, copies, jumps: Vec::new(), encoder };
+    let is_last_of_run = |at: usize| !(code.adjoins(at + 1) && layout.displaced[at + 1]);
+    let mut stuck: Vec<usize> = displaced().filter(|at| stubs.copy(*at, is_last_of_run(*at)).is_none()).collect();
+    for (end, source, target) in std::mem::take(&mut stubs.jumps) {
+        let relative = displacement(end, stubs.resolve(source, target));
+        stubs.bytes[(end - base) as usize - 4..][..4].copy_from_slice(&relative);
+    }
+
+    let mut edits = Edits::new(code.image, bias, free, base..base + size);
+    let copy_of = |at: usize| base + u64::from(stubs.copies[at]);
+    let jump_to = |from: u64, at: usize| branch(JMP, from.wrapping_add(bias), copy_of(at)).to_vec();
+    for target in displaced() {
+        for source in code
+            .jumps_to(target)
+            .filter(|source| !layout.displaced[*source] && code.slots[*source].kind == Kind::NearJump)
+        {
+            let end = code.slots[source].end();
+            edits.changed.insert(
+                end - 4,
+                displacement(end.wrapping_add(bias), stubs.resolve(source, code.slots[target].address)).into(),
+            );
+        }
+    }
+    edits.changed.extend(layout.hops.iter().map(|(entrance, hole)| (*hole, jump_to(*hole, *entrance))));
+    let mut cramped = Vec::new();
+    for at in layout.entrances() {
+        let (address, room) = (code.slots[at].address, layout.room(at));
+        match layout.hops.get(&at) {
+            _ if room == JUMP => _ = edits.changed.insert(address, jump_to(address, at)),
+            Some(hole) => _ = edits.changed.insert(address, vec![JMP_SHORT, hole.wrapping_sub(address + HOP) as u8]),
+            None => cramped.push(at),
+        }
+    }
+    // From the top down, so that the bytes after a pun are final.
+    stuck.extend(
+        cramped.into_iter().rev().filter(|at| !edits.pun(code.slots[*at].address, layout.room(*at), copy_of(*at))),
+    );
+    if !stuck.is_empty() {
+        return Some(Err(stuck));
+    }
+
+    let pages = edits.island_pages();
+    stubs.bytes.resize(stubs.bytes.len().next_multiple_of(PAGE as usize), INT3);
+    let rejoins = probes.0.iter().filter(|(_, placed)| placed.iter().any(|placed| placed.probe == Probe::Rejoin));
+    Some(Ok(Rewrite {
+        mappings: [(base, stubs.bytes)].into_iter().chain(pages).collect(),
+        edits: edits.changed.into_iter().map(|(address, bytes)| (address.wrapping_add(bias), bytes)).collect(),
+        recorder: base,
+        rejoins: rejoins.map(|(at, _)| code.slots[*at].address.wrapping_add(bias)).collect(),
+        skipped: Vec::new(),
+    }))
+}

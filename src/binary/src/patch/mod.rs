@@ -1,0 +1,129 @@
+//! Rewrites x86-64 code so that it calls a recorder at the entries and exits of functions and regions.
+//!
+//! No return address is ever changed, so exceptions, `longjmp` and backtraces work as before. Instead each `ret` gets a
+//! probe of its own. An instruction with a probe is *displaced*: a copy of it runs in a stub, and its bytes make room
+//! for the jump there.
+
+mod code;
+mod edits;
+mod emit;
+mod probes;
+mod room;
+
+use std::ops::Range;
+
+use crate::{ElfAddress, Image, LoadBias, Region};
+use code::Code;
+use probes::{Memo, Probes};
+use room::Layout;
+
+#[derive(Clone, Debug)]
+pub enum Tracked {
+    Function(ElfAddress),
+    Region(Region),
+    /// The copies of a label that bounds no region.
+    Label(Vec<ElfAddress>),
+}
+
+/// What a probe reports. Those with a number name what is tracked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Enter(u32),
+    Begin(u32),
+    End(u32),
+    Pass(u32),
+    Return,
+    /// A tail call to code that has no probes.
+    Leave,
+    /// The place that such a call returns to.
+    Rejoin,
+    /// The place where an exception or a `longjmp` arrives.
+    Land,
+}
+
+impl Probe {
+    /// Numbers from here on belong to no probe.
+    pub const UNUSED_NUMBERS: u32 = 1 << 30;
+
+    #[inline]
+    pub fn number(self) -> u32 {
+        match self {
+            Self::Enter(id) => id << 3,
+            Self::Begin(id) => id << 3 | 1,
+            Self::End(id) => id << 3 | 2,
+            Self::Pass(id) => id << 3 | 3,
+            Self::Return => 4,
+            Self::Leave => 5,
+            Self::Rejoin => 6,
+            Self::Land => 7,
+        }
+    }
+
+    #[inline]
+    pub fn from_number(number: u32) -> Self {
+        match (number & 7, number >> 3) {
+            (0, id) => Self::Enter(id),
+            (1, id) => Self::Begin(id),
+            (2, id) => Self::End(id),
+            (3, id) => Self::Pass(id),
+            (4, _) => Self::Return,
+            (5, _) => Self::Leave,
+            (6, _) => Self::Rejoin,
+            _ => Self::Land,
+        }
+    }
+}
+
+/// Position-independent code that probes call. It finds the probe's number above its return address, and above that the
+/// program's red zone; it removes both, and keeps every register and flag.
+pub struct Recorder {
+    pub code: Vec<u8>,
+    /// The offsets of its entries: for `Leave`, for `Rejoin`, and for the rest.
+    pub leave: u64,
+    pub rejoin: u64,
+    pub plain: u64,
+}
+
+pub use emit::{RED_ZONE, probe_code};
+
+/// Everything is at run-time addresses.
+#[derive(Default)]
+pub struct Rewrite {
+    /// New executable memory, in whole pages.
+    pub mappings: Vec<(u64, Vec<u8>)>,
+    /// Changes to the binary's code.
+    pub edits: Vec<(u64, Vec<u8>)>,
+    /// Where the recorder is.
+    pub recorder: u64,
+    /// The return addresses that have a `Rejoin` probe.
+    pub rejoins: Vec<u64>,
+    /// What could not be tracked safely, and was left alone.
+    pub skipped: Vec<u32>,
+}
+
+/// Plans the changes to a loaded binary. New memory is taken from `free`; there is no plan if none is within reach, or
+/// if the work is cancelled.
+pub fn rewrite(
+    image: &Image,
+    bias: LoadBias,
+    tracked: &[(u32, Tracked)],
+    recorder: &Recorder,
+    free: &[Range<u64>],
+    is_cancelled: &dyn Fn() -> bool,
+) -> Option<Rewrite> {
+    let mut code = Code::read(image)?;
+    let mut memo = Memo::default();
+    // Each round that fails rules out some instruction for good, so this ends.
+    while !is_cancelled() {
+        let probes = Probes::place(&code, tracked, &mut memo);
+        let stuck = match Layout::make(&code, &probes) {
+            Ok(layout) => match emit::emit(&code, &layout, &probes, bias, recorder, free)? {
+                Ok(rewrite) => return Some(Rewrite { skipped: memo.skipped.into_iter().collect(), ..rewrite }),
+                Err(stuck) => stuck,
+            },
+            Err(stuck) => stuck,
+        };
+        stuck.into_iter().for_each(|at| code.slots[at].pinned = true);
+    }
+    None
+}

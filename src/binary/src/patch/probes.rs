@@ -1,0 +1,250 @@
+//! Which instructions get which probes.
+
+use std::ops::Range;
+
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::code::{Code, Kind};
+use super::{Probe, Tracked};
+use crate::{ElfAddress, never_returns};
+
+#[derive(Clone)]
+pub struct Placed {
+    pub probe: Probe,
+    /// Jumps from these slots go past the probe: they loop within a call or a region, and do not start one.
+    pub bypassed_by: Range<usize>,
+}
+
+/// The probes before each slot, in the order in which they run. `Leave` runs only if its jump is taken.
+#[derive(Default)]
+pub struct Probes(pub FxHashMap<usize, Vec<Placed>>);
+
+enum Destination {
+    Slot(usize),
+    /// Another binary, or anywhere.
+    Away,
+    /// Within the function, or nowhere that returns.
+    Irrelevant,
+}
+
+/// The ways out of one function or part.
+#[derive(Default)]
+struct Exits {
+    returns: Vec<usize>,
+    leaves: Vec<usize>,
+    /// The units that it jumps or runs into.
+    continuations: Vec<usize>,
+}
+
+fn destination(code: &Code, instruction: &Instruction) -> Destination {
+    let Some(target) = code.image.branch_target(instruction) else {
+        let is_final = code.image.imported_callee(instruction).is_some_and(never_returns);
+        return if is_final { Destination::Irrelevant } else { Destination::Away };
+    };
+    match code.at(target.0) {
+        Some(at) if code.unit_of(at).is_some() => Destination::Slot(at),
+        _ if code.image.imported_callee(instruction).is_some_and(never_returns) => Destination::Irrelevant,
+        _ => Destination::Away,
+    }
+}
+
+/// Whether an indirect jump is surely a `switch` or a computed `goto`, and no tail call.
+fn stays_inside(code: &Code, at: usize, jump: &Instruction, unit: &Range<usize>) -> bool {
+    let adds_offset =
+        |before: Instruction| before.mnemonic() == Mnemonic::Add && before.op0_register() == jump.op0_register();
+    let first_entry =
+        || code.image.pointer_at(ElfAddress(jump.memory_displacement64())).and_then(|target| code.at(target.0));
+    let is_table = match jump.op0_kind() {
+        OpKind::Register => {
+            (at.saturating_sub(2).max(unit.start)..at).map(|before| code.instruction(before)).any(adds_offset)
+        }
+        _ => {
+            jump.memory_base() == Register::None
+                && first_entry().is_some_and(|target| target > unit.start && target < unit.end)
+        }
+    };
+    is_table
+        || !jump.is_ip_rel_memory_operand() && code.image.frames().is_frameless(ElfAddress(jump.ip())) == Some(false)
+}
+
+fn exits(code: &Code, unit: &Range<usize>) -> Exits {
+    let mut exits = Exits::default();
+    for at in unit.clone() {
+        match code.slots[at].kind {
+            Kind::Return => exits.returns.push(at),
+            kind @ (Kind::ShortJump | Kind::NearJump | Kind::IndirectJump) => {
+                let jump = code.instruction(at);
+                match destination(code, &jump) {
+                    Destination::Slot(target) if !unit.contains(&target) => {
+                        exits.continuations.extend(code.unit_of(target))
+                    }
+                    Destination::Away if kind != Kind::IndirectJump || !stays_inside(code, at, &jump, unit) => {
+                        exits.leaves.push(at)
+                    }
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+    }
+    let is_real = |at: &usize| code.instruction(*at).mnemonic() != Mnemonic::Nop;
+    if code.is_fallen_into(unit.end) && unit.clone().rfind(is_real).is_some_and(|at| code.slots[at].kind != Kind::Call)
+    {
+        let mut after = (unit.end..code.slots.len()).take_while(|at| code.is_fallen_into(*at));
+        exits.continuations.extend(after.find_map(|at| code.unit_of(at)));
+    }
+    exits
+}
+
+/// `seeds`, and every unit that `next` leads to from them.
+fn closure(seeds: impl IntoIterator<Item = usize>, mut next: impl FnMut(usize) -> Vec<usize>) -> FxHashSet<usize> {
+    let (mut reached, mut pending, mut seeds) = (FxHashSet::default(), Vec::new(), seeds.into_iter());
+    while let Some(unit) = pending.pop().or_else(|| seeds.next()) {
+        if reached.insert(unit) {
+            pending.extend(next(unit));
+        }
+    }
+    reached
+}
+
+/// The probes that mark where something starts and ends; `None` if one of its places is not an instruction.
+fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<(usize, Placed)>> {
+    let slots = |places: &[ElfAddress]| places.iter().map(|place| code.at(place.0)).collect::<Option<Vec<usize>>>();
+    let placed = |probe, bypassed_by| Placed { probe, bypassed_by };
+    Some(match tracked {
+        Tracked::Function(address) => {
+            let at = code.at(address.0)?;
+            vec![(at, placed(Probe::Enter(id), at..code.units[code.unit_of(at)?].end))]
+        }
+        Tracked::Label(copies) => slots(copies)?.into_iter().map(|at| (at, placed(Probe::Pass(id), 0..0))).collect(),
+        Tracked::Region(region) => {
+            // A region may end with its function, and then the returns end it.
+            let is_instruction =
+                |end: &ElfAddress| code.at(end.0).is_some_and(|at| code.slots[at].kind != Kind::Padding);
+            let is_past_code = |end: &ElfAddress| code.slots.binary_search_by_key(&end.0, |slot| slot.end()).is_ok();
+            region.ends.iter().all(|end| is_instruction(end) || is_past_code(end)).then_some(())?;
+            let ends = slots(&region.ends.iter().copied().filter(is_instruction).collect::<Vec<_>>())?;
+            let body = |begin: usize| begin..ends.iter().copied().filter(|end| *end >= begin).min().unwrap_or(begin);
+            let begins = slots(&region.begins)?.into_iter().map(|at| (at, placed(Probe::Begin(id), body(at))));
+            begins.chain(ends.iter().map(|at| (*at, placed(Probe::End(id), 0..0)))).collect()
+        }
+    })
+}
+
+/// The units from which control can pass to code without probes, and return from there.
+fn leaving(watched: &FxHashSet<usize>, known: &FxHashMap<usize, Exits>) -> FxHashSet<usize> {
+    let mut predecessors = FxHashMap::<usize, Vec<usize>>::default();
+    for unit in watched {
+        known[unit].continuations.iter().for_each(|next| predecessors.entry(*next).or_default().push(*unit));
+    }
+    let direct = watched.iter().copied().filter(|unit| !known[unit].leaves.is_empty());
+    closure(direct, |unit| predecessors.get(&unit).cloned().unwrap_or_default())
+}
+
+/// The places at which a call can be found to have ended without a `ret` that has a probe.
+fn arrivals(code: &Code, leaving: &FxHashSet<usize>) -> Vec<(usize, Probe)> {
+    let image = code.image;
+    let any_by_pointer = leaving.iter().any(|unit| code.slots[code.units[*unit].start].is_pointed_to);
+    let symbols = image.elf().map(|elf| elf.symbols()).unwrap_or_default();
+    let returns_twice = |name: &str| name.ends_with("setjmp");
+    let own_setjmps: Vec<u64> =
+        symbols.iter().filter(|symbol| returns_twice(&symbol.name)).map(|s| s.address.0).collect();
+    let mut arrivals: Vec<(usize, Probe)> = code.landing_pads.iter().map(|at| (*at, Probe::Land)).collect();
+    for at in (0..code.slots.len()).filter(|at| code.slots[*at].kind == Kind::Call && code.adjoins(at + 1)) {
+        let call = code.instruction(at);
+        let probe = match (destination(code, &call), image.imported_callee(&call)) {
+            (Destination::Slot(callee), _) if own_setjmps.contains(&code.slots[callee].address) => Some(Probe::Land),
+            (Destination::Slot(callee), _) => {
+                code.unit_of(callee).filter(|unit| leaving.contains(unit)).map(|_| Probe::Rejoin)
+            }
+            (_, Some(name)) => returns_twice(name).then_some(Probe::Land),
+            _ => any_by_pointer.then_some(Probe::Rejoin),
+        };
+        // After a call that ends its function comes only padding, or the next function.
+        arrivals.extend(probe.filter(|_| code.unit_of(at) == code.unit_of(at + 1)).map(|probe| (at + 1, probe)));
+    }
+    arrivals
+}
+
+/// What was learnt in earlier rounds. Pinning more instructions leaves it true, or errs towards more probes.
+#[derive(Default)]
+pub struct Memo {
+    exits: FxHashMap<usize, Exits>,
+    arrivals: Option<Vec<(usize, Probe)>>,
+    pub skipped: FxHashSet<u32>,
+}
+
+impl Probes {
+    /// Skips whatever needs a probe on a pinned instruction.
+    pub fn place(code: &Code, tracked: &[(u32, Tracked)], memo: &mut Memo) -> Self {
+        let (mut probes, Memo { exits: known, arrivals: found, skipped }) = (Self::default(), memo);
+        let mut watched = FxHashSet::default();
+        probes.0.reserve(2 * tracked.len());
+        known.reserve(tracked.len());
+        for (id, item) in tracked {
+            let marks = marks(code, *id, item).filter(|_| !skipped.contains(id)).unwrap_or_default();
+            let starts = marks.iter().filter(|(_, placed)| matches!(placed.probe, Probe::Enter(_) | Probe::Begin(_)));
+            let units = closure(starts.filter_map(|(at, _)| code.unit_of(*at)), |unit| {
+                known.entry(unit).or_insert_with(|| exits(code, &code.units[unit])).continuations.clone()
+            });
+            let exits = units.iter().flat_map(|unit| known[unit].returns.iter().chain(&known[unit].leaves)).copied();
+            let loops = marks.iter().flat_map(|(at, placed)| placed.loops(code, *at));
+            if marks.is_empty()
+                || marks.iter().map(|(at, _)| *at).chain(exits).chain(loops).any(|at| code.slots[at].pinned)
+            {
+                skipped.insert(*id);
+                continue;
+            }
+            marks.into_iter().for_each(|(at, placed)| probes.before(at).push(placed));
+            watched.extend(units);
+        }
+        for unit in &watched {
+            known[unit].returns.iter().for_each(|at| probes.add(*at, Probe::Return));
+            known[unit].leaves.iter().for_each(|at| probes.add(*at, Probe::Leave));
+        }
+        if !watched.is_empty() {
+            let arrivals = found.get_or_insert_with(|| arrivals(code, &leaving(&watched, known)));
+            for (at, probe) in arrivals.iter().filter(|(at, _)| !code.slots[*at].pinned) {
+                probes.before(*at).push(Placed { probe: *probe, bypassed_by: 0..usize::MAX });
+            }
+        }
+        probes.0.values_mut().filter(|placed| placed.len() > 1).for_each(sort);
+        probes
+    }
+
+    fn before(&mut self, at: usize) -> &mut Vec<Placed> {
+        self.0.entry(at).or_insert_with(|| Vec::with_capacity(1))
+    }
+
+    fn add(&mut self, at: usize, probe: Probe) {
+        self.before(at).push(Placed { probe, bypassed_by: 0..0 });
+    }
+
+    /// Whether the slot's probes could all be done without.
+    pub fn are_optional(&self, at: usize) -> bool {
+        self.0.get(&at).into_iter().flatten().all(|placed| matches!(placed.probe, Probe::Rejoin | Probe::Land))
+    }
+}
+
+impl Placed {
+    /// The jumps that must go past this probe, at slot `at`.
+    pub fn loops(&self, code: &Code, at: usize) -> impl Iterator<Item = usize> {
+        let must = matches!(self.probe, Probe::Enter(_) | Probe::Begin(_));
+        code.jumps_to(at).filter(move |source| must && self.bypassed_by.contains(source))
+    }
+}
+
+/// What ends here comes before what starts, unless it also starts here; exits come last.
+fn sort(placed: &mut Vec<Placed>) {
+    let begun: Vec<Probe> = placed.iter().map(|placed| placed.probe).collect();
+    placed.sort_by_key(|placed| match placed.probe {
+        Probe::Land | Probe::Rejoin => (0, 0),
+        Probe::End(id) if !begun.contains(&Probe::Begin(id)) => (1, 0),
+        Probe::Enter(_) => (2, 0),
+        Probe::Begin(_) => (3, usize::MAX - placed.bypassed_by.end),
+        Probe::Pass(_) | Probe::End(_) => (4, 0),
+        Probe::Return | Probe::Leave => (5, 0),
+    });
+    placed.dedup_by_key(|placed| placed.probe);
+}
