@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::paths::build;
+use crate::support::recording::{with_perf, with_programs};
 use crate::support::{PERFQL, Sandbox, has_program};
 
 /// Each instruction's length, by its address.
@@ -144,4 +145,74 @@ fn mistakes_are_named() {
     sandbox.fails("FROM analyze('nop', recording => (SELECT 1))", &["no file column"]);
     assert!(sandbox.perfql(&["--format", "asm", "-c", "SELECT 1"]).stderr.contains("column named assembly"));
     assert_eq!(sandbox.perfql(&["--no-run", "-c", "FROM paths('a.out:never_ends')"]).status, Some(0));
+}
+
+#[test]
+fn each_sample_lands_on_the_instruction_that_perf_annotate_gives_it() {
+    let Some(sandbox) = with_perf() else { return };
+    sandbox.sh("cc -O1 -g -no-pie $FIXTURES/spin.c -o fixed; cc -O1 -g -shared -fPIC -Dmain=run $FIXTURES/spin.c -o libspin.so");
+    sandbox.sh("echo 'int run(); int main(int n, char **words) { return run(n, words); }' | cc -xc - -xnone ./libspin.so -o loader");
+    for (program, file) in [("spin", "spin"), ("fixed", "fixed"), ("loader", "libspin.so")] {
+        sandbox.record("", &format!("./{program} both 0.2"));
+        let annotated = |line: &str| {
+            let mut fields = line.split(':').map(str::trim);
+            Some((
+                fields.next()?.parse::<i64>().ok().filter(|n| *n > 0)?,
+                u64::from_str_radix(fields.next()?, 16).ok()?,
+            ))
+        };
+        let theirs = sandbox.sh("perf annotate -i perf.data --stdio --show-nr-samples --no-source -s hot");
+        let theirs: Vec<_> =
+            theirs.lines().filter_map(annotated).map(|(n, address)| json!({"address": address, "n": n})).collect();
+        assert!(!theirs.is_empty());
+        let joined = format!(
+            "SELECT address, count(*) AS n FROM analyze('{file}:hot') JOIN 'perf.data' USING (file, address) GROUP BY ALL"
+        );
+        assert_eq!(sandbox.rows(&format!("{joined} ORDER BY address")), theirs, "{file}");
+        // By its build id, a copy matches too.
+        sandbox.sh(&format!("cp {file} copy"));
+        assert_eq!(
+            sandbox.rows(
+                "SELECT address, samples AS n FROM analyze('copy:hot', recording => 'perf.data') WHERE samples > 0"
+            ),
+            theirs
+        );
+    }
+    let report = sandbox.perfql(&["--format", "jsonl", "report", "annotate", "--set", "target=copy:hot"]).rows();
+    assert!((report.iter().filter_map(|row| row["percent"].as_f64()).sum::<f64>() - 100.0).abs() < 0.1);
+    assert!(report.iter().any(|row| row["source"].as_str().is_some_and(|text| text.ends_with("LINE:churn"))));
+}
+
+#[test]
+fn a_recording_adds_a_column_for_each_event() {
+    let Some(sandbox) = with_programs() else { return };
+    let live = "sampling('./spin both 0.1', events => ['cpu-clock', 'task-clock'], period => 500000";
+    let totals = |rows: &str| {
+        format!(
+            "SELECT sum(cpu_clock + task_clock) / sum(samples) AS period FROM analyze('spin:hot', recording => {rows});"
+        )
+    };
+    let sources = [
+        &format!("{live}, save => 'two.data')"),
+        "'two.data'",
+        "stored",
+        "(FROM 'two.data' WHERE event = 'task-clock')",
+    ];
+    let statements = [
+        totals(sources[0]),
+        "CREATE TABLE stored AS FROM 'two.data';".into(),
+        sources[1..].iter().map(|rows| totals(rows)).collect(),
+    ];
+    assert_eq!(sandbox.rows(&statements.concat()), vec![json!({"period": 500_000.0}); 4]);
+}
+
+#[test]
+fn the_model_report_pairs_each_instruction_with_its_measurement() {
+    let rows =
+        Sandbox::new().perfql(&["--format", "jsonl", "report", "model", "--set", "code=imul rax,rax; not rax"]).rows();
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["assembly"])), ["imul rax, rax", "not rax"]);
+    assert!(
+        rows[0]["latency"].as_f64() > rows[1]["latency"].as_f64()
+            && rows[0]["measured"].as_f64() > rows[1]["measured"].as_f64()
+    );
 }

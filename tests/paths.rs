@@ -109,7 +109,7 @@ fn data_setup_and_teardown_shape_the_paths() {
     assert_eq!(column("memory[1].value", "'a.out:by_level', data => {level: 4}"), json!([4]));
     assert_eq!(column("complete", "'a.out:twice', data => {rdi: 1}, teardown => 'rdtsc'"), json!([false]));
     assert_eq!(column("data.rdi", "'cmp edi, -5; jne 1f; nop; 1: nop'"), json!([1, -5]));
-    sandbox.fails("FROM paths('a.out:calls', data => {rsp: 1})", &["cannot set rsp"]);
+    sandbox.fails("FROM paths('a.out:calls', data => {rsp: 1})", &["rsp cannot be given"]);
     sandbox.fails("FROM paths('a.out:calls', data => {levle: 1})", &["levle", "variable"]);
     sandbox.fails("FROM paths('a.out:calls', setup => 'raise_levle')", &["raise_level"]);
 }

@@ -18,6 +18,8 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "top",
     "lines",
     "callers",
+    "annotate",
+    "model",
     "diff",
     "stat",
     "topdown",

@@ -13,6 +13,8 @@ use rustc_hash::FxHashMap;
 use super::subject::{Piece, Subject};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
 use crate::columns::Columns;
+use crate::samples::names::{Binary, Places};
+use crate::target::BinaryFile;
 use crate::{Job, Measurement, Output, Result, failure};
 
 const BATCH_ROWS: usize = 8192;
@@ -131,6 +133,13 @@ fn callee(image: &Image, instruction: &Instruction) -> Option<String> {
     image.imported_callee(instruction).or_else(own).map(|name| demangle(name).into_owned())
 }
 
+/// From the binary's own debug information, or else from a separate file of it.
+fn source_lines(binary: &BinaryFile, addresses: Vec<ElfAddress>) -> Vec<Option<SourceLine>> {
+    let with_debug_files = Binary::open(&binary.loadable_path(), Places::new(None)).ok();
+    let debug_info = with_debug_files.as_ref().and_then(Binary::debug_info);
+    addresses.into_iter().map(|address| debug_info?.line(address)).collect()
+}
+
 /// The lines of the source files that are on this machine.
 #[derive(Default)]
 struct SourceFiles(FxHashMap<String, Vec<String>>);
@@ -213,7 +222,7 @@ impl Measurement for Analyze {
         }
         let addresses =
             pieces.iter().flat_map(|piece| &piece.listing.instructions).map(|instruction| ElfAddress(instruction.ip()));
-        let sources = subject.elf().filter(|_| wants_lines).map(|elf| elf.source_lines(&addresses.collect::<Vec<_>>()));
+        let sources = subject.binary().filter(|_| wants_lines).map(|binary| source_lines(binary, addresses.collect()));
         let (mut sources, mut rest) = (sources.into_iter().flatten(), &pieces[..]);
         while !rest.is_empty() {
             job.check_cancelled()?;

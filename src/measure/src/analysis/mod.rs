@@ -10,17 +10,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::Field;
 use perfql_explore::{Access, Budget, Exploration, LOOP_BOUND};
 use perfql_linux::events::column_name;
 
 pub use instructions::Analyze;
 pub use paths::Paths;
 pub use perfql_binary::CostModel;
-pub use pins::Pins;
 pub use pool::{ExploredInput, explored_inputs};
 
 use crate::Job;
+use crate::benchmark::Sweep;
 use crate::columns::{Columns, list_array};
 
 const ARGUMENT_NAMES: [&str; 6] = ["rdi", "rsi", "rdx", "rcx", "r8", "r9"];
@@ -32,7 +31,7 @@ const TIME_IN_A_FILE: Duration = Duration::from_millis(50);
 pub struct Exploring {
     /// A target, or a file for all its functions.
     pub target: String,
-    pub data: Pins,
+    pub data: Option<Sweep>,
     pub setup: Option<String>,
     pub teardown: Option<String>,
     pub max_paths: Option<usize>,
@@ -54,13 +53,13 @@ impl Exploring {
     }
 }
 
-/// The events that an `event` column of samples can hold, each with the name of its own column.
-pub fn event_columns(event: &Field) -> Vec<(String, String)> {
-    let names = event.metadata().get("perfql.events").into_iter().flat_map(|names| names.lines());
+/// Each event once, with the name of its column.
+pub fn event_columns(events: Vec<String>) -> Vec<(String, String)> {
     let mut columns = BTreeSet::new();
-    names
-        .map(|name| (name.to_owned(), column_name(name)))
-        .filter(|(_, column)| columns.insert(column.clone()))
+    events
+        .into_iter()
+        .map(|name| (column_name(&name), name))
+        .filter(|(column, _)| columns.insert(column.clone()))
         .collect()
 }
 

@@ -6,7 +6,7 @@ use perfql_binary::{Disassembler, Elf, ElfAddress, Image, Listing, Machine, Regi
 use perfql_explore::{Exploration, Request, Routine, explore};
 use rustc_hash::FxHashSet;
 
-use super::Exploring;
+use super::{Exploring, pins};
 use crate::target::{BinaryFile, Code, Target, assemble, locate};
 use crate::{Job, Result, fail, failure};
 
@@ -88,9 +88,7 @@ impl Subject {
         let routine = |text: &Option<String>| text.as_deref().map(|text| routine(text, self.elf())).transpose();
         let (setup, teardown) = (routine(&exploring.setup)?, routine(&exploring.teardown)?);
         let request = Request { setup, teardown, budget: exploring.budget(self.is_whole_file()), ..Request::default() };
-        Ok(exploring
-            .data
-            .combinations(self.elf())?
+        Ok(pins::combinations(exploring.data.as_ref(), self.elf())?
             .into_iter()
             .map(|pins| Request { pins, ..request.clone() })
             .collect())

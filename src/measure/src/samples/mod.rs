@@ -2,6 +2,7 @@
 
 mod batch;
 mod decoder;
+mod event_names;
 mod input;
 mod locations;
 pub(crate) mod names;
@@ -14,6 +15,8 @@ pub mod summaries;
 mod texts;
 
 pub(crate) use decoder::Decoder;
+pub(crate) use event_names::declaring_events;
+pub use event_names::{declared_events, recorded_events};
 pub use overview::Overview;
 pub use perfql_perfdata::has_magic;
 pub use scan::{Partition, Scan};

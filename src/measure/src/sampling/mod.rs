@@ -149,7 +149,13 @@ fn record(
 
 impl Measurement for Sampling {
     fn schema(&self) -> SchemaRef {
-        Selection::everything().schema()
+        let falls_back = self.request.events.is_none() && !Catalog::system().has_core_pmu();
+        let names = self
+            .events
+            .shown
+            .iter()
+            .map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
+        crate::samples::declaring_events(&Selection::everything().schema(), names)
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {

@@ -1,18 +1,26 @@
 //! `analyze` and `paths`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result, plan_err};
-use datafusion::datasource::provider_as_source;
+use datafusion::datasource::{MemTable, provider_as_source, source_as_provider};
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::logical_expr::{Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, ident, lit};
-use perfql_measure::analysis::{Analyze, CostModel, Exploring, Paths, Pins, event_columns};
+use perfql_measure::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
+use perfql_measure::benchmark::Sweep;
+use perfql_measure::samples::{declared_events, recorded_events};
 
 use crate::arguments::{Argument, Arguments};
 use crate::binding::unique_scan_name;
 use crate::declaration::{Bound, Effect, Parameter, Source};
-use crate::provider::MeasuredTable;
+use crate::error::external;
+use crate::provider::{MeasuredTable, SamplesTable};
 
 const TARGET: Parameter = Parameter::required(
     "target",
@@ -99,12 +107,9 @@ pub static PATHS: Source = Source {
 };
 
 fn exploring(arguments: &Arguments) -> Result<Exploring> {
-    let pins = |data: &Argument| {
-        Ok(Pins(data.fields()?.iter().map(|(key, field)| ((*key).into(), field.value.clone())).collect()))
-    };
     Ok(Exploring {
         target: arguments.required("target")?.text()?,
-        data: arguments.read("data", pins)?.unwrap_or_default(),
+        data: arguments.read("data", |data| Sweep::parse(&data.name, data.value).map_err(external))?,
         setup: arguments.read("setup", Argument::text)?,
         teardown: arguments.read("teardown", Argument::text)?,
         max_paths: arguments.read("max_paths", |paths| paths.count(1..=100_000))?.map(|paths| paths as usize),
@@ -122,6 +127,30 @@ fn bind_analyze(arguments: &Arguments) -> Result<Bound> {
     with_samples(listing, samples).map(Bound::Plan)
 }
 
+/// The events of the recordings, live samplings and tables that a plan reads.
+fn events_of(samples: &LogicalPlan) -> Result<Vec<String>> {
+    let mut events = Vec::new();
+    samples.apply(|plan| {
+        let LogicalPlan::TableScan(scan) = plan else { return Ok(TreeNodeRecursion::Continue) };
+        let Ok(table) = source_as_provider(&scan.source) else { return Ok(TreeNodeRecursion::Continue) };
+        let Some((column, field)) = table.schema().column_with_name("event").map(|(at, field)| (at, field.clone()))
+        else {
+            return Ok(TreeNodeRecursion::Continue);
+        };
+        events.extend(declared_events(&field));
+        if let Some(recordings) = table.downcast_ref::<SamplesTable>() {
+            events.extend(recorded_events(&recordings.patterns).map_err(external)?);
+        }
+        let partitions = table.downcast_ref::<MemTable>().into_iter().flat_map(|stored| &stored.batches);
+        for batch in partitions.filter_map(|partition| partition.try_read().ok()).flat_map(|batches| batches.clone()) {
+            let names = cast(batch.column(column), &DataType::Utf8View)?;
+            events.extend(BTreeSet::from_iter(names.as_string_view().iter().flatten()).into_iter().map(String::from));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(events)
+}
+
 /// Adds up the samples at each address, and joins them to the listing. A build id matches even if the file has moved.
 fn with_samples(listing: LogicalPlanBuilder, samples: &LogicalPlan) -> Result<LogicalPlan> {
     let has = |name: &str| samples.schema().has_column_with_unqualified_name(name);
@@ -131,14 +160,9 @@ fn with_samples(listing: LogicalPlanBuilder, samples: &LogicalPlan) -> Result<Lo
         );
     }
     let binary = || if has("build_id") { coalesce(vec![ident("build_id"), ident("file")]) } else { ident("file") };
-    let events = samples
-        .schema()
-        .field_with_unqualified_name("event")
-        .ok()
-        .filter(|_| has("period"))
-        .map(|field| event_columns(field));
+    let events = if has("event") && has("period") { events_of(samples)? } else { Vec::new() };
     let mut totals = vec![("samples".to_owned(), count(lit(1)))];
-    for (event, column) in events.unwrap_or_default() {
+    for (column, event) in event_columns(events) {
         totals.push((column, sum(ident("period")).filter(ident("event").eq(lit(event))).build()?));
     }
     let per_address = LogicalPlanBuilder::from(samples.clone())
@@ -156,5 +180,7 @@ fn with_samples(listing: LogicalPlanBuilder, samples: &LogicalPlan) -> Result<Lo
         .join_on(per_address, JoinType::Left, matches)?
         .project(own.into_iter().chain(added))?
         .sort([ident("name").sort(true, false), ident("index").sort(true, false)])?
+        // Without a limit, DataFusion drops a sort that is not the statement's own.
+        .limit(0, Some(u32::MAX as usize))?
         .build()
 }

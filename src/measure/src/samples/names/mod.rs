@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
-pub(super) use binary::Binary;
+pub(crate) use binary::Binary;
 use perfql_binary::{ElfAddress, SymbolMap, build_id_text, demangle, kallsyms_address};
 use perfql_linux::sysfs;
 use perfql_perfdata::{Image, ImageKind, KERNEL_NAME, Metadata};
-use places::Places;
+pub(crate) use places::Places;
 pub(crate) use places::read_elf;
 
 use crate::Job;
