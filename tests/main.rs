@@ -14,6 +14,8 @@ mod labels;
 mod limits;
 #[cfg(target_arch = "x86_64")]
 mod paths;
+#[cfg(target_arch = "x86_64")]
+mod profile;
 mod public_recordings;
 mod recordings;
 mod sampling;

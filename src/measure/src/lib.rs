@@ -10,6 +10,8 @@ pub mod event_set;
 pub mod inventory;
 mod job;
 mod paths;
+#[cfg(target_arch = "x86_64")]
+pub mod profile;
 pub mod samples;
 pub mod sampling;
 pub mod store;

@@ -11,6 +11,7 @@ pub static SOURCES: &[&Source] = &[
     // Measuring a program
     &sources::live::COUNTING,
     &sources::live::SAMPLING,
+    &sources::profile::PROFILE,
 
     // Recordings
     &sources::recordings::SAMPLES,

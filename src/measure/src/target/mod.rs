@@ -10,6 +10,8 @@ use perfql_binary::{Region, Symbol};
 
 pub use binary_file::{BinaryFile, locate};
 pub use spelling::TargetSpelling;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use spelling::region_bounds;
 pub use toolchain::assemble;
 
 use crate::{Job, Result, failure};

@@ -39,7 +39,7 @@ fn looks_like_path(before: &str, after: &str) -> bool {
 }
 
 /// The two ends of `begin..end`. The dots of a variadic parameter list make no region.
-pub(super) fn region_bounds(name: &str) -> Option<(&str, &str)> {
+pub(crate) fn region_bounds(name: &str) -> Option<(&str, &str)> {
     let is_pair = |at: &usize| !name[..*at].ends_with('.') && !name[at + 2..].starts_with(['.', ')']);
     // Rust's mangling writes `::` as `..`.
     let at = name.match_indices("..").map(|(at, _)| at).find(is_pair).filter(|_| !name.contains('$'))?;

@@ -17,7 +17,7 @@ pub(crate) use emit;
 
 /// A `CodeAssembler` that knows where its code will be.
 ///
-/// A memory operand that is a bare address becomes RIP-relative, so variables must lie within 2 GB. A label is valid
+/// A memory operand that is a bare address, without `gs`, becomes RIP-relative, so variables must lie within 2 GB. A label is valid
 /// until the next call of one of this type's own methods; across those, branch to an address from `here`.
 pub struct Emitter {
     start: u64,
@@ -92,7 +92,10 @@ impl Emitter {
 
 fn make_relative(instruction: &mut Instruction) {
     let is_bare = instruction.memory_base() == Register::None && instruction.memory_index() == Register::None;
-    if !is_bare || !instruction.op_kinds().any(|kind| kind == OpKind::Memory) {
+    if !is_bare
+        || instruction.segment_prefix() == Register::GS
+        || !instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+    {
         return;
     }
     // With the accumulator, the assembler picks a form that holds the whole address.

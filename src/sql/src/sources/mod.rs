@@ -5,5 +5,6 @@ pub mod benchmark;
 pub mod common;
 pub mod inventory;
 pub mod live;
+pub mod profile;
 pub mod recordings;
 pub mod stacks;

@@ -1,0 +1,167 @@
+//! What the probes read: the time-stamp counter, and then a counter for each event that the machine can count.
+
+use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings, explain_refusal};
+use perfql_linux::events::{Event, EventKind};
+use perfql_linux::tracee::copy_descriptor;
+use perfql_linux::{Errno, Pid, placement, tsc};
+
+use super::ring::{DESCRIPTORS, MAX_COUNTERS, MISSING, PAGES, SCRATCH, Slot};
+use crate::event_set::EventSet;
+use crate::x86::process::PAGE;
+use crate::{Job, Result, fail, failure};
+
+/// Counters take descriptors from here up, so that the program's own get the numbers that they would have got.
+const FIRST_DESCRIPTOR: u64 = 700;
+
+struct Counted {
+    name: String,
+    attr: Attr,
+    /// The counter that leads its group, if another does.
+    leader: Option<usize>,
+    by_rdpmc: bool,
+}
+
+pub struct Channels {
+    counters: Vec<Counted>,
+    /// For each of `EventSet::counted`: its channel, and what to multiply that by.
+    sources: Vec<Option<(usize, f64)>>,
+    /// The CPUs that the counters count on, if not all.
+    pub cpus: Option<Vec<usize>>,
+    pub nanoseconds_per_tick: f64,
+}
+
+/// One thread's counters: their descriptors and pages in its process, and perfql's own copies.
+#[derive(Default)]
+pub struct Opened {
+    descriptors: Vec<Option<u64>>,
+    pages: Vec<u64>,
+    copies: Vec<Option<Counter>>,
+}
+
+/// Makes a system call in the thread.
+pub type SystemCall<'a> = dyn FnMut(i64, &[u64]) -> Result<u64, Errno> + 'a;
+
+impl Channels {
+    pub fn choose(events: &EventSet, job: &Job) -> Result<Self> {
+        let nanoseconds_per_tick =
+            1e9 / tsc::frequency().ok_or_else(|| failure!("cannot read the time-stamp counter"))?;
+        let is_time = |event: &Event| event.kind == EventKind::Tool && event.name.starts_with("duration_time");
+        let sources = events.counted.iter().map(|event| is_time(event).then_some((0, nanoseconds_per_tick))).collect();
+        let cpus =
+            events.counted.iter().flat_map(|event| &event.encodings).find_map(|e| e.cpus.clone().filter(|_| e.on_core));
+        let mut channels = Self { counters: Vec::new(), sources, cpus, nanoseconds_per_tick };
+        for event in events
+            .counted
+            .iter()
+            .filter(|event| event.encodings.is_empty() && event.kind != EventKind::Topdown && !is_time(event))
+        {
+            job.notice(format!(
+                "{} is NULL: {}",
+                event.name,
+                event.missing.as_deref().unwrap_or("it is not counted for single calls")
+            ));
+        }
+        for mut group in events.groups() {
+            group
+                .retain(|(_, encoding)| encoding.cpus.is_none() || encoding.cpus == channels.cpus || !encoding.on_core);
+            // Only the kernel can turn Intel's register of top-down fractions into counts.
+            let has_fractions =
+                group.iter().any(|(_, encoding)| encoding.on_core && encoding.config[0] & !0x700 == 0x8000);
+            let mut leader = None;
+            for (position, encoding) in group {
+                let event = &events.counted[position];
+                let Ok(accepted) =
+                    event.probe(encoding).inspect_err(|why| job.notice(format!("{} is NULL: {why}", event.name)))
+                else {
+                    continue;
+                };
+                if accepted.narrowed_to_user {
+                    crate::subject::report_narrowing(job);
+                }
+                let mut attr = accepted.attr;
+                // It must never be multiplexed: a share of the time says nothing about one call.
+                attr.set_pinned(u64::from(leader.is_none() && encoding.on_core));
+                channels.counters.push(Counted {
+                    name: event.name.clone(),
+                    attr,
+                    leader,
+                    by_rdpmc: encoding.on_core && !has_fractions,
+                });
+                channels.sources[position] = Some((channels.counters.len(), event.scale));
+                leader = leader.or(Some(channels.counters.len() - 1));
+            }
+        }
+        if channels.counters.len() > MAX_COUNTERS {
+            fail!("at most {MAX_COUNTERS} events can be counted besides duration_time");
+        }
+        if let Some(cpus) = &channels.cpus {
+            job.notice(format!("the program is kept on CPUs {cpus:?}, whose counters these are"));
+        }
+        Ok(channels)
+    }
+
+    pub fn counters(&self) -> usize {
+        self.counters.len()
+    }
+
+    /// Keeps the calling thread, and what it starts, where the counters count.
+    pub fn confine(&self) -> Result<()> {
+        let confined = self.cpus.iter().try_for_each(|cpus| placement::set_cpus(Pid::from_raw(0), cpus));
+        confined.map_err(|errno| failure!("cannot run on the CPUs that count these events: {}", errno.desc()))
+    }
+
+    /// The value of one of `EventSet::counted`, from those of the channels.
+    pub fn value(&self, event: usize, channels: &[f64]) -> Option<f64> {
+        self.sources[event].map(|(channel, scale)| channels[channel] * scale).filter(|value| !value.is_nan())
+    }
+
+    /// Opens the counters in a thread, and tells its slot. One that fails reads as missing.
+    pub fn open(&self, process: Pid, slot: Slot, call: &mut SystemCall, job: &Job) -> Opened {
+        let mut opened = Opened::default();
+        for (at, counter) in (0..).zip(&self.counters) {
+            slot.write_bytes(SCRATCH, attr_bytes(&counter.attr));
+            let leader = counter.leader.and_then(|leader| opened.descriptors[leader]).unwrap_or(u64::MAX);
+            let arguments = [slot.address + SCRATCH, 0, u64::MAX, leader, bindings::PERF_FLAG_FD_CLOEXEC.into()];
+            let descriptor = call(libc::SYS_perf_event_open, &arguments).map(|low| {
+                let moved = call(libc::SYS_fcntl, &[low, libc::F_DUPFD_CLOEXEC as u64, FIRST_DESCRIPTOR]);
+                moved.inspect(|_| _ = call(libc::SYS_close, &[low])).unwrap_or(low)
+            });
+            if let Err(errno) = descriptor
+                && errno != Errno::ESRCH
+            {
+                job.notice(format!(
+                    "{} is NULL in some threads: {}",
+                    counter.name,
+                    explain_refusal(errno, &counter.attr)
+                ));
+            }
+            let map = |descriptor| {
+                call(libc::SYS_mmap, &[0, PAGE, libc::PROT_READ as u64, libc::MAP_SHARED as u64, descriptor, 0]).ok()
+            };
+            let page = descriptor.ok().filter(|_| counter.by_rdpmc).and_then(map);
+            slot.write(DESCRIPTORS + 8 * at, descriptor.unwrap_or(u64::MAX));
+            slot.write(PAGES + 8 * at, page.unwrap_or(0));
+            opened.pages.extend(page);
+            opened.descriptors.push(descriptor.ok());
+            opened
+                .copies
+                .push(descriptor.and_then(|descriptor| copy_descriptor(process, descriptor)).ok().map(Counter::from));
+        }
+        opened
+    }
+}
+
+impl Opened {
+    /// Every channel, read from outside for a thread that has stopped for good.
+    pub fn last_readings(&mut self) -> Vec<u64> {
+        let read =
+            |copy: Option<Counter>| copy.and_then(|counter| counter.read().ok()?.first().copied()).unwrap_or(MISSING);
+        [tsc::now().unwrap_or(MISSING)].into_iter().chain(self.copies.drain(..).map(read)).collect()
+    }
+
+    /// A thread that ends cannot close its counters, so a later thread of its process does.
+    pub fn close(self, call: &mut SystemCall) {
+        self.pages.into_iter().for_each(|page| _ = call(libc::SYS_munmap, &[page, PAGE]));
+        self.descriptors.into_iter().flatten().for_each(|descriptor| _ = call(libc::SYS_close, &[descriptor]));
+    }
+}
