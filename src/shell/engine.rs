@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use perfql_sql::datafusion::common::DataFusionError;
 use perfql_sql::datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use perfql_sql::datafusion::prelude::{SessionConfig, SessionContext};
@@ -115,12 +115,11 @@ impl Engine {
     async fn execute(&self, statement: &str, settings: &Settings) -> Result<(), Outcome> {
         let planned = perfql_sql::plan(&self.context, statement, &settings.parameters).await?;
         if !planned.has_result {
-            planned.frame.collect().await?;
-            return Ok(());
+            return Ok(planned.execute().await?.try_for_each(async |_| Ok(())).await?);
         }
         // The logical names: a physical plan may tell columns of one name apart by a suffix.
         let schema = Arc::clone(planned.frame.schema().inner());
-        let mut batches = planned.frame.execute_stream().await?;
+        let mut batches = planned.execute().await?;
         let mut writer = settings.format.writer(&schema).map_err(Outcome::Failed)?;
         let mut out = BufWriter::with_capacity(1 << 16, io::stdout());
         while let Some(batch) = batches.next().await {

@@ -98,6 +98,10 @@ impl<'a, Row> Columns<'a, Row> {
             .column("cpu_model", |_| provenance.cpu_model.as_deref())
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.fields.iter().any(|field| field.name() == name)
+    }
+
     pub fn into_struct(self) -> ArrayRef {
         if self.fields.is_empty() {
             return Arc::new(StructArray::new_empty_fields(self.rows.len(), None));

@@ -4,6 +4,7 @@ pub mod analysis;
 pub mod benchmark;
 pub mod columns;
 pub mod command;
+pub mod comparison;
 pub mod counting;
 mod error;
 pub mod event_set;

@@ -40,18 +40,34 @@ impl RelationPlanner for CallPlanner {
             TableFactor::Function { name, args, alias, .. } => (name, args, alias),
             _ => return Ok(RelationPlanning::Original(Box::new(relation))),
         };
-        let Some(source) = registry::source(&name.to_string()) else {
-            if args.iter().any(|arg| !matches!(arg, FunctionArg::Unnamed(_))) {
-                return plan_err!("{name}() takes no named arguments");
+        let mut plan = match registry::source(&name.to_string()) {
+            Some(source) => self.plan_call(source, args, context).map_err(|error| within(source, &error))?,
+            None if matches!(relation, TableFactor::Function { .. })
+                && args.iter().all(|arg| matches!(arg, FunctionArg::Unnamed(_))) =>
+            {
+                return Ok(RelationPlanning::Original(Box::new(relation)));
             }
-            return Ok(RelationPlanning::Original(Box::new(relation)));
+            None => plan_other_call(&name.to_string(), args, context)?,
         };
-        let mut plan = self.plan_call(source, args, context).map_err(|error| within(source, &error))?;
         if alias.is_none() {
-            plan = LogicalPlanBuilder::from(plan).alias(source.name)?.build()?;
+            plan =
+                LogicalPlanBuilder::from(plan).alias(TableReference::bare(name.to_string().to_lowercase()))?.build()?;
         }
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone()))))
     }
+}
+
+/// DataFusion's own table functions, and a caller's, need a name for each call just as much.
+fn plan_other_call(name: &str, args: &[FunctionArg], context: &mut dyn RelationPlannerContext) -> Result<LogicalPlan> {
+    let argument = |arg: &FunctionArg| match arg {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => {
+            context.sql_expr_to_logical_expr(expr.clone(), &DFSchema::empty())
+        }
+        _ => plan_err!("{name}() takes no named arguments"),
+    };
+    let arguments = args.iter().map(argument).collect::<Result<_>>()?;
+    let table = context.context_provider().get_table_function_source(name, arguments)?;
+    LogicalPlanBuilder::scan(unique_scan_name(name), table, None)?.build()
 }
 
 fn within(source: &Source, error: &DataFusionError) -> DataFusionError {

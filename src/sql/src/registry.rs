@@ -25,6 +25,9 @@ pub static SOURCES: &[&Source] = &[
     &sources::analysis::PATHS,
 
     // Comparing
+    &sources::comparison::SUMMARY,
+    &sources::comparison::COMPARE,
+    &sources::comparison::RUNS,
 
     // What is here
     &sources::inventory::SYMBOLS,
@@ -36,6 +39,12 @@ pub static SOURCES: &[&Source] = &[
 #[rustfmt::skip]
 pub static FUNCTIONS: &[&Function] = &[
     // Statistics
+    &functions::statistics::P10,
+    &functions::statistics::P50,
+    &functions::statistics::P90,
+    &functions::statistics::P99,
+    &functions::statistics::GEOMEAN,
+    &functions::statistics::Z_TEST,
 
     // Counters and stacks
     &functions::counters::TOPDOWN,

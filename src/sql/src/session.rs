@@ -5,9 +5,10 @@ use std::sync::Arc;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::FunctionRegistry;
+use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionContext;
+use futures::future::BoxFuture;
 
 use crate::binding::CallPlanner;
 use crate::declaration::Implementation;
@@ -37,7 +38,23 @@ pub struct Planned {
 }
 
 /// Plans one statement. As in DataFusion, a definition takes effect at once, and a query runs when it is read.
-pub async fn plan(context: &SessionContext, text: &str, parameters: &Parameters) -> Result<Planned> {
+///
+/// The futures are boxed so that DataFusion's are compiled here, without optimization, and not in the caller's crate.
+pub fn plan<'a>(
+    context: &'a SessionContext,
+    text: &'a str,
+    parameters: &'a Parameters,
+) -> BoxFuture<'a, Result<Planned>> {
+    Box::pin(plan_statement(context, text, parameters))
+}
+
+impl Planned {
+    pub fn execute(self) -> BoxFuture<'static, Result<SendableRecordBatchStream>> {
+        Box::pin(self.frame.execute_stream())
+    }
+}
+
+async fn plan_statement(context: &SessionContext, text: &str, parameters: &Parameters) -> Result<Planned> {
     let mut state = context.state();
     let host = state.config().get_extension::<Host>();
     let host = host.ok_or_else(|| plan_datafusion_err!("perfql is not registered in this context"))?;

@@ -22,6 +22,8 @@ pub struct Series {
     pub seed: i64,
     pub event_passes: usize,
     pub rejected: usize,
+    /// The share of the canary's slowdown that the target showed too, if the canary varied enough to tell.
+    pub sensitivity: Option<f64>,
     /// For each event.
     pub sources: Vec<Option<&'static str>>,
     pub samples: Vec<Sample>,
@@ -48,6 +50,9 @@ pub struct Sample {
     pub run: usize,
     pub cpu: usize,
     pub operations: u64,
+    pub ghz: f64,
+    /// Cycles for each of the canary's adds.
+    pub canary: Option<f64>,
     /// For each event.
     pub values: Vec<Option<f64>>,
 }
@@ -104,6 +109,9 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
                 .column("passes", |row| row.series.event_passes as i64)
                 .column("seed", |row| row.series.seed)
                 .column("position", |row| row.series.position as i64)
+                .column("ghz", |row| row.sample.ghz)
+                .column("canary", |row| row.sample.canary)
+                .column("sensitivity", |row| row.series.sensitivity)
         })
         .nested("data", |data| data_fields(request, rows, data))
         .column("inputs", |row| row.series.inputs.as_deref())

@@ -13,7 +13,7 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use perfql_linux::files::PendingFile;
 
-use super::{FORMAT_VERSION, FUNCTION_KEY, VERSION_KEY};
+use super::{CHECKSUM_KEY, FORMAT_VERSION, FUNCTION_KEY, VERSION_KEY, checksum};
 use crate::columns::Provenance;
 use crate::{Error, Job, Measurement, Output, Result, failure};
 
@@ -39,6 +39,14 @@ impl Output for ToFile<'_> {
     }
 }
 
+fn finish(mut writer: ArrowWriter<File>) -> parquet::errors::Result<File> {
+    writer.flush()?;
+    writer.sync()?;
+    let sum = checksum(writer.inner(), writer.bytes_written() as u64)?;
+    writer.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), sum));
+    writer.into_inner()
+}
+
 impl Saving {
     fn failed(&self, cause: impl Display) -> Error {
         failure!("cannot save to the folder {}: {cause}. Nothing was added to it", self.folder.display())
@@ -47,6 +55,7 @@ impl Saving {
     fn properties(&self) -> WriterProperties {
         let metadata = [(VERSION_KEY, FORMAT_VERSION.to_string()), (FUNCTION_KEY, self.function.to_owned())];
         WriterProperties::builder()
+            .set_created_by(format!("perfql version {}", env!("CARGO_PKG_VERSION")))
             .set_compression(Compression::ZSTD(Default::default()))
             .set_max_row_group_row_count(Some(1 << 17))
             .set_key_value_metadata(Some(metadata.map(|(key, value)| KeyValue::new(key.into(), value)).into()))
@@ -73,7 +82,7 @@ impl Measurement for Saving {
         let writer = ArrowWriter::try_new(file, self.schema(), Some(self.properties()));
         let mut to_file = ToFile { writer: writer.map_err(|error| self.failed(error))?, saving: self };
         self.measurement.run(job, &mut to_file)?;
-        let file = to_file.writer.into_inner().map_err(|error| self.failed(error))?;
+        let file = finish(to_file.writer).map_err(|error| self.failed(error))?;
         job.check_cancelled()?;
         pending.publish(&self.file_name()).map_err(|error| self.failed(error))?;
 

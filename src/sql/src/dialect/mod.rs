@@ -33,8 +33,6 @@ pub fn register(state: &mut SessionState) -> Result<()> {
         state.register_udf(Arc::new(array_has::with_mixed_integers(builtin)))?;
     }
     state.add_analyzer_rule(Arc::new(struct_casts::KeepStructFields));
-    // That plan takes two subqueries on one built-in table function for the same.
-    state.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
     Ok(())
 }
 

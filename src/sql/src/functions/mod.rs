@@ -1,7 +1,9 @@
 //! The scalar and aggregate functions: each one's declaration, and its adapter to DataFusion.
 
+pub mod aggregate;
 pub mod assert;
 pub mod counters;
 pub mod scalar;
 pub mod stacks;
+pub mod statistics;
 pub mod text;

@@ -65,7 +65,7 @@ pub static BENCHMARK: Source = Source {
             ("config", "The state that was asked for, with its defaults."),
             (
                 "harness",
-                "What was then chosen: `cpu`, `backend`, `method`, `copies`, `trips`, `windows`, `passes`, `seed`, and the target's `position` in the list.",
+                "What was then chosen: `cpu`, `backend`, `method`, `copies`, `trips`, `windows`, `passes`, `seed`, the target's `position` in the list; and what was seen: `ghz`, `canary`, `sensitivity`.",
             ),
             ("data", "The pinned inputs: the six argument registers, and each key as it was spelled."),
             ("inputs", "The pool, as text."),

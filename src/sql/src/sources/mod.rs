@@ -3,6 +3,7 @@
 pub mod analysis;
 pub mod benchmark;
 pub mod common;
+pub mod comparison;
 pub mod inventory;
 pub mod live;
 pub mod profile;

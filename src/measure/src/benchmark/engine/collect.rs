@@ -67,6 +67,8 @@ pub struct Collected {
     /// For each run, its rounds in the order in which they were taken.
     pub runs: Vec<Vec<Round>>,
     pub rejected: usize,
+    /// For each target.
+    pub sensitivities: Vec<Option<f64>>,
 }
 
 struct Collector<'a> {
@@ -194,6 +196,7 @@ impl Collector<'_> {
         let disturbed =
             |runs: &[Vec<Round>]| runs.iter().flatten().filter(|round| round.disturbance(best) > 1.0).count();
         let seen_disturbed = disturbed(&runs);
+        let sensitivities = (0..self.plans.len()).map(|target| sensitivity(&runs, target)).collect();
         let runs = runs.into_iter().map(|run| least(run, self.per_run, |round| round.disturbance(best))).collect();
         let worst = |run: &Vec<Round>| run.iter().map(|round| round.disturbance(best)).fold(1.0, f64::max);
         let runs = least(runs, wanted, worst).into_iter().enumerate();
@@ -206,8 +209,24 @@ impl Collector<'_> {
                  preflight() looks for the cause",
             );
         }
-        Collected { rejected: seen_disturbed - disturbed(&runs), runs }
+        Collected { rejected: seen_disturbed - disturbed(&runs), runs, sensitivities }
     }
+}
+
+/// How much slower a target was beside the slowest canaries than beside the fastest, as a share of their difference.
+fn sensitivity(runs: &[Vec<Round>], target: usize) -> Option<f64> {
+    let mut timings: Vec<&Timing> =
+        runs.iter().flatten().map(|round| &round.samples[target][0]).filter(|t| t.canary.is_finite()).collect();
+    timings.sort_by(|a, b| a.canary.total_cmp(&b.canary));
+    let few = (timings.len() / 20).max(FEWEST_SAMPLES);
+    let (calm, busy) = (timings.get(..few)?, timings.get(timings.len().checked_sub(4 * few)?..)?);
+    let slowdown = |of: fn(&Timing) -> f64| {
+        let [calm, busy] =
+            [calm, busy].map(|timings| median(&mut timings.iter().map(|timing| of(timing)).collect::<Vec<_>>()));
+        Some(busy? / calm? - 1.0)
+    };
+    let canary = slowdown(|timing| timing.canary).filter(|slowdown| *slowdown > 0.1)?;
+    Some((slowdown(|timing| timing.target.ticks / timing.ticks_per_cycle)? / canary).max(0.0))
 }
 
 /// The `count` items with the lowest scores, in their order.

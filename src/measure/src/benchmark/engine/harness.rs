@@ -19,6 +19,7 @@ use crate::x86::process::Process;
 pub const REFERENCE_LINKS: u32 = 64 * 32;
 pub const ANCHOR_LINKS: u32 = 10;
 const PADDING_LINKS: u32 = 6;
+pub const CANARY_ADDS: u32 = 64 * 160;
 /// A gauge's record: the times before and after nothing, the reference chain and the canary.
 pub const GAUGE_WORDS: usize = 6;
 
@@ -252,7 +253,7 @@ impl Stage<'_> {
         let chain: &dyn Fn(&mut Emitter, u32) -> Result<(), IcedError> = &|code, _| code.imul_2(ebx, ebx);
         let canary =
             &|code: &mut Emitter, n: u32| code.add([r8, r9, r10, r11, r12, r13, rsi, rdi][n as usize % 8], rbx);
-        for (count, instruction) in [(0, chain), (REFERENCE_LINKS / 64, chain), (160, canary)] {
+        for (count, instruction) in [(0, chain), (REFERENCE_LINKS / 64, chain), (CANARY_ADDS / 64, canary)] {
             let stamp = |code: &mut Emitter| {
                 emit_timestamp(code, self.controls.0 + 8 * Controls::TIME)?;
                 emit!(code; mov(qword_ptr(r15), rax); add(r15, 8));

@@ -7,7 +7,7 @@ use perfql_udf::robust::{mean_without_outliers, median};
 use super::Trial;
 use super::calibrate::{Plan, net_cycles};
 use super::collect::Collected;
-use super::harness::Method;
+use super::harness::{CANARY_ADDS, Method};
 use super::meter::Reader;
 use super::readings::{Timing, WINDOW_NOISE};
 use super::stepping::Counts;
@@ -29,7 +29,16 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
     let sample = |(number, (run, round)): (usize, (usize, &super::collect::Round))| {
         let operations = reducer.operations(&samples[number][0]).round().max(1.0);
         let values = columns.iter().map(|column| column[number].map(|value| (value * operations).max(0.0)));
-        Sample { run, cpu: round.cpu, operations: operations as u64, values: values.collect() }
+        let timing = &samples[number][0];
+        let canary = Some(timing.canary / f64::from(CANARY_ADDS)).filter(|canary| canary.is_finite());
+        Sample {
+            run,
+            cpu: round.cpu,
+            ghz: ticks_per_ns / timing.ticks_per_cycle,
+            canary,
+            operations: operations as u64,
+            values: values.collect(),
+        }
     };
     let binary = plan.subject.target.binary();
     Ok(Series {
@@ -44,6 +53,7 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
         seed: trial.seed,
         event_passes: trial.meter.passes.len(),
         rejected: collected.rejected,
+        sensitivity: collected.sensitivities[position],
         sources,
         samples: rounds().enumerate().map(sample).collect(),
     })

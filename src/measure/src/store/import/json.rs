@@ -1,0 +1,114 @@
+//! The JSON of Google Benchmark and of hyperfine.
+
+use perfql_linux::events::column_name;
+use serde_json::Value;
+
+use super::{Imported, Row};
+
+pub(super) fn read(text: &str) -> Result<Option<Imported>, String> {
+    if !text.contains("\"benchmarks\"") && !text.contains("\"results\"") {
+        return Ok(None);
+    }
+    // Google Benchmark writes these, which JSON does not have.
+    let text = ["-Infinity", "Infinity", "-NaN", "NaN"]
+        .iter()
+        .fold(text.to_owned(), |text, word| text.replace(&format!("\": {word}"), "\": null"));
+    let root: Value = serde_json::from_str(&text).map_err(|error| format!("it is damaged JSON ({error})"))?;
+    match (root["benchmarks"].as_array(), root["results"].as_array()) {
+        (Some(benchmarks), _) => google_benchmark(&root["context"], benchmarks).map(Some),
+        (_, Some(results)) => hyperfine(results).map(Some),
+        _ => Ok(None),
+    }
+}
+
+const BOOKKEEPING: [&str; 8] = [
+    "family_index",
+    "per_family_instance_index",
+    "repetitions",
+    "repetition_index",
+    "threads",
+    "iterations",
+    "real_time",
+    "cpu_time",
+];
+
+/// Each repetition counts as a run.
+fn google_benchmark(context: &Value, benchmarks: &[Value]) -> Result<Imported, String> {
+    let date = context["date"]
+        .as_str()
+        .and_then(|date| arrow::compute::kernels::cast_utils::string_to_timestamp_nanos(date).ok());
+    let mut imported =
+        Imported { host: context["host_name"].as_str().map(str::to_owned), measured_at: date, ..Imported::default() };
+    let is_aggregate = |entry: &Value| entry["run_type"] == "aggregate";
+    for entry in benchmarks {
+        let name = entry["run_name"].as_str().or(entry["name"].as_str()).ok_or("a benchmark has no name")?;
+        let earlier = imported.rows.iter().rev().find(|row| row.name == name);
+        if entry["error_occurred"] == true || entry["skipped"] == true {
+            imported.notices.push(format!("{name} was skipped or failed, and has no rows"));
+            continue;
+        } else if is_aggregate(entry) && (earlier.is_some() || entry["aggregate_name"] != "mean") {
+            continue;
+        } else if is_aggregate(entry) {
+            imported.notices.push(
+                "it has only aggregates, so each mean is one run; leave out --benchmark_report_aggregates_only".into(),
+            );
+        }
+        let unit = [("ns", 1.0), ("us", 1e3), ("ms", 1e6), ("s", 1e9)]
+            .into_iter()
+            .find(|(unit, _)| entry["time_unit"] == *unit);
+        let (_, nanoseconds) =
+            unit.ok_or_else(|| format!("{name} has the unknown time_unit {}", entry["time_unit"]))?;
+        let operations = if is_aggregate(entry) {
+            1
+        } else {
+            entry["iterations"].as_i64().ok_or_else(|| format!("{name} has no iterations"))?
+        };
+        let total = |key: &str, scale: f64| entry[key].as_f64().map(|each| each * scale * operations as f64);
+        let mut row = Row {
+            name: name.into(),
+            measurement: earlier.map_or(imported.rows.len(), |row| row.measurement),
+            run: earlier.map_or(0, |row| row.run + 1),
+            operations: Some(operations),
+            events: vec![
+                ("duration_time".into(), total("real_time", nanoseconds)),
+                ("cpu_time".into(), total("cpu_time", nanoseconds)),
+            ],
+            ..Row::default()
+        };
+        for (key, value) in entry
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, value)| value.is_number() && !BOOKKEEPING.contains(&key.as_str()))
+        {
+            // These come from --benchmark_perf_counters, for one iteration.
+            match key.as_str() {
+                "CYCLES" | "INSTRUCTIONS" | "BRANCHES" | "BRANCH-MISSES" | "CACHE-MISSES" => {
+                    row.events.push((column_name(key), total(key, 1.0)))
+                }
+                _ => row.counters.push((column_name(key), value.as_f64())),
+            }
+        }
+        imported.rows.push(row);
+    }
+    Ok(imported)
+}
+
+fn hyperfine(results: &[Value]) -> Result<Imported, String> {
+    let mut rows = Vec::new();
+    for (measurement, result) in results.iter().enumerate() {
+        let (name, times) = result["command"]
+            .as_str()
+            .zip(result["times"].as_array())
+            .ok_or("a result lacks its command or its times")?;
+        rows.extend(times.iter().enumerate().map(|(run, seconds)| Row {
+            name: name.into(),
+            measurement,
+            run: run as i64,
+            exit_code: result["exit_codes"][run].as_i64(),
+            events: vec![("duration_time".into(), seconds.as_f64().map(|seconds| seconds * 1e9))],
+            ..Row::default()
+        }));
+    }
+    Ok(Imported { rows, ..Imported::default() })
+}
