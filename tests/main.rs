@@ -19,6 +19,7 @@ mod profile;
 mod public_recordings;
 mod recordings;
 mod sampling;
+mod saved_runs;
 mod sql_files;
 mod support;
 mod symbolization;

@@ -15,6 +15,12 @@ macro_rules! built_in {
 const BUILT_IN: &[(&str, &str)] = built_in![
     "machine",
     "preflight",
+    "compare",
+    "regression",
+    "latency_throughput",
+    "cache_ladder",
+    "branch_penalty",
+    "alignment",
     "top",
     "lines",
     "callers",

@@ -9,6 +9,7 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, collect};
@@ -49,6 +50,12 @@ impl TableProvider for ComputedTable {
         _: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        // Dealing batches out to threads would lose their order, and the first name in it is `compare`'s baseline.
+        let mut in_order = session.as_any().downcast_ref::<SessionState>().cloned();
+        in_order
+            .iter_mut()
+            .for_each(|state| state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false);
+        let session = in_order.as_ref().map_or(session, |state| state);
         let mut plans = Vec::new();
         for input in &self.inputs {
             plans.push(session.create_physical_plan(input).await?);

@@ -1,0 +1,21 @@
+/* Two functions of about 20 ns, with PERCENT percent more work: one bound by latency, one by the core's width. */
+#define TEXT(x) #x
+#define NUMBER(x) TEXT(x)
+
+/* 50 cycles. */
+__attribute__((noinline, aligned(64))) long latency_bound(long x) {
+    __asm__ volatile(".rept 10\nimul %0, %0\n.endr\n.rept 20 + " NUMBER(PERCENT) " / 2\nadd %0, %0\n.endr" : "+r"(x));
+    return x;
+}
+
+/* 200 adds, in eight chains. */
+__attribute__((noinline, aligned(64))) long high_ipc(long x) {
+    __asm__ volatile(".set left, 200 + 2 * " NUMBER(PERCENT) "\n.rept 30\n.irp to, rax, rcx, rdx, rsi, r8, r9, r10, r11\n"
+                     ".if left\nadd %0, %%\\to\n.set left, left - 1\n.endif\n.endr\n.endr"
+                     :
+                     : "D"(x)
+                     : "rax", "rcx", "rdx", "rsi", "r8", "r9", "r10", "r11");
+    return x;
+}
+
+int main(void) { return 0; }
