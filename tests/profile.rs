@@ -197,3 +197,18 @@ fn functions_are_selected_in_libraries_and_stripped_programs() {
     );
     sandbox.fails("FROM profile('./missing')", &["does not exist"]);
 }
+
+#[test]
+fn a_region_that_ends_on_the_last_byte_of_the_code_is_tracked() {
+    let sandbox = Sandbox::new();
+    for flags in ["-pie", "-no-pie"] {
+        sandbox.sh(&format!("cc -O2 {flags} -I$LIB $LIB/../examples/fizz_buzz.c"));
+        let (calls, ran) = counts(&sandbox, "./a.out 15", "");
+        assert_eq!(
+            ["fizz_buzz", "hash", "mix_begin..mix_end"].map(|name| calls.get(name)),
+            [15, 7, 7].each_ref().map(Some),
+            "{}",
+            ran.stderr
+        );
+    }
+}

@@ -127,12 +127,21 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// Every address in this binary that a relocation stores.
-    pub fn relocated_pointers(&self) -> impl Iterator<Item = ElfAddress> {
-        self.loading()
-            .relocations
-            .iter()
-            .filter_map(|(.., to)| if let Relocation::Address(target) = to { Some(*target) } else { None })
+    /// Every address in this binary that its data may hold. Those of its labels do not count: nothing jumps through them.
+    pub fn stored_pointers(&self) -> Vec<ElfAddress> {
+        let (mut data, mut labels) = (Vec::new(), 0..0);
+        for section in self.elf.and_then(Elf::object).iter().flat_map(|file| file.sections()) {
+            let range = section.address()..section.address().saturating_add(section.size());
+            if section.name() == Ok(".perf.label") {
+                labels = range;
+            } else if range.start != 0 && section.kind() != SectionKind::Text && section.file_range().is_some() {
+                data.push(range);
+            }
+        }
+        let relocated = self.loading().relocations.iter().map(|(at, ..)| *at).filter(|at| !labels.contains(at));
+        let plain = data.into_iter().filter(|_| !self.is_position_independent());
+        let words = plain.flat_map(|range| (range.start.next_multiple_of(8)..range.end).step_by(8));
+        relocated.chain(words).filter_map(|at| self.pointer_at(ElfAddress(at))).collect()
     }
 
     pub fn import(&self, index: u32) -> Option<&str> {
@@ -173,19 +182,6 @@ impl<'a> Image<'a> {
             }
             _ => None,
         }
-    }
-
-    /// What the file holds of the loaded memory, apart from code.
-    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        let data = self.elf.and_then(Elf::object).map(|file| {
-            let sections = file
-                .sections()
-                .filter(|s| s.address() != 0 && s.kind() != SectionKind::Text && s.file_range().is_some());
-            sections
-                .map(|section| section.address()..section.address().saturating_add(section.size()))
-                .collect::<Vec<_>>()
-        });
-        data.into_iter().flatten()
     }
 
     pub fn frames(&self) -> &Frames<'a> {

@@ -133,11 +133,7 @@ impl<'a> Code<'a> {
             }
             code.decode(&disassembler, at..section.end, false, &mut references);
         }
-        references.pointers.extend(image.relocated_pointers().map(|target| target.0));
-        if !image.is_position_independent() {
-            let words = image.data_ranges().flat_map(|range| (range.start.next_multiple_of(8)..range.end).step_by(8));
-            references.pointers.extend(words.filter_map(|at| Some(image.read(ElfAddress(at), 8)?.0)));
-        }
+        references.pointers.extend(image.stored_pointers().iter().map(|target| target.0));
         code.index()?;
         code.resolve(references);
         Some(code)

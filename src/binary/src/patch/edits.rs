@@ -36,7 +36,7 @@ impl<'a> Edits<'a> {
     fn byte(&self, address: u64) -> Option<u8> {
         let edited =
             self.changed.range(..=address).next_back().and_then(|(start, bytes)| bytes.get((address - start) as usize));
-        edited.or_else(|| self.image.code_at(ElfAddress(address))?.first()).copied()
+        edited.or_else(|| self.image.elf()?.bytes_at(ElfAddress(address))?.first()).copied()
     }
 
     fn has_space_for_island(&self, start: u64) -> bool {
