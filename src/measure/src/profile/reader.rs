@@ -103,9 +103,9 @@ impl Reader<'_> {
                 }
             }
             pause = match most as u64 {
-                0 => (pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
                 CHUNK => Duration::ZERO,
-                _ => SHORTEST_PAUSE,
+                // Each waking may take the program's CPU, so there are no more than it takes to keep up.
+                _ => (pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
             };
         }
         collected.emit_calls(&table, output)?;
