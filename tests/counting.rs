@@ -73,7 +73,7 @@ fn commands_are_interleaved_after_their_warm_up() {
     let log: Vec<_> = log.lines().collect();
     assert_eq!(log.len(), 10);
     assert!(log.chunks(2).all(|round| round[0] != round[1]));
-    assert_eq!(rows, (0..6).map(|row| json!({"name": log[4 + row], "run": row / 2})).collect::<Vec<_>>());
+    assert_eq!(rows, (0..6).map(|row| json!({"name": (["a", "b"][row % 2]), "run": row / 2})).collect::<Vec<_>>());
     assert_eq!(sandbox.value("SELECT count(*) FROM 'runs/*.parquet'"), 6);
     assert_eq!(sandbox.value("SELECT count(DISTINCT name) FROM counting(['true', 'true'])"), 2);
 }

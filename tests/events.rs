@@ -197,6 +197,10 @@ fn top_down_opens_each_cores_counters_and_gives_the_same_four_columns() {
     assert_eq!(hybrid.topdown(&[&core[..], &atom].concat()), [26.0, 32.0, 23.0, 29.0].map(Some));
     assert_eq!(hybrid.topdown(&[&[None; 6][..], &atom].concat()), atom);
     assert_eq!(hybrid.topdown(&[None; 10]), [None; 4]);
+    let set = hybrid.set("cycles,topdown-*");
+    let needed_on = |cpu| set.needed_on(cpu).iter().map(|(_, event)| event.name.as_str()).collect::<Vec<_>>();
+    assert_eq!((needed_on(0)[0], needed_on(0).len()), ("cpu_core/slots/", 7));
+    assert_eq!((needed_on(8)[1], needed_on(8).len()), ("cpu_atom/topdown-retiring/", 5));
 }
 
 #[test]
@@ -204,6 +208,17 @@ fn without_slot_counters_top_down_names_the_raw_ones() {
     for machine in [Machine::amd(0x19, 0x01), Machine::intel(0x8f, ""), Machine::new("GenuineIntel", 6, 0x8f)] {
         let error = EventSet::resolve(&machine.catalog(), &["topdown-*"]).unwrap_err().to_string();
         assert!(error.contains("stalled-cycles-frontend"), "{error}");
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn top_down_is_slots_or_an_error_but_never_zeros() {
+    for call in ["counting('ls /'", "benchmark('imul rax, rax'"] {
+        let slots = "topdown_retiring + topdown_bad_spec + topdown_fe_bound + topdown_be_bound";
+        let ran = Sandbox::new().run(&format!("SELECT sum({slots}) AS slots FROM {call}, events => 'topdown-*')"));
+        let is_explained = ran.stderr.contains("raw counters") || ran.stderr.contains("NULL");
+        assert!(is_explained || ran.rows()[0]["slots"].as_f64() > Some(0.0), "{ran:?}");
     }
 }
 

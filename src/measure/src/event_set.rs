@@ -2,7 +2,7 @@
 //!
 //! The two differ for top-down, whose four columns each kind of core gives through other counters.
 
-use perfql_linux::events::{Catalog, Encoding, Event, EventKind, Pmu};
+use perfql_linux::events::{Accepted, Catalog, Encoding, Event, EventKind, Pmu};
 use perfql_linux::sysfs;
 use perfql_udf::topdown::{Formula, PARTS};
 
@@ -10,6 +10,8 @@ use crate::{Result, fail};
 
 /// Cores whose back-end share Intel corrects for machine clears. These and the later ones correct the front end too.
 const CORRECTED_FOR_CLEARS: [&str; 4] = ["icelake", "icelakex", "tigerlake", "rocketlake"];
+
+const SLOTS: u64 = 0x400;
 
 /// How one kind of core gives the top-down columns.
 #[derive(Clone, Debug)]
@@ -115,6 +117,31 @@ impl EventSet {
         groups.into_iter().map(|(_, members)| members).collect()
     }
 
+    /// For a program that stays on one CPU: the events to open, with their positions in `counted`, leaders first.
+    pub fn needed_on(&self, cpu: usize) -> Vec<(usize, &Event)> {
+        let is_needed = |(position, event): &(usize, &Event)| {
+            if *position < self.shown.len() {
+                event.kind != EventKind::Topdown
+            } else {
+                event.encoding_on(cpu).is_some()
+            }
+        };
+        let mut events: Vec<_> = self.counted.iter().enumerate().filter(is_needed).collect();
+        events.sort_by_key(|(_, event)| !event.encoding_on(cpu).is_some_and(is_slots));
+        events
+    }
+
+    /// Like `Event::probe`, but an event of the metrics register, which cannot be opened alone, goes by its leader.
+    pub fn probe(&self, position: usize, encoding: &Encoding) -> Result<Accepted, String> {
+        let event = &self.counted[position];
+        if !is_metric(encoding) {
+            return event.probe(encoding);
+        }
+        let mut accepted = event.probe(&Encoding { config: [SLOTS, 0, 0, 0], ..encoding.clone() })?;
+        accepted.attr.config = encoding.config[0];
+        Ok(accepted)
+    }
+
     /// The positions in `counted` that a column's value comes from: one range for each kind of core.
     pub fn inputs_of(&self, column: usize) -> Vec<std::ops::Range<usize>> {
         match self.shown[column].kind {
@@ -142,7 +169,7 @@ impl EventSet {
 }
 
 fn is_slots(encoding: &Encoding) -> bool {
-    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] == 0x400
+    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] == SLOTS
 }
 
 fn is_metric(encoding: &Encoding) -> bool {

@@ -1,9 +1,10 @@
 //! What a `benchmark` call asks for.
 
-use perfql_linux::events::{Catalog, Event};
+use perfql_linux::events::Catalog;
 
 use super::inputs::{Assignment, Sweep};
 use crate::command::Launch;
+use crate::event_set::EventSet;
 use crate::{Result, fail};
 
 /// Above this, a sweep is more likely a mistake than a wish to wait for it.
@@ -74,7 +75,7 @@ pub struct Request {
     pub targets: Vec<String>,
     pub names: Option<Vec<String>>,
     pub modes: Vec<Mode>,
-    pub events: Vec<Event>,
+    pub events: EventSet,
     pub data: Option<Sweep>,
     pub inputs: Option<Sweep>,
     pub states: Vec<State>,
@@ -97,8 +98,8 @@ pub struct Setting {
     pub data: Assignment,
 }
 
-pub fn resolve_events(lists: &[String]) -> Result<Vec<Event>> {
-    Ok(Catalog::system().resolve(lists)?)
+pub fn resolve_events(lists: &[String]) -> Result<EventSet> {
+    EventSet::resolve(&Catalog::system(), lists)
 }
 
 impl Request {
@@ -142,7 +143,7 @@ impl Request {
             fail!("{runs} runs cannot share {samples} samples; give at least one sample for each run");
         }
         let own_columns = super::rows::columns(&Self::default(), &[], &Default::default()).schema();
-        match self.events.iter().find(|event| own_columns.index_of(&event.column).is_ok()) {
+        match self.events.shown.iter().find(|event| own_columns.index_of(&event.column).is_ok()) {
             Some(event) => {
                 fail!("the event {} would take the name of another column; give it another name=", event.name)
             }

@@ -116,11 +116,11 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
         .nested("data", |data| data_fields(request, rows, data))
         .column("inputs", |row| row.series.inputs.as_deref())
         .nested("source", |sources| {
-            let events = request.events.iter().enumerate();
+            let events = request.events.shown.iter().enumerate();
             events
                 .fold(sources, |sources, (index, event)| sources.column(&event.column, |row| row.series.sources[index]))
         });
-    for (index, event) in request.events.iter().enumerate() {
+    for (index, event) in request.events.shown.iter().enumerate() {
         table = table.column(&event.column, |row| row.sample.values[index]);
     }
     table.provenance(provenance)

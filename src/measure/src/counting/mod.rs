@@ -221,16 +221,18 @@ impl Measurement for Counting {
         let mut order: Vec<usize> = (0..programs.len()).collect();
         for round in 0..warmup + runs {
             job.progress("counting", round, warmup + runs);
-            // So that no command always follows the same other. The first rows keep the order of the list.
-            if round > warmup {
-                fastrand::shuffle(&mut order);
-            }
+            // So that no command always follows the same other.
+            fastrand::shuffle(&mut order);
+            let mut held = vec![Vec::new(); programs.len()];
             for &command in &order {
                 let label = (self.names[command].as_str(), round.saturating_sub(warmup));
+                // A round's rows keep the order of the list, whose first command `compare` takes for the baseline.
+                let output: &mut dyn Output = if programs.len() == 1 { output } else { &mut held[command] };
                 self.run_once(programs[command].as_ref(), label, job, &mut |rows| {
                     if round < warmup { Ok(()) } else { output.emit(self.columns(rows, &provenance).into_batch()?) }
                 })?;
             }
+            held.into_iter().flatten().try_for_each(|batch| output.emit(batch))?;
         }
         Ok(())
     }

@@ -33,7 +33,7 @@ pub struct Group {
 }
 
 pub struct Meter {
-    /// For each event of the request.
+    /// For each event that the request counts.
     pub readers: Vec<Reader>,
     pub passes: Vec<Group>,
     /// The CPUs to choose from, all of one core type.
@@ -43,21 +43,21 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(request: &Request, allowed: Vec<usize>, job: &Job) -> Result<Self> {
-        let cpus = best_core_type(&request.events, allowed, topology::core_types());
+        let cpus = best_core_type(&request.events.counted, allowed, topology::core_types());
         placement::pin_this_thread(&cpus)?;
         let catalog = Catalog::system();
         let may_rdpmc =
             |encoding: &Encoding| catalog.core_pmus().any(|pmu| pmu.name == encoding.pmu && pmu.allows_rdpmc());
         let mut packer = Packer::new(fits);
-        let mut readers = Vec::new();
+        let mut readers = vec![Reader::Missing; request.events.counted.len()];
         let mut missing: Vec<(String, Vec<&str>)> = Vec::new();
-        for event in &request.events {
+        for (position, event) in request.events.needed_on(cpus[0]) {
             let opened = || {
                 let on_other_cores = || {
                     event.missing.clone().unwrap_or("this type of core lacks it; choose another with config.cpu".into())
                 };
                 let encoding = event.encoding_on(cpus[0]).ok_or_else(on_other_cores)?;
-                let accepted = event.probe(encoding)?;
+                let accepted = request.events.probe(position, encoding)?;
                 if accepted.narrowed_to_user {
                     job.notice(
                         "only user space is counted; `sysctl kernel.perf_event_paranoid=1` adds the kernel's share",
@@ -72,7 +72,7 @@ impl Meter {
                 reader.ok_or_else(|| "no hardware counter is free; try `sysctl kernel.nmi_watchdog=0`".to_owned())
             });
             let has_fallback = request.fallback && (event.modifiers.user || !event.modifiers.names_a_level());
-            readers.push(match (counted, event.basic) {
+            readers[position] = match (counted, event.basic) {
                 (None, _) => Reader::Duration,
                 (Some(Ok(reader)), _) => reader,
                 (_, Some(Basic::Cycles)) if has_fallback => Reader::Calibrated,
@@ -84,7 +84,7 @@ impl Meter {
                     }
                     Reader::Missing
                 }
-            });
+            };
         }
         for (reason, names) in missing {
             job.notice(format!("{} {} NULL: {reason}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));

@@ -23,7 +23,7 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
     let samples: Vec<&Vec<Timing>> = rounds().map(|(_, round)| &round.samples[position]).collect();
     let ticks_per_ns = tsc::frequency().ok_or_else(|| failure!("the TSC cannot be read"))? / 1e9;
     let reducer = Reducer { trial, plan, samples: &samples, ticks_per_ns };
-    let events = trial.request.events.iter().zip(&trial.meter.readers);
+    let events = trial.request.events.counted.iter().zip(&trial.meter.readers);
     let (sources, columns): (Vec<_>, Vec<_>) =
         events.map(|(event, reader)| reducer.per_operation(event, *reader)).unzip();
     let sample = |(number, (run, round)): (usize, (usize, &super::collect::Round))| {
@@ -37,9 +37,11 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
             ghz: ticks_per_ns / timing.ticks_per_cycle,
             canary,
             operations: operations as u64,
-            values: values.collect(),
+            values: trial.request.events.derive(&values.collect::<Vec<_>>()),
         }
     };
+    let source = |column| trial.request.events.inputs_of(column).into_iter().flatten().find_map(|input| sources[input]);
+    let sources = (0..trial.request.events.shown.len()).map(source).collect();
     let binary = plan.subject.target.binary();
     Ok(Series {
         file: binary.map(|binary| binary.path_text()),
