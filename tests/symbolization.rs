@@ -24,9 +24,12 @@ fn every_layout_gives_the_addresses_and_lines_of_addr2line() {
         let rows = sandbox.rows("SELECT DISTINCT address, symbol, source_file, line, file, build_id FROM 'perf.data' WHERE symbol IN ('hot', 'warm')");
         assert!(rows.len() >= 2, "{flags}");
         // Without `address`, neighbouring instructions share what was found for one of them.
-        let counts =
-            |more| format!("SELECT symbol, line, count(*) AS n FROM 'perf.data' {more} GROUP BY ALL ORDER BY 1, 2");
-        assert_eq!(sandbox.rows(&counts("")), sandbox.rows(&counts("WHERE address IS DISTINCT FROM 1")), "{flags}");
+        for columns in ["symbol, line", "line", "symbol"] {
+            let counts = |filter| {
+                format!("SELECT {columns}, count(*) FROM 'perf.data' {filter} GROUP BY ALL ORDER BY {columns}")
+            };
+            assert_eq!(sandbox.rows(&counts("")), sandbox.rows(&counts("WHERE address IS DISTINCT FROM 1")), "{flags}");
+        }
         let build_id = sandbox.sh("readelf -n program | grep 'Build ID'");
         for row in rows {
             let printed = sandbox.sh(&format!("addr2line -f -i -e program {:#x}", row["address"].as_u64().unwrap()));

@@ -21,7 +21,7 @@ struct Recipe {
     inputs: std::ops::Range<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct EventSet {
     /// One for each column.
     pub shown: Vec<Event>,

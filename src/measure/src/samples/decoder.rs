@@ -92,8 +92,7 @@ impl Decoder {
     ) -> Self {
         let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
         let unwinds = wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER));
-        let is_exact = unwinds || selection.has(&[Column::Address]) || selection.depth() == Depth::Inlining;
-        let mut locations = Locations::new(names, origin, selection.depth(), is_exact);
+        let mut locations = Locations::new(names, origin, selection, unwinds);
         let wanted_name =
             |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.texts.id(name));
         let event_names = events.list().iter().map(|event| &event.name).map(wanted_name).collect();

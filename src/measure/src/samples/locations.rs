@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::names::{Code, Names, Origin};
 use super::pages::{Key, Pages};
+use super::schema::{Column, Selection};
 use super::texts::{TextId, Texts};
 
 /// Where linkers put an executable that is not position-independent. The kernel puts nothing else there.
@@ -92,6 +93,8 @@ pub struct Locations {
     depth: Depth,
     /// Otherwise neighbouring addresses share a location, as long as they agree in all that is asked for.
     is_exact: bool,
+    /// A query can want lines without functions.
+    wants_symbols: bool,
     pub texts: Texts,
     pub list: Vec<Location>,
     pub frames: Vec<Frame>,
@@ -102,12 +105,16 @@ pub struct Locations {
 }
 
 impl Locations {
-    pub fn new(names: Arc<Names>, origin: Arc<Origin>, depth: Depth, is_exact: bool) -> Self {
+    pub fn new(names: Arc<Names>, origin: Arc<Origin>, selection: &Selection, unwinds: bool) -> Self {
         Self {
             names,
             origin,
-            depth,
-            is_exact,
+            depth: selection.depth(),
+            is_exact: unwinds || selection.has(&[Column::Address]) || selection.depth() == Depth::Inlining,
+            wants_symbols: selection
+                .columns
+                .iter()
+                .any(|&column| matches!(selection.depth_of(column), Depth::Symbol | Depth::Inlining)),
             texts: Texts::default(),
             list: vec![Location::default()],
             frames: vec![Frame::default()],
@@ -178,7 +185,7 @@ impl Locations {
         let mut location = known.template;
         // A signal handler "returns" to the very start of a function that no call precedes.
         let trampoline = || code.name(address).filter(|name| name == "__restore_rt" || name.ends_with("_rt_sigreturn"));
-        let name = code.name(inside).or_else(trampoline);
+        let name = if self.wants_symbols { code.name(inside).or_else(trampoline) } else { None };
         let is_entry = match &name {
             Some(name) => THREAD_ENTRIES.contains(&&**name),
             None => key.is_return && code.binary().is_some_and(|binary| binary.starts_threads_at(ElfAddress(inside))),
@@ -199,6 +206,7 @@ impl Locations {
         let alike = match &known.code {
             _ if self.is_exact => None,
             Code::Nameless | Code::Unavailable | Code::Function(_) => Some(0..u64::MAX),
+            Code::Binary(_) if is_nameable && !self.wants_symbols => Some(0..u64::MAX),
             Code::Binary(binary) if is_nameable => binary.extent_of_name(ElfAddress(inside)),
             _ => None,
         };

@@ -78,7 +78,8 @@ impl Scan {
         Partition { scan: self.clone(), current: None, next_to_join: 0 }
     }
 
-    /// Puts to use the time in which another partition makes its first pass over the only file.
+    /// Puts to use the time in which another partition makes its first pass over the only file, and then meets the
+    /// binaries in its first chunk.
     fn prefetch(&self, path: &Path, is_waiting: impl Fn() -> bool) {
         let depth = self.selection.depth();
         if self.files.len() > 1 || depth < Depth::Symbol || !is_waiting() {
@@ -94,7 +95,11 @@ impl Scan {
 
     fn join(&self, file: usize) -> Result<Option<Arc<Reading>>> {
         let (path, slot) = &self.files[file];
-        self.prefetch(path, || slot.try_lock().is_err());
+        self.prefetch(path, || match slot.try_lock().as_deref() {
+            Ok(Slot::Open(reading)) => reading.next_chunk.load(Ordering::Relaxed) <= 1,
+            Ok(Slot::Unopened | Slot::Done) => false,
+            Err(_) => true,
+        });
         let mut slot = lock(slot);
         if let Slot::Unopened = *slot {
             *slot = Slot::Done;

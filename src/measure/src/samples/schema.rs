@@ -147,15 +147,18 @@ impl Selection {
     }
 
     pub(super) fn depth(&self) -> Depth {
+        self.columns.iter().map(|&column| self.depth_of(column)).max().unwrap_or(Depth::Nothing)
+    }
+
+    pub(super) fn depth_of(&self, column: Column) -> Depth {
         use Column::*;
-        let depth = |column: &Column| match column {
+        match column {
             File | Dso => Depth::Mapping,
             BuildId | Address => Depth::Address,
             Frames if !self.names_only => Depth::Inlining,
             Symbol | Stack | Frames | StackComplete | BranchStack => Depth::Symbol,
             SourceFile | Line => Depth::Line,
             _ => Depth::Nothing,
-        };
-        self.columns.iter().map(depth).max().unwrap_or(Depth::Nothing)
+        }
     }
 }
