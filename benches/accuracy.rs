@@ -36,7 +36,10 @@ fn snippets(bench: &mut Bench) {
         .iter()
         .position(|cpus| cpus.contains(&cpu.as_str()));
     for (snippet, latencies) in PUBLISHED {
-        let cycles = bench.each("cycles", &format!("'{snippet}', mode => 'latency'"));
+        // A divide takes a cycle more when its dividend's mantissa is the smaller, and the figure is for half of each.
+        let operands =
+            if snippet.starts_with("div") { ", data => {xmm0: 1e300, xmm1: sqrt(2)}, operations => 1024" } else { "" };
+        let cycles = bench.each("cycles", &format!("'{snippet}', mode => 'latency'{operands}"));
         match known {
             Some(column) => bench.within(snippet, cycles, latencies[column], 0.02),
             None => println!("{snippet:<58}{cycles:.2}; there is no published figure here for this CPU"),

@@ -19,10 +19,13 @@ fn main() -> ExitCode {
         (0..3).map(|_| bench.sh(&format!("./peers {what}")).trim().parse().unwrap()).fold(f64::MAX, f64::min)
     };
 
-    let sizes = &bench.rows("SELECT l1d_size / 2 AS hot, l2_size / 2 AS warm, least(8 * l2_size, l3_size / 2) * 1e0 AS cool, 8e0 * l3_size AS cold FROM cpus()")[0];
+    let caches = &bench.rows("SELECT l1d_size, l2_size FROM cpus()")[0];
+    let [l1, l2] = ["l1d_size", "l2_size"].map(|cache| caches[cache].as_u64().unwrap());
+    let chases =
+        [format!("chase {}", l1 / 2), format!("chase {}", l2 / 2), format!("chase {}", 4 * l2), "flushed-chase".into()];
     let ladder = LEVELS.map(|level| latency(&bench, "load", &format!("dcache: '{level}'")));
-    for (level, cycles) in LEVELS.iter().zip(ladder) {
-        let chase = in_c(&bench, &format!("chase {}", sizes[level].as_f64().unwrap()));
+    for ((level, cycles), chase) in LEVELS.iter().zip(ladder).zip(chases) {
+        let chase = in_c(&bench, &chase);
         bench.within(&format!("one load, dcache {level}, against a pointer chase"), cycles, chase, 0.25);
     }
     bench.target("the levels rise", format!("{ladder:.1?}"), ladder.is_sorted());

@@ -1,4 +1,4 @@
-/* Two functions of about 20 ns, with PERCENT percent more work: one bound by latency, one by the core's width. */
+/* Two functions of about 20 ns, made PERCENT percent slower: one bound by latency, one by the core's width. */
 #define TEXT(x) #x
 #define NUMBER(x) TEXT(x)
 
@@ -8,9 +8,9 @@ __attribute__((noinline, aligned(64))) long latency_bound(long x) {
     return x;
 }
 
-/* 200 adds, in eight chains. */
+/* 152 adds in eight chains: 50 cycles on Zen 3, with the call. */
 __attribute__((noinline, aligned(64))) long high_ipc(long x) {
-    __asm__ volatile(".set left, 200 + 2 * " NUMBER(PERCENT) "\n.rept 30\n.irp to, rax, rcx, rdx, rsi, r8, r9, r10, r11\n"
+    __asm__ volatile(".set left, 152 + 2 * " NUMBER(PERCENT) "\n.rept 30\n.irp to, rax, rcx, rdx, rsi, r8, r9, r10, r11\n"
                      ".if left\nadd %0, %%\\to\n.set left, left - 1\n.endif\n.endr\n.endr"
                      :
                      : "D"(x)

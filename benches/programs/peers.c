@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <x86intrin.h>
 
 #define TARGET __attribute__((noinline, aligned(64)))
@@ -61,11 +60,14 @@ static void branches(long count) {
     next_outcome = (next_outcome + count) % OUTCOMES;
 }
 
+static void (*before_round)(void);
+
 /* Cycles for one step of `work`: a low quantile of many timings, each against a multiply chain beside it. */
 static double cycles(void (*work)(long), long count, double quantile) {
     enum { ROUNDS = 4000 };
     static double each[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
+        if (before_round) before_round();
         long x = 3;
         double start = now();
         for (int i = 0; i < 100; i++) MULTIPLY(x, 40);
@@ -77,19 +79,25 @@ static double cycles(void (*work)(long), long count, double quantile) {
     return each[(int)(quantile * ROUNDS)];
 }
 
-/* A random cycle through every other line, in huge pages, so that neither prefetching nor the TLB comes into it. */
-static void make_cycle(long size) {
-    long count = size / 128, *order = malloc(count * sizeof *order);
-    char *memory = mmap(0, size + (2 << 20), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    memory += -(long)memory & ((2 << 20) - 1);
-    madvise(memory, (size + (2 << 20) - 1) & -(2 << 20), MADV_HUGEPAGE);
+/* A random cycle through `size` bytes, one pointer in each `stride`. It spans few enough pages for the TLB. */
+static void make_cycle(long size, long stride) {
+    long count = size / stride, *order = malloc(count * sizeof *order);
+    char *memory = aligned_alloc(4096, size);
     for (long i = 0; i < count; i++) {
         long j = random() % (i + 1);
         order[i] = order[j];
         order[j] = i;
     }
-    for (long i = 0; i < count; i++) *(void **)(memory + 128 * order[i]) = memory + 128 * order[(i + 1) % count];
+    for (long i = 0; i < count; i++) *(void **)(memory + stride * order[i]) = memory + stride * order[(i + 1) % count];
     position = (void **)memory;
+}
+
+enum { COLD_LINES = 128 };
+static void flush_cycle(void) {
+    static void **lines[COLD_LINES];
+    for (int i = 0; i < COLD_LINES && !lines[i]; i++) lines[i] = position = *position;
+    for (int i = 0; i < COLD_LINES; i++) _mm_clflush(lines[i]);
+    _mm_mfence();
 }
 
 int main(int argc, char **argv) {
@@ -98,8 +106,12 @@ int main(int argc, char **argv) {
         callee = size == 17 ? chain17 : chain30;
         printf("%f\n", cycles(calls, 1024, 0.05));
     } else if (strcmp(argv[1], "chase") == 0) {
-        make_cycle(size);
-        printf("%f\n", cycles(chase, size <= 1 << 18 ? 4096 : 512, 0.25));
+        make_cycle(size, 64);
+        printf("%f\n", cycles(chase, 4096, 0.25));
+    } else if (strcmp(argv[1], "flushed-chase") == 0) {
+        make_cycle(COLD_LINES * 4160, 4160);
+        before_round = flush_cycle;
+        printf("%f\n", cycles(chase, COLD_LINES, 0.25));
     } else {
         for (long i = 0; i < OUTCOMES; i++) outcomes[i] = size ? random() & 1 : i & 1;
         printf("%f\n", cycles(branches, 2048, 0.05));

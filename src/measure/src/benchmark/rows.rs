@@ -50,6 +50,7 @@ pub struct Sample {
     pub run: usize,
     pub cpu: usize,
     pub operations: u64,
+    pub windows: u64,
     pub ghz: f64,
     /// Cycles for each of the canary's adds.
     pub canary: Option<f64>,
@@ -105,7 +106,7 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
                 .column("method", |row| row.series.method)
                 .column("copies", |row| row.series.shape.copies as i64)
                 .column("trips", |row| row.series.shape.trips as i64)
-                .column("windows", |row| row.series.shape.windows as i64)
+                .column("windows", |row| row.sample.windows as i64)
                 .column("passes", |row| row.series.event_passes as i64)
                 .column("seed", |row| row.series.seed)
                 .column("position", |row| row.series.position as i64)

@@ -273,7 +273,10 @@ impl<'a> Comparer<'a> {
             _ => 0.0,
         };
         let sensitivity = middles(&self.sensitivities).into_iter().flatten().reduce(f64::max).unwrap_or(1.0);
-        let from_sibling = 2.0 * sensitivity * shift(&self.canaries);
+        // A busier sibling explains a rise, and never a fall.
+        let [canary_before, canary_after] = middles(&self.canaries);
+        let could_explain = (canary_after > canary_before) == (self.centre(&observed[1]) > self.centre(&observed[0]));
+        let from_sibling = if could_explain { 2.0 * sensitivity * shift(&self.canaries) } else { 0.0 };
         let value = self.centre(&observed[0]).unwrap_or(0.0)
             * if unit == "ns" { middles(&self.clock_rates)[0].unwrap_or(1.0) } else { 1.0 };
         let from_method = if methods_differ && value > 0.0 { METHOD_CYCLES / value } else { 0.0 };

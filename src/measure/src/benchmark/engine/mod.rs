@@ -5,6 +5,7 @@ mod calibrate;
 mod collect;
 mod copy;
 mod dataflow;
+mod disturbance;
 #[cfg(test)]
 mod emulated_pmu;
 mod explored;
@@ -29,7 +30,7 @@ use std::time::Duration;
 use perfql_linux::launch::Program;
 
 use self::calibrate::Plan;
-use self::collect::Quietest;
+use self::disturbance::Quietest;
 use self::meter::Meter;
 use self::subject::Subject;
 use super::request::{Request, Setting};

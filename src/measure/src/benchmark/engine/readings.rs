@@ -37,6 +37,7 @@ pub struct Timing {
     pub span: f64,
     /// The slower of the canaries on either side, in cycles; infinite if the clock changed in between.
     pub canary: f64,
+    pub faster_canary: f64,
     pub empty: Reading,
     pub baseline: Reading,
     pub target: Reading,
@@ -47,6 +48,38 @@ pub struct Timing {
     pub was_not_counting: bool,
     /// A region was entered and not left.
     pub is_unbalanced: bool,
+}
+
+impl Reading {
+    fn mean(all: &[&Reading]) -> Self {
+        let of =
+            |part: &dyn Fn(&Reading) -> f64| all.iter().map(|reading| part(reading)).sum::<f64>() / all.len() as f64;
+        let slots = 0..all[0].counts.len();
+        Self {
+            ticks: of(&|reading| reading.ticks),
+            passes: of(&|reading| reading.passes),
+            counts: slots.clone().map(|slot| of(&|reading| reading.counts[slot])).collect(),
+            usual_counts: slots.map(|slot| of(&|reading| reading.usual_counts[slot])).collect(),
+        }
+    }
+}
+
+impl Timing {
+    /// `all` must not be empty.
+    pub fn mean(all: &[&Timing]) -> Self {
+        let of = |part: fn(&Timing) -> f64| all.iter().map(|timing| part(timing)).sum::<f64>() / all.len() as f64;
+        let reading =
+            |part: fn(&Timing) -> &Reading| Reading::mean(&all.iter().map(|timing| part(timing)).collect::<Vec<_>>());
+        Self {
+            ticks_per_cycle: of(|timing| timing.ticks_per_cycle),
+            canary: of(|timing| timing.canary),
+            empty: reading(|timing| &timing.empty),
+            baseline: reading(|timing| &timing.baseline),
+            target: reading(|timing| &timing.target),
+            was_not_counting: all.iter().any(|timing| timing.was_not_counting),
+            ..all[0].clone()
+        }
+    }
 }
 
 /// How the output of one driver is laid out.
@@ -87,6 +120,7 @@ impl Layout<'_> {
                 ticks_per_cycle,
                 span: pair[1][0].wrapping_sub(pair[0][0]) as f64,
                 canary: if is_steady { canary } else { f64::INFINITY },
+                faster_canary: (span(pair[0], 2).min(span(pair[1], 2)) - overhead) / ticks_per_cycle,
                 empty: self.reading(&of_kind(0)),
                 baseline: self.reading(&of_kind(self.kinds() - 2)),
                 ..Timing::default()

@@ -26,7 +26,7 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
     let events = trial.request.events.counted.iter().zip(&trial.meter.readers);
     let (sources, columns): (Vec<_>, Vec<_>) =
         events.map(|(event, reader)| reducer.per_operation(event, *reader)).unzip();
-    let sample = |(number, (run, round)): (usize, (usize, &super::collect::Round))| {
+    let sample = |(number, (run, round)): (usize, (usize, &super::disturbance::Round))| {
         let operations = reducer.operations(&samples[number][0]).round().max(1.0);
         let values = columns.iter().map(|column| column[number].map(|value| (value * operations).max(0.0)));
         let timing = &samples[number][0];
@@ -34,6 +34,7 @@ pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected
         Sample {
             run,
             cpu: round.cpu,
+            windows: plan.build.shape.windows * round.merged,
             ghz: ticks_per_ns / timing.ticks_per_cycle,
             canary,
             operations: operations as u64,
