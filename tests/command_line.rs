@@ -57,6 +57,7 @@ fn exit_statuses_tell_failure_from_misuse() {
     }
     let ran = sandbox.run("SELECT 1 AS a; SELEC 2; SELECT 3");
     assert_eq!((ran.status, ran.stdout.as_str()), (Some(1), "{\"a\":1}\n"));
+    assert_eq!(sandbox.run("SELECT p50('a')").stderr, "error: p50 takes a number\n");
     sandbox.fails("SELECT 'unclosed", &["Unterminated"]);
 }
 

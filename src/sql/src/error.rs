@@ -11,7 +11,9 @@ pub fn external(error: impl Into<perfql_measure::Error>) -> DataFusionError {
 /// The cause alone, without the stages of the engine that it passed through.
 pub fn error_message(error: &DataFusionError) -> String {
     match error.find_root() {
-        DataFusionError::Plan(message) | DataFusionError::Execution(message) => message.clone(),
+        DataFusionError::Plan(message) | DataFusionError::Execution(message) => {
+            own_words_on_types(message).unwrap_or(message).replace('\t', "  ")
+        }
         DataFusionError::External(cause) => cause.to_string(),
         DataFusionError::SQL(cause, _) => match &**cause {
             ParserError::ParserError(message) | ParserError::TokenizerError(message) => format!("syntax: {message}"),
@@ -21,4 +23,10 @@ pub fn error_message(error: &DataFusionError) -> String {
         DataFusionError::Collection(errors) => errors.first().map(error_message).unwrap_or_default(),
         other => other.strip_backtrace(),
     }
+}
+
+/// DataFusion buries what a function says about its arguments' types in a paragraph of its own.
+fn own_words_on_types(message: &str) -> Option<&str> {
+    let (_, own) = message.split_once("user-defined coercion failed with: Error during planning: ")?;
+    own.split(". No function matches").next()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use perfql_linux::topology::Model;
-use perfql_udf::robust::{mean, mean_without_outliers, median};
+use perfql_udf::robust::{mean, mean_without_outliers};
 
 use super::harness::{GAUGE_WORDS, REFERENCE_LINKS};
 use super::probes::{COUNTS, CURSOR, STARTS, STOPS, TICKS, TROUBLE};
@@ -107,7 +107,11 @@ impl Layout<'_> {
     pub fn parse(&self, words: &[u64]) -> Vec<Timing> {
         let gauges: Vec<&[u64]> = words.chunks(self.sample_words()).map(|sample| &sample[..GAUGE_WORDS]).collect();
         let span = |gauge: &[u64], part: usize| gauge[2 * part + 1].wrapping_sub(gauge[2 * part]) as f64;
-        let overhead = median(&mut gauges.iter().map(|gauge| span(gauge, 0)).collect::<Vec<_>>()).unwrap_or(0.0);
+        // From the quickest ones only: a short block has two gauges, and the first may have met a page fault.
+        let empty: Vec<f64> = gauges.iter().map(|gauge| span(gauge, 0)).collect();
+        let quickest = empty.iter().copied().fold(f64::MAX, f64::min).min(2.0 * WINDOW_NOISE);
+        let undisturbed: Vec<f64> = empty.into_iter().filter(|ticks| *ticks < quickest + WINDOW_NOISE / 3.0).collect();
+        let overhead = mean(&undisturbed).unwrap_or(0.0);
         let rate = |gauge: &[u64]| (span(gauge, 1) - overhead).max(1.0) / (f64::from(REFERENCE_LINKS) * link_cycles());
         let timing = |(sample, pair): (&[u64], &[&[u64]])| {
             let (slow, fast) = (rate(pair[0]).max(rate(pair[1])), rate(pair[0]).min(rate(pair[1])));
@@ -162,5 +166,20 @@ impl Layout<'_> {
             counts: (COUNTS..self.record_words).map(plain).collect(),
             usual_counts: (COUNTS..self.record_words).map(usual).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_fault_in_one_gauge_does_not_change_the_clock_rate() {
+        let chain = u64::from(REFERENCE_LINKS) * link_cycles() as u64;
+        let gauge = |empty: u64| [0, empty, 0, 70 + chain, 0, 70 + 2560];
+        let record = [500, 1, 1, 0, 0];
+        let words = [&gauge(30_000)[..], &record, &record, &gauge(70)].concat();
+        let layout = Layout { record_words: COUNTS, windows: 1, with_empty: false, input_at: &|_| (0, 0) };
+        assert_eq!(layout.parse(&words)[0].ticks_per_cycle, 1.0);
     }
 }
