@@ -1,5 +1,9 @@
 //! One process with a target, its inputs and a harness in it, ready to give samples.
 
+mod body;
+mod program;
+
+use body::place_body;
 use std::ops::Range;
 
 use iced_x86::Register;
@@ -332,121 +336,4 @@ impl<'a> Rig<'a> {
             .map(|word| u64::from_le_bytes(*word))
             .collect())
     }
-
-    /// One pass over the one call of a whole program, and whether it slept. The program then runs to its end.
-    pub fn run_program(mut self, pass: usize) -> Result<(Timing, bool)> {
-        let mut timing = self.run_driver(pass, 2, |driver| driver.dry_run)?.swap_remove(1);
-        let probes = &self.probes[pass];
-        let (totals, at_start, words, counters) =
-            (probes.totals, probes.at_start, probes.record_words(), probes.group.size);
-        let counter =
-            (counters > 0).then(|| self.process.tracee.copy_descriptor(probes.group.leader).ok().map(Counter::from));
-        let entry = self.with_layout(pass, |_, installed| installed.drivers[pass].target_alone)?;
-        let switches = self.voluntary_switches();
-        self.process.go_to(entry)?;
-        let outcome = self.trial.meter.pmu.resume(&mut self.process);
-        let now = tsc::now().unwrap_or(0);
-        let sleeps = self.voluntary_switches() > switches + 1;
-        let (status, mut record) = match outcome {
-            Ok(stopped) => {
-                self.check_own_stop(&stopped)?;
-                let record = self.read_words(totals, words)?;
-                (self.return_from_main()?, record)
-            }
-            Err(TraceError::Ended(End::Exited { exit: Exit::Code(status), .. })) => {
-                (status, self.read_words(totals, words)?)
-            }
-            Err(error) => return Err(self.process.explain(error)),
-        };
-        // It called `exit` within the window, which then ends where the kernel stopped it for the tracer.
-        if record[STARTS] > record[STOPS] {
-            record[STOPS] = record[STARTS];
-            record[TICKS] += now.wrapping_sub(self.process.tracee.read_word(at_start)?);
-            let counts = counter.flatten().and_then(|counter| counter.read().ok()).unwrap_or_default();
-            record[TROUBLE] |= if counters > 0 && counts.len() != counters + 1 { NOT_COUNTING as u64 } else { 0 };
-            for (slot, count) in counts.iter().skip(1).take(counters).enumerate() {
-                record[COUNTS + slot] +=
-                    count.wrapping_sub(self.process.tracee.read_word(Probes::count_at(at_start, slot))?);
-            }
-        }
-        if status != 0 {
-            self.trial.job.notice(format!(
-                "{} ends with status {status}; stderr => 'inherit' shows what it says",
-                self.process.subject
-            ));
-        }
-        self.with_layout(pass, |layout, _| layout.set_target(&mut timing, &[&record]))?;
-        Ok((timing, sleeps))
-    }
-
-    /// Hands `main`'s result to its real caller, so that the program flushes its output and ends as usual.
-    fn return_from_main(&mut self) -> Result<i32> {
-        let (initial, rax) = (self.process.initial, self.fixtures.controls.result(&self.process)?);
-        let rip = self.process.tracee.read_word(initial.rsp)?;
-        self.process.tracee.set_registers(Registers { rip, rsp: initial.rsp + 8, rax, ..initial })?;
-        match self.process.tracee.resume() {
-            Err(TraceError::Ended(End::Exited { exit: Exit::Code(status), .. })) => Ok(status),
-            Err(error) => Err(self.process.explain(error)),
-            Ok(stopped) => Err(self.process.explain(Tracee::stray_trap(&stopped))),
-        }
-    }
-}
-
-/// The body to run, and for code in a file, the address of the original function.
-fn place_body(
-    process: &mut Process,
-    form: &Form,
-    is_called: bool,
-    alignment: Option<u64>,
-) -> Result<(Body, Option<u64>)> {
-    let bias = process.bias.0;
-    Ok(match form {
-        Form::Inline(instructions, bytes) => {
-            let body = if process.binary.is_some() {
-                Body::Instructions(with_landing(biased(instructions, bias)))
-            } else {
-                Body::Bytes(bytes.clone())
-            };
-            if !is_called {
-                return Ok((body, None));
-            }
-            let mut code = process.emitter()?;
-            let address = alignment.map_or(code.here(), |alignment| code.pad_to(2 * alignment, alignment))?;
-            super::harness::emit_body(&mut code, &body)?;
-            code.ret()?;
-            process.install(code)?;
-            (Body::Call(address), None)
-        }
-        Form::Function { .. } | Form::Main => {
-            let entry = match form {
-                Form::Function { address, is_indirect: true } => process.call(process.runtime(*address))?,
-                Form::Function { address, .. } => process.runtime(*address),
-                _ if process.at_main => process.initial.rip,
-                _ => fail!("the program has no main: its start-up code is not libc's"),
-            };
-            let (Some(alignment), Some(binary)) = (alignment, process.binary.clone()) else {
-                return Ok((Body::Call(entry), Some(entry)));
-            };
-            let listing =
-                Disassembler::new(&Image::of(&binary.elf)).function(process.bias.to_elf(RuntimeAddress(entry)));
-            if listing.instructions.is_empty() {
-                fail!("config.code cannot be applied: the code of {} is not in its file", process.subject);
-            }
-            (Body::Call(Function::new(&listing, entry, bias).install_aligned(process, alignment)?), Some(entry))
-        }
-        Form::Region { function, listing, bounds } => {
-            let [begins, ends] = [&bounds.begins, &bounds.ends]
-                .map(|places| places.iter().map(|place| process.runtime(*place)).collect());
-            let entry = process.runtime(*function);
-            (Body::Region { function: Function::new(listing, entry, bias), begins, ends }, Some(entry))
-        }
-    })
-}
-
-/// A jump to the end of the instructions needs something there to follow. It takes no bytes.
-fn with_landing(mut instructions: Vec<iced_x86::Instruction>) -> Vec<iced_x86::Instruction> {
-    let mut landing = iced_x86::Instruction::with(iced_x86::Code::Zero_bytes);
-    landing.set_ip(instructions.last().map_or(0, |last| last.next_ip()));
-    instructions.push(landing);
-    instructions
 }
