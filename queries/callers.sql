@@ -1,7 +1,7 @@
 -- Who calls a function, by the cost of those calls.
 -- $function  its name
--- $recording = perf.data  a perf.data file with call stacks
+-- $data = perf.data  a perf.data file with call stacks
 
 SELECT event, caller_of(stack, $function) AS caller, count(*) AS samples, sum(period) AS cost
-FROM samples($recording) WHERE caller_of(stack, $function) IS NOT NULL
+FROM samples($data) WHERE caller_of(stack, $function) IS NOT NULL
 GROUP BY ALL ORDER BY event, cost DESC;

@@ -227,7 +227,7 @@ fn the_built_in_reports_answer() {
     let first = |report: &str, setting: &str| {
         sandbox.perfql(&["report", report, "--format", "jsonl", "--set", setting]).rows().remove(0)
     };
-    assert_eq!(first("top", "rows=3")["symbol"], "hot");
+    assert_eq!(first("hotspots", "rows=3")["symbol"], "hot");
     assert!(first("lines", "rows=3")["source_file"].as_str().unwrap().ends_with("spin.c"));
     assert_eq!(first("callers", "function=hot")["caller"], "recurse");
     assert!(first("diff", "after=perf.data")["delta"].as_i64().unwrap().abs() > 40_000_000);

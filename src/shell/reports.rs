@@ -21,7 +21,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "cache_ladder",
     "branch_penalty",
     "alignment",
-    "top",
+    "hotspots",
     "lines",
     "callers",
     "annotate",

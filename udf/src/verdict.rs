@@ -7,6 +7,7 @@ use crate::robust::{mean, median, spread};
 const FEWEST_RUNS: usize = 3;
 /// The same code at two addresses can differ by this much, however well it is measured.
 pub const RESOLUTION: f64 = 0.005;
+const MARGIN: f64 = 0.003;
 pub const LEAST_DRIFT: f64 = 0.03;
 /// Two separate measurements may be this many of their processes' standard deviations apart.
 const DRIFT_IN_DEVIATIONS: f64 = 3.0;
@@ -51,7 +52,9 @@ pub fn judge_pairs(mut pairs: Vec<(f64, f64)>, context: Context) -> Judgement {
     let difference = paired_test(&pairs, context.alpha);
     let judged =
         Judgement { baseline: mean(&baseline), candidate: mean(&candidate), difference, verdict: Verdict::TooFewRuns };
-    let verdict = direction(&judged, context, RESOLUTION).unwrap_or(Verdict::NoDifference);
+    // On a busy machine, small effects of the order of turns do not average out, so the interval must clear zero by a margin.
+    let reach = difference.interval.map_or(0.0, |(low, high)| (high - low) / 2.0);
+    let verdict = direction(&judged, context, RESOLUTION.max(reach + MARGIN)).unwrap_or(Verdict::NoDifference);
     if pairs.len() < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }
 }
 
@@ -114,6 +117,12 @@ mod tests {
         let mut pairs: Vec<_> = wobbly(100.0).into_iter().zip(wobbly(102.0).into_iter().rev()).collect();
         pairs[3].0 *= 1.19;
         assert_eq!(judge_pairs(pairs, TIME).verdict, Verdict::Higher);
+    }
+
+    #[test]
+    fn an_interval_that_barely_clears_zero_is_no_difference() {
+        let judged = judge_pairs((0..10).map(|run| (100.0, 100.9 + f64::from(run % 2 * 2 - 1))).collect(), TIME);
+        assert!(judged.difference.p_value() < Some(0.05) && judged.verdict == Verdict::NoDifference);
     }
 
     #[test]

@@ -1,24 +1,12 @@
 //! How many calls make a window, and how many windows a sample.
 
-use std::time::{Duration, Instant};
-
-use iced_x86::Register;
-use perfql_udf::robust::{median, quantile, spread};
-
 use super::{MAX_GROWTH, Plan, SAMPLE_TIME, Tried, WINDOW_CYCLES, try_build};
-use crate::benchmark::engine::Trial;
-use crate::benchmark::engine::dataflow::is_straight;
-use crate::benchmark::engine::harness::{ANCHOR_LINKS, Body, Method, Usage};
-use crate::benchmark::engine::memory::Snapshot;
-use crate::benchmark::engine::meter::Reader;
-use crate::benchmark::engine::pool::Pool;
-use crate::benchmark::engine::readings::{Reading, Timing, link_cycles};
+use crate::benchmark::Backend;
+use crate::benchmark::engine::harness::{Body, Method};
 use crate::benchmark::engine::rig::{Build, Rig};
-use crate::benchmark::engine::stepping::Counts;
-use crate::benchmark::engine::subject::{Form, Subject};
+use crate::benchmark::engine::subject::Form;
 use crate::benchmark::rows::Shape;
-use crate::benchmark::{Backend, Mode};
-use crate::{Error, Result, fail};
+use crate::{Result, fail};
 
 /// The relative standard error that the mean of a series of 100 should have.
 const TARGET_ERROR: f64 = 0.001;

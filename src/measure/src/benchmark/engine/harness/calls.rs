@@ -1,20 +1,13 @@
 //! The inside of a window: the calls, and what keeps them apart.
 
+use iced_x86::Register;
 use iced_x86::code_asm::*;
-use iced_x86::{Instruction, Register};
-use perfql_linux::topology::Model;
 
 use super::{Body, Controls, Design, Method, PADDING_LINKS, Stage};
 use crate::Result;
-use crate::benchmark::engine::arguments::{Arguments, gpr, xmm};
-use crate::benchmark::engine::copy::{Function, TimedRegion};
+use crate::benchmark::engine::arguments::{gpr, xmm};
 use crate::benchmark::engine::dataflow::RegisterSet;
-use crate::benchmark::engine::probes::{CURSOR, Probes, emit_timestamp};
-use crate::benchmark::engine::state::{Restorer, StateCode};
-use crate::benchmark::engine::subject::Hook;
-use crate::benchmark::inputs::ARGUMENT_REGISTERS;
 use crate::x86::emitter::{Emitter, emit};
-use crate::x86::process::Process;
 
 impl Stage<'_> {
     /// The register that counts trips, or walks the table of inputs.

@@ -1,18 +1,11 @@
 //! The entry points: a watched call, and the loop that takes samples between gauges.
 
 use iced_x86::code_asm::*;
-use iced_x86::{Instruction, Register};
-use perfql_linux::topology::Model;
 
 use super::{CANARY_ADDS, Controls, Design, Driver, Inspection, Method, REFERENCE_LINKS, Stage, Stand, emit_body};
 use crate::Result;
-use crate::benchmark::engine::arguments::{Arguments, gpr, xmm};
-use crate::benchmark::engine::copy::{Function, TimedRegion};
 use crate::benchmark::engine::dataflow::RegisterSet;
-use crate::benchmark::engine::probes::{CURSOR, Probes, emit_timestamp};
-use crate::benchmark::engine::state::{Restorer, StateCode};
-use crate::benchmark::engine::subject::Hook;
-use crate::benchmark::inputs::ARGUMENT_REGISTERS;
+use crate::benchmark::engine::probes::{Probes, emit_timestamp};
 use crate::x86::emitter::{Emitter, emit};
 use crate::x86::process::Process;
 

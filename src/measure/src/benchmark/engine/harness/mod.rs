@@ -7,17 +7,14 @@ mod window;
 pub use calls::emit_body;
 use iced_x86::code_asm::*;
 use iced_x86::{Instruction, Register};
-use perfql_linux::topology::Model;
 
-use super::arguments::{Arguments, gpr, xmm};
-use super::copy::{Function, TimedRegion};
+use super::arguments::Arguments;
+use super::copy::Function;
 use super::dataflow::RegisterSet;
-use super::probes::{CURSOR, Probes, emit_timestamp};
 use super::state::{Restorer, StateCode};
 use super::subject::Hook;
 use crate::Result;
 use crate::benchmark::inputs::ARGUMENT_REGISTERS;
-use crate::x86::emitter::{Emitter, emit};
 use crate::x86::process::Process;
 
 /// Dependent multiplies in a gauge's reference chain, in the anchor, and in a link, which they make longer than a call.

@@ -1,19 +1,15 @@
 //! The routine that times one window, of the target or of what stands in for it.
 
+use iced_x86::Register;
 use iced_x86::code_asm::*;
-use iced_x86::{Instruction, Register};
 use perfql_linux::topology::Model;
 
 use super::calls::{emit_gate, emit_multiplies};
 use super::{ANCHOR_LINKS, Body, Controls, Design, Method, Stage, Stand};
 use crate::Result;
-use crate::benchmark::engine::arguments::{Arguments, gpr, xmm};
 use crate::benchmark::engine::copy::{Function, TimedRegion};
-use crate::benchmark::engine::dataflow::RegisterSet;
-use crate::benchmark::engine::probes::{CURSOR, Probes, emit_timestamp};
-use crate::benchmark::engine::state::{Restorer, StateCode};
+use crate::benchmark::engine::probes::{CURSOR, Probes};
 use crate::benchmark::engine::subject::Hook;
-use crate::benchmark::inputs::ARGUMENT_REGISTERS;
 use crate::x86::emitter::{Emitter, emit};
 use crate::x86::process::Process;
 

@@ -1,27 +1,11 @@
 //! Makes a target callable in one process.
 
-use std::ops::Range;
-
-use iced_x86::Register;
 use perfql_binary::{Disassembler, Image, RuntimeAddress};
-use perfql_linux::counter::Counter;
-use perfql_linux::launch::Exit;
-use perfql_linux::tracee::{End, Registers, TraceError, Tracee};
-use perfql_linux::{placement::current_cpu, tsc};
 
-use crate::benchmark::engine::arguments::Arguments;
 use crate::benchmark::engine::copy::{Function, biased};
-use crate::benchmark::engine::dataflow::{RegisterSet, Snippet, reads_at_entry};
-use crate::benchmark::engine::harness::{Body, Controls, Design, Driver, Inspection, Method, Stage, Usage};
-use crate::benchmark::engine::pool::Pool;
-use crate::benchmark::engine::probes::{COUNTS, Probes, STARTS, STOPS, TICKS, TROUBLE};
-use crate::benchmark::engine::readings::{Layout, Timing};
-use crate::benchmark::engine::state::{Restorer, StateCode};
-use crate::benchmark::engine::subject::{Form, Hook, Subject, decode};
-use crate::benchmark::engine::{Trial, placement};
-use crate::benchmark::rows::Shape;
+use crate::benchmark::engine::harness::Body;
+use crate::benchmark::engine::subject::Form;
 use crate::x86::process::Process;
-use crate::x86::rdpmc::NOT_COUNTING;
 use crate::{Result, fail};
 
 /// The body to run, and for code in a file, the address of the original function.

@@ -7,25 +7,20 @@ use body::place_body;
 use std::ops::Range;
 
 use iced_x86::Register;
-use perfql_binary::{Disassembler, Image, RuntimeAddress};
-use perfql_linux::counter::Counter;
-use perfql_linux::launch::Exit;
-use perfql_linux::tracee::{End, Registers, TraceError, Tracee};
-use perfql_linux::{placement::current_cpu, tsc};
+use perfql_linux::placement::current_cpu;
+use perfql_linux::tracee::{Registers, Tracee};
 
 use super::arguments::Arguments;
-use super::copy::{Function, biased};
 use super::dataflow::{RegisterSet, Snippet, reads_at_entry};
 use super::harness::{Body, Controls, Design, Driver, Inspection, Method, Stage, Usage};
 use super::pool::Pool;
-use super::probes::{COUNTS, Probes, STARTS, STOPS, TICKS, TROUBLE};
+use super::probes::Probes;
 use super::readings::{Layout, Timing};
 use super::state::{Restorer, StateCode};
 use super::subject::{Form, Hook, Subject, decode};
 use super::{Trial, placement};
 use crate::benchmark::rows::Shape;
 use crate::x86::process::Process;
-use crate::x86::rdpmc::NOT_COUNTING;
 use crate::{Result, fail};
 
 const CALLEE_SAVED: [Register; 6] =

@@ -1,9 +1,9 @@
 -- The costliest functions of a recording, by themselves and with their callees.
--- $recording = perf.data  the perf.data file
+-- $data = perf.data  the perf.data file
 -- $rows = 20  how many to show for each event
 
 SELECT event, round(100 * self / everything, 2) AS self_percent, round(100 * total / everything, 2) AS total_percent, dso, symbol
 FROM (SELECT *, sum(self) OVER (PARTITION BY event) AS everything,
              row_number() OVER (PARTITION BY event ORDER BY self DESC, total DESC) AS place
-      FROM functions(samples($recording)))
+      FROM functions(samples($data)))
 WHERE place <= $rows ORDER BY event, place;
