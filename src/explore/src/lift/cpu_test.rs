@@ -44,7 +44,7 @@ const INSTRUCTIONS: &str = "
 8: cqo; idiv : C
 4: cdq; idiv : C
 48: xor edx, edx; div : C
-8: push : D; pop A | -5; pop A | M; pop A | rbp; mov rbp, rsp; sub rsp, 32; leave
+8: push : D; pop A | -5; pop A | M; pop A | rbp; mov rbp, rsp; lea rsp, [rsp - 32]; leave
 48: shld shrd : A, D, cl | A, D, 1 | M, D, 13
 48: bswap : A
 248: movbe : A, M | M, A
