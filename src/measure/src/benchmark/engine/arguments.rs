@@ -19,7 +19,7 @@ use crate::{Result, Value, fail};
 
 /// A snippet's pointers are this far apart, and not a whole number of pages, so that they fall in different cache sets.
 const SCRATCH_SPACING: u64 = 4 * PAGE + 128;
-/// 1.0000002 as a double, and in its low half 1.0000001 as a float. Exactly 1 would take a divider's shortcut.
+/// 1.0000002 as a double, and in its low half 1.0000001 as a float. Some dividers are quicker for exactly 1.
 const NEAR_ONE: u64 = 0x3ff0_0000_3f80_0001;
 const MAX_RECORD: u64 = 1024;
 const MAX_TABLE: u64 = 1 << 30;
