@@ -13,13 +13,12 @@ pub fn build(flags: &str) -> Sandbox {
     sandbox
 }
 
-/// Runs each complete path's inputs, checks that they take that path, and gives each function's results.
-fn replay(sandbox: &Sandbox, functions: &[&str]) -> BTreeMap<String, BTreeSet<i64>> {
-    let query = |name: &&str| format!("FROM paths('a.out:{name}', max_paths => 24) WHERE complete;");
-    let (paths, mut input) = (sandbox.rows(&functions.iter().map(query).collect::<String>()), String::new());
-    for path in &paths {
-        let reads: Vec<&Value> =
-            path["memory"].as_array().unwrap().iter().filter(|cell| cell["access"] == "read").collect();
+/// Runs each path's inputs in a.out, or in a library of it. Gives the result, and whether they took that path.
+fn replay(sandbox: &Sandbox, library: &str, paths: &[Value]) -> Vec<(i64, bool)> {
+    let mut input = String::new();
+    for path in paths {
+        let is_input = |cell: &&Value| cell["access"] == "read" && !cell["value"].is_null();
+        let reads: Vec<&Value> = path["memory"].as_array().unwrap().iter().filter(is_input).collect();
         let arguments =
             ["rdi", "rsi", "rdx", "rcx", "r8", "r9"].map(|name| path["data"][name].as_i64().unwrap_or(-99).to_string());
         write!(input, "{} {} {}", path["addresses"][0], arguments.join(" "), reads.len()).unwrap();
@@ -27,19 +26,60 @@ fn replay(sandbox: &Sandbox, functions: &[&str]) -> BTreeMap<String, BTreeSet<i6
         input.push('\n');
     }
     sandbox.write("inputs", input);
-    let (output, mut results) = (sandbox.sh("./a.out < inputs"), BTreeMap::<String, BTreeSet<i64>>::new());
+    let output = sandbox.sh(&format!("ulimit -c 0; LD_BIND_NOW=1 ./a.out {library} < inputs"));
     assert_eq!(output.lines().count(), paths.len());
-    for (path, line) in paths.iter().zip(output.lines()) {
+    let outcome = |(path, line): (&Value, &str)| {
         let numbers: Vec<i64> = line.split(' ').map(|number| number.parse().unwrap()).collect();
-        assert_eq!(path["addresses"], json!(numbers[1..]), "{path}");
-        results.entry(path["name"].as_str().unwrap().into()).or_default().insert(numbers[0]);
+        (numbers[0], path["addresses"] == json!(numbers[1..]))
+    };
+    paths.iter().zip(output.lines()).map(outcome).collect()
+}
+
+/// Checks that each path's inputs take it, and gives each function's results.
+fn results(sandbox: &Sandbox, functions: &[&str]) -> BTreeMap<String, BTreeSet<i64>> {
+    let query =
+        |name: &&str| format!("FROM paths('a.out:{name}', max_paths => 24) WHERE complete OR name = 'command';");
+    let paths = sandbox.rows(&functions.iter().map(query).collect::<String>());
+    let mut results = BTreeMap::<String, BTreeSet<i64>>::new();
+    for (path, (result, is_taken)) in paths.iter().zip(replay(sandbox, "", &paths)) {
+        assert!(is_taken, "{path}");
+        results.entry(path["name"].as_str().unwrap().into()).or_default().insert(result);
     }
     results
 }
 
+#[track_caller]
+fn assert_all_are_taken(sandbox: &Sandbox, library: &str, paths: &[Value]) {
+    let outcomes = paths.iter().zip(replay(sandbox, library, paths));
+    let wrong: Vec<String> =
+        outcomes.filter(|(_, (_, is_taken))| !is_taken).map(|(path, _)| path.to_string()).collect();
+    assert!(wrong.is_empty(), "{} of {} paths are not taken:\n{}", wrong.len(), paths.len(), wrong.join("\n"));
+}
+
+#[test]
+fn paths_through_the_thread_local_state_of_libc_are_taken() {
+    let (sandbox, names) =
+        (build("gcc -O1 -fPIC"), ["isalpha", "toupper", "strtol", "free", "pthread_getspecific", "uselocale"]);
+    let query = |name| format!("FROM paths('libc.so.6:{name}', max_paths => 8) WHERE complete;");
+    let paths = sandbox.rows(&names.map(query).concat());
+    assert!(names.iter().all(|name| paths.iter().any(|path| path["name"] == *name)));
+    assert_all_are_taken(&sandbox, "libc.so.6", &paths);
+}
+
+#[test]
+#[ignore = "it takes a minute"]
+fn complete_paths_of_whole_libraries_are_taken() {
+    for library in ["libz.so.1", "libm.so.6", "libc.so.6"] {
+        let sandbox = build(&format!("gcc -O1 -fPIC -Wl,--no-as-needed -l:{library}"));
+        let paths = sandbox.rows(&format!("FROM paths('{library}', budget => '20ms', max_paths => 8) WHERE complete"));
+        assert_all_are_taken(&sandbox, library, &paths);
+        eprintln!("{library}: all {} paths are taken", paths.len());
+    }
+}
+
 #[test]
 fn inputs_take_their_paths_and_reach_every_outcome() {
-    let outcomes: [(&str, &[i64]); 11] = [
+    let outcomes: [(&str, &[i64]); 15] = [
         ("fizz_buzz", &[0, 1, 2, 3]),
         ("hash_matches", &[0, 42]),
         ("two_arguments", &[0, 1, 2, 3]),
@@ -50,15 +90,19 @@ fn inputs_take_their_paths_and_reach_every_outcome() {
         ("calls", &[0, 7]),
         ("by_level", &[-1, 1]),
         ("sum_list", &[0]),
+        ("by_thread", &[0, 1, 2]),
+        ("uses_floats", &[0, 11, 22]),
+        ("region_of", &[0, 1, 2]),
+        ("command", &[0, 1, 2, 3]),
         ("fizz_buzz_text", &[]),
     ];
     for flags in ["gcc -O0 -fstack-protector-all", "gcc -O2 -no-pie -fno-pie", "gcc -Os", "clang -O0", "clang -O2"] {
         if flags.starts_with("clang") && !has_program("clang") {
             continue;
         }
-        let results = replay(&build(flags), &outcomes.map(|(name, _)| name));
+        let results = results(&build(flags), &outcomes.map(|(name, _)| name));
         assert_eq!(results["fizz_buzz_text"].len(), 4, "{flags}");
-        for (name, expected) in &outcomes[..10] {
+        for (name, expected) in &outcomes[..14] {
             assert_eq!(Vec::from_iter(results[*name].iter().copied()), *expected, "{name} by {flags}");
         }
     }
@@ -87,7 +131,10 @@ fn what_is_not_modelled_or_never_ends_is_incomplete_and_says_why() {
         Value::from_iter(rows.iter().map(|row| row["reason"].clone()))
     };
     assert_eq!(reasons("uses_library"), json!(["call to strlen", null]));
-    assert_eq!(reasons("uses_floats"), json!(["instruction cvtsi2sd", null]));
+    assert_eq!(reasons("uses_x87"), json!(["instruction fild", null]));
+    let reason = |code: &str| sandbox.row(&format!("SELECT max(reason) AS it FROM paths('{code}')"))["it"].clone();
+    assert_eq!(reason("mov al, [rdi]; mov esi, -1; mov al, [rdi + rsi]"), "index out of bounds");
+    assert_eq!(reason("cmp rdi, [rsp]; jne 1f; nop; 1: nop"), "input that depends on where the program is loaded");
     assert_eq!(reasons("never_ends"), json!(["instruction bound"]));
     let looping = sandbox.run("SELECT count(*) AS n FROM paths('a.out:sum_list', max_paths => 5)");
     assert_eq!(looping.rows(), [json!({"n": 5})]);

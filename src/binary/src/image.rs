@@ -18,12 +18,27 @@ pub enum Relocation {
     Address(ElfAddress),
     /// The address of something that the loader looks up; `Image::import` names it.
     Import(u32),
+    /// The distance from the thread pointer of what lies at this offset among the binary's thread-local variables.
+    ThreadLocal(u64),
+    /// The same for a thread-local variable of another binary; `Image::import` names it.
+    ThreadLocalImport(u32),
     /// Something else that only the loader knows.
     Opaque,
 }
 
+/// What each thread's variables start as.
+#[derive(Clone, Copy, Default)]
+pub struct ThreadLocals {
+    /// Where the initial values are, and their length. The rest is zeros.
+    pub template: ElfAddress,
+    pub initialized: u64,
+    /// With the padding that, in a program, makes them end at the thread pointer.
+    pub size: u64,
+}
+
 #[derive(Default)]
 struct Loading {
+    thread_locals: ThreadLocals,
     /// Each with its address and size, in order.
     relocations: Vec<(u64, u64, Relocation)>,
     imports: Vec<String>,
@@ -135,13 +150,19 @@ impl<'a> Image<'a> {
             if section.name() == Ok(".perf.label") {
                 labels = range;
             } else if range.start != 0 && section.kind() != SectionKind::Text && section.file_range().is_some() {
-                data.push(range);
+                // A damaged header may claim far more than the file holds.
+                let held = self.elf.and_then(|elf| elf.bytes_at(ElfAddress(range.start))).unwrap_or_default().len();
+                data.push(range.start..range.end.min(range.start.saturating_add(held as u64)));
             }
         }
         let relocated = self.loading().relocations.iter().map(|(at, ..)| *at).filter(|at| !labels.contains(at));
         let plain = data.into_iter().filter(|_| !self.is_position_independent());
-        let words = plain.flat_map(|range| (range.start.next_multiple_of(8)..range.end).step_by(8));
+        let words = plain.flat_map(|range| (range.start.saturating_add(7) / 8 * 8..range.end).step_by(8));
         relocated.chain(words).filter_map(|at| self.pointer_at(ElfAddress(at))).collect()
+    }
+
+    pub fn thread_locals(&self) -> ThreadLocals {
+        self.loading().thread_locals
     }
 
     pub fn import(&self, index: u32) -> Option<&str> {
@@ -205,6 +226,13 @@ impl Loading {
         if let Some(header) = file.elf_program_headers().iter().find(|header| header.p_type(LE) == elf::PT_GNU_RELRO) {
             loading.sealed = header.p_vaddr(LE)..header.p_vaddr(LE).saturating_add(header.p_memsz(LE));
         }
+        if let Some(header) = file.elf_program_headers().iter().find(|header| header.p_type(LE) == elf::PT_TLS) {
+            loading.thread_locals = ThreadLocals {
+                template: ElfAddress(header.p_vaddr(LE)),
+                initialized: header.p_filesz(LE),
+                size: header.p_memsz(LE).checked_next_multiple_of(header.p_align(LE).max(1)).unwrap_or(0),
+            };
+        }
         for section in file.elf_section_table().iter().filter(|section| section.sh_addr(LE) != 0) {
             for address in section.relr(LE, file.data()).ok().flatten().into_iter().flatten() {
                 let stored = binary.bytes_at(ElfAddress(address)).and_then(|bytes| bytes.first_chunk());
@@ -226,12 +254,19 @@ impl Loading {
         let symbol = file.dynamic_symbol_table().and_then(|table| table.symbol_by_index(index).ok());
         let mut import = |name: &str| {
             self.imports.push(name.to_owned());
-            Relocation::Import(self.imports.len() as u32 - 1)
+            self.imports.len() as u32 - 1
         };
         let relocation = match (entry.r_type(LE, false), symbol) {
             (elf::R_X86_64_RELATIVE, _) => Relocation::Address(ElfAddress(addend)),
             (elf::R_X86_64_IRELATIVE, _) => {
-                import(binary.function_at(ElfAddress(addend)).map_or("an indirect function", |resolver| &resolver.name))
+                let resolver = binary.function_at(ElfAddress(addend));
+                Relocation::Import(import(resolver.map_or("an indirect function", |resolver| &resolver.name)))
+            }
+            (elf::R_X86_64_TPOFF64, Some(symbol)) if symbol.is_undefined() => {
+                Relocation::ThreadLocalImport(import(symbol.name().unwrap_or_default()))
+            }
+            (elf::R_X86_64_TPOFF64, symbol) => {
+                Relocation::ThreadLocal(symbol.map_or(0, |symbol| symbol.address()).wrapping_add(addend))
             }
             (elf::R_X86_64_COPY, Some(symbol)) => return (symbol.size(), Relocation::Opaque),
             (kind @ (elf::R_X86_64_64 | elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT), Some(symbol)) => {
@@ -240,7 +275,7 @@ impl Loading {
                 } else if symbol.is_undefined() && symbol.is_weak() && kind != elf::R_X86_64_JUMP_SLOT {
                     Relocation::Opaque
                 } else {
-                    import(symbol.name().unwrap_or_default())
+                    Relocation::Import(import(symbol.name().unwrap_or_default()))
                 }
             }
             _ => Relocation::Opaque,

@@ -27,7 +27,7 @@ pub use debug_link::build_id_text;
 pub use demangle::{demangle, demangle_without_parameters};
 pub use elf::{Bytes, Elf, ElfError, FileKind, Machine, Segment};
 pub use frames::{Frames, Handler};
-pub use image::{Image, Relocation, never_returns};
+pub use image::{Image, Relocation, ThreadLocals, never_returns};
 pub use labels::{Label, LabelledRegion, labelled_regions};
 pub use lines::SourceLine;
 pub use listing::{Disassembler, Listing, cold_parent, falls_through, jump_target};

@@ -3,6 +3,7 @@
 //! Instructions are lifted to bit-vector terms. Each path carries concrete inputs that take it; at a branch it follows
 //! them, and a SAT solver looks for inputs that go the other way. Nothing is ever run.
 
+mod float;
 mod lift;
 mod machine;
 mod memory;

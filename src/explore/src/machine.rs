@@ -106,6 +106,7 @@ impl<'a> Machine<'a> {
             unwritten: 0,
             return_addresses: Vec::new(),
             repeating: false,
+            scanned: 0,
             last_event: None,
             steps: 0,
             forks_at: FxHashMap::default(),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use iced_x86::{Instruction, Register};
-use perfql_binary::Relocation;
+use perfql_binary::{ElfAddress, Relocation};
 
 use crate::machine::{Decision, Machine, Step};
 use crate::state::Event;
@@ -23,7 +23,14 @@ pub const ENTRY_STACK_POINTER: u64 = STACK.end - 0x1_0008;
 pub const IMPORTS: Range<u64> = 0x6000_0000_0000..0x7000_0000_0000;
 pub const IMPORT_SPACING: u64 = 0x10_0000;
 const USER_SPACE: Range<u64> = 0x1_0000..0x8000_0000_0000;
-const CANARY_OFFSET: u128 = 0x28;
+/// Stands for `fs`. The binary's thread-local variables end here, and the C library's record of the thread begins.
+const THREAD_POINTER: u64 = 0x7ffc_0000_0000;
+pub const THREAD: Range<u64> = THREAD_POINTER - 0x4000_0000..THREAD_POINTER + 0x900;
+/// The words of that record that hold its own address, and the stack's canary.
+const THREAD_SELF: [u64; 2] = [THREAD_POINTER, THREAD_POINTER + 0x10];
+const CANARY: u64 = THREAD_POINTER + 0x28;
+/// How far a 32-bit index can lead.
+const INDEX_REACH: u64 = 1 << 37;
 const MAX_CELLS: u32 = 1024;
 const MAX_TABLE_ENTRIES: usize = 256;
 const RANGE_DEPTH: u32 = 12;
@@ -55,6 +62,7 @@ impl Machine<'_> {
     fn is_laid_out(&self, address: u64) -> bool {
         (CELLS.start..CELLS.start + self.state.pointers * CELL_BLOCK).contains(&address)
             || STACK.contains(&address)
+            || THREAD.contains(&address)
             || self.in_image(address)
             || self.state.memory.get(address).is_some()
     }
@@ -131,6 +139,12 @@ impl Machine<'_> {
             self.lay_out(address)?;
         }
         let located = self.choose(self.settled(base), Decision::Index)?.wrapping_add(offset);
+        // What lies far past a block, the binary or the stack is not the same from one run to the next.
+        let homes = [CELLS.start, STACK.start, self.bias].into_iter().filter(|home| *home != 0);
+        let is_astray = homes.map(|home| located.abs_diff(home)).any(|distance| distance < INDEX_REACH);
+        if is_astray && !CELLS.contains(&located) && !self.is_laid_out(located) {
+            return Err("index out of bounds".into());
+        }
         if USER_SPACE.contains(&located) { Ok(located) } else { Err("invalid address".into()) }
     }
 
@@ -205,7 +219,30 @@ impl Machine<'_> {
 
     /// What the loader leaves at `address`, and whether the program can change it.
     fn initial(&self, address: u64, size: u64) -> Option<(Term, bool)> {
-        let (t, width, at) = (self.terms, size as u32 * 8, self.elf_address(address));
+        if !THREAD.contains(&address) {
+            return self.in_file(self.elf_address(address), size);
+        }
+        let (t, width, locals) = (self.terms, size as u32 * 8, self.image.thread_locals());
+        let offset = address.wrapping_sub(THREAD_POINTER.wrapping_sub(locals.size));
+        let touches = |word: &u64| address < word + 8 && *word < address + size;
+        Some(match address {
+            CANARY if size == 8 => (self.canary, false),
+            _ if size == 8 && THREAD_SELF.contains(&address) => (t.constant(THREAD_POINTER, 64), false),
+            _ if touches(&CANARY) || THREAD_SELF.iter().any(touches) => (t.unknown(width), false),
+            THREAD_POINTER.. => (t.unknown(width), true),
+            // Another binary's.
+            _ if offset >= locals.size => (t.unknown(width), false),
+            _ if offset >= locals.initialized => (t.zero(width), true),
+            _ => {
+                let at = ElfAddress(locals.template.0.wrapping_add(offset));
+                (self.in_file(at, size)?.0, self.image.relocation_over(at, size).is_none())
+            }
+        })
+    }
+
+    fn in_file(&self, at: ElfAddress, size: u64) -> Option<(Term, bool)> {
+        let (t, width) = (self.terms, size as u32 * 8);
+        let import = |index: &u32| IMPORTS.start + u64::from(*index) * IMPORT_SPACING;
         let (stored, writable) = self.image.read(at, size)?;
         let Some((start, relocation)) = self.image.relocation_over(at, size) else {
             return Some((t.constant(stored, width), writable));
@@ -213,7 +250,9 @@ impl Machine<'_> {
         let value = match relocation {
             _ if start != at || size != 8 => t.unknown(width),
             Relocation::Address(target) => t.constant(target.0.wrapping_add(self.bias), 64),
-            Relocation::Import(index) => t.constant(IMPORTS.start + u64::from(*index) * IMPORT_SPACING, 64),
+            Relocation::Import(index) => t.constant(import(index), 64),
+            Relocation::ThreadLocal(offset) => t.constant(offset.wrapping_sub(self.image.thread_locals().size), 64),
+            Relocation::ThreadLocalImport(index) => t.constant(import(index).wrapping_sub(THREAD_POINTER), 64),
             Relocation::Opaque => t.unknown(64),
         };
         Some((value, false))
@@ -261,7 +300,13 @@ impl Machine<'_> {
     }
 
     fn record_access(&mut self, address: u64, written: bool, value: Term) {
-        if !(STACK.start..ENTRY_STACK_POINTER + 8).contains(&address) && !IMPORTS.contains(&address) {
+        let relocation = self.image.relocation_over(self.elf_address(address), 1);
+        let is_loaders_choice =
+            matches!(relocation, Some((_, Relocation::ThreadLocal(_) | Relocation::ThreadLocalImport(_))))
+                || IMPORTS.contains(&address)
+                || address == CANARY
+                || THREAD_SELF.contains(&address);
+        if !(STACK.start..ENTRY_STACK_POINTER + 8).contains(&address) && !is_loaders_choice {
             self.record(Event::Access { address, written, value });
         }
     }
@@ -307,25 +352,28 @@ impl Machine<'_> {
         Ok(())
     }
 
-    /// Reads at `offset` bytes into the memory operand. Thread-local storage is unknown, but for the stack's canary.
-    pub fn load_operand(&mut self, instruction: &Instruction, offset: u32, width: u32) -> Step<Term> {
-        let address = self.terms.add(self.address(instruction), self.terms.constant(offset, 64));
+    /// The address of the byte at `offset` in the memory operand.
+    fn operand_address(&mut self, instruction: &Instruction, offset: u32) -> Term {
+        let t = self.terms;
+        let address = t.add(self.address(instruction), t.constant(offset, 64));
         match instruction.memory_segment() {
-            Register::FS if width == 64 && self.terms.value(address) == Some(CANARY_OFFSET) => Ok(self.canary),
-            Register::FS | Register::GS => Ok(self.terms.unknown(width)),
-            _ => self.load(address, width),
+            Register::FS => t.add(address, t.constant(THREAD_POINTER, 64)),
+            Register::GS => t.unknown(64),
+            _ => address,
         }
     }
 
+    pub fn load_operand(&mut self, instruction: &Instruction, offset: u32, width: u32) -> Step<Term> {
+        let address = self.operand_address(instruction, offset);
+        self.load(address, width)
+    }
+
     pub fn store_operand(&mut self, instruction: &Instruction, offset: u32, value: Term) -> Step {
-        let address = self.terms.add(self.address(instruction), self.terms.constant(offset, 64));
+        let address = self.operand_address(instruction, offset);
         for low in (0..self.terms.width(value) / 64).map(|word| word * 64) {
             self.let_escape(self.terms.extract(value, low, 64));
         }
-        match instruction.memory_segment() {
-            Register::FS | Register::GS => Ok(()),
-            _ => self.store(address, value),
-        }
+        self.store(address, value)
     }
 
     /// Notes that unmodelled code may learn `value`, which matters if it points into the stack.

@@ -3,7 +3,8 @@
 use perfql_binary::ElfAddress;
 
 use crate::machine::Machine;
-use crate::memory::{ENTRY_STACK_POINTER, IMPORTS, STACK};
+use crate::memory::{ENTRY_STACK_POINTER, IMPORTS, STACK, THREAD};
+use crate::search::EXIT;
 use crate::state::Event;
 use crate::term::{Shape, Term, signed};
 use crate::{Access, Path};
@@ -45,7 +46,10 @@ impl Machine<'_> {
     /// The current path, and the ways that its conditional moves went.
     pub fn report(&mut self) -> (Path, Vec<bool>) {
         let is_placed_by_loader = |(input, value): (&Term, &u64)| {
-            let moves = self.bias != 0 && self.in_image(*value) || IMPORTS.contains(value);
+            let moves = self.bias != 0 && self.in_image(*value)
+                || IMPORTS.contains(value)
+                || THREAD.contains(value)
+                || value.abs_diff(EXIT) < 1 << 30;
             let is_given = matches!(self.terms.shape(*input), Shape::Input { default, .. } if default == *value);
             !is_given && (moves || (STACK.start..ENTRY_STACK_POINTER).contains(value))
         };

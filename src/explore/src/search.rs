@@ -14,7 +14,7 @@ use crate::term::{Term, Terms};
 use crate::{ARGUMENT_REGISTERS, Exploration, Pin, Request, Routine};
 
 /// The return address of the target, and of the routines around it.
-const EXIT: u64 = 0x7ffe_0000_0000;
+pub const EXIT: u64 = 0x7ffe_0000_0000;
 /// Where the machine code of a routine is put.
 const ROUTINES: u64 = 0x7ffe_1000_0000;
 const ROUTINE_SPACING: u64 = 0x100_0000;
@@ -193,6 +193,7 @@ impl Search<'_> {
                 return Err("time bound".into());
             }
             if IMPORTS.contains(&self.machine.state.pc) {
+                self.machine.state.repeating = false;
                 self.machine.library_call()?;
                 continue;
             }

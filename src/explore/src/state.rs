@@ -105,6 +105,8 @@ pub struct State {
     pub return_addresses: Vec<u64>,
     /// Set while the instruction at `pc` is run again, after a fork or by `rep`.
     pub repeating: bool,
+    /// The bytes that the library function at `pc` has been through.
+    pub scanned: u64,
     pub last_event: Option<u32>,
 
     pub steps: u32,

@@ -6,6 +6,8 @@ use std::cell::RefCell;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::float::FloatOp;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term(pub u32);
 
@@ -48,6 +50,8 @@ pub enum Shape {
     ZeroExtend(Term),
     SignExtend(Term),
     Binary(Op, Term, Term),
+    /// It can be evaluated, but to the SAT solver it may have any value.
+    Float(FloatOp, Term, Term),
     Select(Term, Term, Term),
 }
 
@@ -65,7 +69,7 @@ impl Shape {
             Self::Not(a) | Self::Extract { of: a, .. } | Self::ZeroExtend(a) | Self::SignExtend(a) => {
                 [Some(a), None, None]
             }
-            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Binary(_, a, b) | Self::Float(_, a, b) => [Some(a), Some(b), None],
             Self::Select(condition, a, b) => [Some(condition), Some(a), Some(b)],
         };
         operands.into_iter().flatten()
@@ -268,6 +272,13 @@ impl Terms {
             Some(_) => yes,
             None if yes == no => yes,
             None => self.make(Shape::Select(condition, yes, no), self.width(yes)),
+        }
+    }
+
+    pub fn float(&self, op: FloatOp, a: Term, b: Term, width: u32) -> Term {
+        match (self.value(a), self.value(b)) {
+            (Some(x), Some(y)) => self.constant(op.apply(x, y, self.width(a), width), width),
+            _ => self.make(Shape::Float(op, a, b), width),
         }
     }
 

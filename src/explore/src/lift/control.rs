@@ -59,7 +59,7 @@ impl Machine<'_> {
         let target = self.read(i, 0)?;
         let value = self.evaluate(target) as u64;
         let is_known = self.terms.value(target).is_some() || self.in_image(value) && !self.terms.is_unknown(target);
-        if is_known { self.choose(target, Decision::Target) } else { Ok(super::unmodelled::UNKNOWN_CODE) }
+        if is_known { self.choose(target, Decision::Target) } else { Ok(super::library::UNKNOWN_CODE) }
     }
 
     pub fn return_address(&mut self) -> Step<u64> {

@@ -85,6 +85,14 @@ X: pinsrb pinsrw pinsrd : V0, S eax, 3 | V0, S [rbx], 1
 X: pinsrq : V0, S rax, 1
 X: pextrb pextrw pextrd : eax, V2, 3 | [rbx], V2, 1
 X: pextrq : rax, V2, 1
+X: addss addsd subss subsd mulss mulsd divss divsd sqrtss sqrtsd minss minsd maxss maxsd : V0, S V2 | V0, S [rbx]
+XY: addps addpd subps subpd mulps mulpd divps divpd minps minpd maxps maxpd : V0, S V2
+XY: sqrtps sqrtpd cvtdq2ps : V0, V2
+X: cmpeqss cmpltsd cmpless cmpunordsd cmpneqsd cmpnltss cmpnlesd cmpordss cvtss2sd cvtsd2ss : V0, S V2 | V0, S [rbx]
+XY: cmpleps cmpnltpd : V0, S V2
+X: comiss comisd ucomiss ucomisd : V0, V2 | V0, V0 | V0, [rbx]
+X: cvtsi2ss cvtsi2sd : V0, S eax | V0, S rax | V0, S dword ptr [rbx] | V0, S qword ptr [rbx]
+X: cvttss2si cvttsd2si : eax, V2 | rax, V2 | rax, [rbx]
 8: vpbroadcastb vpbroadcastw vpbroadcastd vpbroadcastq vbroadcastss : xmm0, xmm2 | ymm0, xmm2 | ymm0, [rbx]
 8: vextracti128 vextractf128 : xmm0, ymm2, 1 | [rbx], ymm2, 0
 8: vinserti128 vinsertf128 : ymm0, ymm1, xmm2, 1 | ymm0, ymm1, [rbx], 0
@@ -163,15 +171,23 @@ fn assembly(cases: &[String]) -> String {
     text
 }
 
+fn random_number(random: &mut fastrand::Rng) -> f64 {
+    let ordinary = random.f64() * 2f64.powi(random.i32(0..70) - 4);
+    let edges = [0.0, 1.0, f64::INFINITY, 2f64.powi(31), 2f64.powi(63), ordinary, ordinary, ordinary];
+    random.choice(edges).unwrap() * if random.bool() { 1.0 } else { -1.0 }
+}
+
 fn random_state(random: &mut fastrand::Rng) -> [u64; WORDS] {
     let mut last = 0;
     let mut state = [0; WORDS].map(|_| {
-        last = match random.u8(..8) {
+        last = match random.u8(..10) {
             0 => last,
             1 => random.u64(..3),
             2 => random.u64(..70).wrapping_neg(),
             3 => (1u64 << [7, 15, 31, 63][random.usize(..4)]) - random.u64(..2),
             4 => random.u64(..) >> random.u32(..64),
+            5 => random_number(random).to_bits(),
+            6 => [0, 32].map(|low| u64::from((random_number(random) as f32).to_bits()) << low).iter().sum(),
             _ => random.u64(..),
         };
         last

@@ -93,7 +93,7 @@ fn lane_width(mnemonic: M) -> u32 {
 
 impl Machine<'_> {
     /// The low or high 128 bits of an operand; a narrower one is extended with zeros.
-    fn half(&mut self, i: &Instruction, operand: u32, half: usize) -> Step<Term> {
+    pub fn half(&mut self, i: &Instruction, operand: u32, half: usize) -> Step<Term> {
         let register = i.op_register(operand);
         let value = match i.op_kind(operand) {
             OpKind::Register if !register.is_gpr() => self.state.vectors[register.number()][half],
@@ -103,7 +103,7 @@ impl Machine<'_> {
         Ok(self.terms.resize(value, 128))
     }
 
-    fn write_halves(&mut self, i: &Instruction, halves: &[Term]) -> Step {
+    pub fn write_halves(&mut self, i: &Instruction, halves: &[Term]) -> Step {
         let (t, width, register) = (self.terms, self.operand_width(i, 0), i.op0_register());
         if i.op0_kind() == OpKind::Memory {
             return (0..)
@@ -121,9 +121,6 @@ impl Machine<'_> {
 
     /// Runs the instruction, if it is one of these.
     pub fn vector(&mut self, i: &Instruction) -> Step<bool> {
-        if !matches!(i.encoding(), EncodingKind::Legacy | EncodingKind::VEX) {
-            return Ok(false);
-        }
         let (t, halves) =
             (self.terms, |machine: &Self, operand| machine.operand_width(i, operand).div_ceil(128) as usize);
         let mut results = Vec::new();

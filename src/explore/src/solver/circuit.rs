@@ -231,7 +231,7 @@ impl Circuit {
         let extended = |fill| operands[0].iter().copied().chain(std::iter::repeat(fill)).take(width).collect();
         match terms.shape(term) {
             Shape::Constant(value) => (0..width).map(|at| if value >> at & 1 == 1 { one } else { !one }).collect(),
-            Shape::Input { .. } | Shape::Unknown(_) => (0..width).map(|_| self.fresh()).collect(),
+            Shape::Input { .. } | Shape::Unknown(_) | Shape::Float(..) => (0..width).map(|_| self.fresh()).collect(),
             Shape::Not(_) => operands[0].iter().map(|bit| !*bit).collect(),
             Shape::Extract { low, .. } => operands[0][low as usize..][..width].to_vec(),
             Shape::ZeroExtend(_) => extended(!one),

@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::CELLS;
+use crate::float::{FloatOp, decode, encode, infinity};
 use crate::term::{Shape, Term, Terms, mask, signed};
 use circuit::Circuit;
 pub use model::{Evaluator, Model};
@@ -130,7 +131,8 @@ impl<'a> Solver<'a> {
         let steps = (1..=32).flat_map(|words| [8 * words, -8 * words]).chain([4, -4, 2, -2, 1, -1]);
         let pointers = || (0..).zip(&current).filter(|(_, value)| CELLS.contains(value));
         let nearby = steps.flat_map(|step| pointers().map(move |(at, value)| (*value as i64 + step, at)));
-        for (value, at) in nearby.chain(every_pair).take(GUESS_WORK / parts.len()) {
+        let floats = float_guesses(terms, &parts, &inputs);
+        for (value, at) in floats.into_iter().chain(nearby).chain(every_pair).take(GUESS_WORK / parts.len()) {
             let width = terms.width(inputs[at]);
             // A byte is more often text than a number: this starts it at 'a'.
             let value = if width == 8 && (1..=26).contains(&value) { value + 96 } else { value };
@@ -145,4 +147,42 @@ impl<'a> Solver<'a> {
         }
         None
     }
+}
+
+/// Values to try first, each with the position of its input, where `parts` do floating-point arithmetic. The SAT solver
+/// cannot see through that, and small integers would be subnormal numbers, which some CPUs are slow at.
+fn float_guesses(terms: &Terms, parts: &[Term], inputs: &[Term]) -> Vec<(i64, usize)> {
+    let constant = |part: &Term| Some((terms.value(*part)?, terms.width(*part))).filter(|(_, w)| [32, 64].contains(w));
+    let constants = || parts.iter().filter_map(constant);
+    // Each comparison tests its operands against infinity.
+    let mut widths: Vec<u32> = constants().filter(|(bits, width)| *bits == infinity(*width)).map(|c| c.1).collect();
+    if widths.is_empty() && !parts.iter().any(|part| matches!(terms.shape(*part), Shape::Float(..))) {
+        return Vec::new();
+    }
+    let mut integers = Vec::new();
+    for part in parts {
+        match terms.shape(*part) {
+            Shape::Float(FloatOp::FromInteger, integer, _) => integers.extend(terms.parts(&[integer])),
+            Shape::Float(_, operand, _) => widths.push(terms.width(operand)),
+            _ => {}
+        }
+    }
+    let seen =
+        constants().map(|(bits, width)| decode(bits, width)).filter(|value| (1e-30..1e30).contains(&value.abs()));
+    let near = seen.take(8).flat_map(|value| [value, value + 1.0, value - 1.0, 2.0 * value, value / 2.0]);
+    let powers = (2..31).flat_map(|power| [1.0, -1.0].map(|sign| sign * f64::from(1 << power)));
+    let values: Vec<f64> = [1.0, 2.0, 3.0, 0.0, -1.0, 0.5]
+        .into_iter()
+        .chain(near)
+        .chain(powers)
+        .chain([f64::INFINITY, f64::NAN])
+        .collect();
+    let guess = |value: f64, at: usize| {
+        let width = [terms.width(inputs[at]), 32].into_iter().find(|width| widths.contains(width));
+        match width.filter(|_| !integers.contains(&inputs[at])) {
+            Some(width) => (encode(value, width) as i64, at),
+            None => (value as i32 as i64, at),
+        }
+    };
+    values.iter().flat_map(|value| (0..inputs.len()).rev().take(4).map(|at| guess(*value, at))).collect()
 }

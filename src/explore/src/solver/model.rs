@@ -18,6 +18,7 @@ fn compute(terms: &Terms, model: &Model, term: Term, operand: impl Fn(Term) -> u
         Shape::ZeroExtend(a) => operand(a),
         Shape::SignExtend(a) => signed(operand(a), terms.width(a)) as u128,
         Shape::Binary(op, a, b) => apply(op, operand(a), operand(b), terms.width(b)),
+        Shape::Float(op, a, b) => op.apply(operand(a), operand(b), terms.width(a), node.width),
         Shape::Select(condition, yes, no) => operand(if operand(condition) == 1 { yes } else { no }),
     };
     value & mask(node.width)
