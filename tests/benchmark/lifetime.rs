@@ -80,16 +80,13 @@ fn two_calls_never_overlap() {
 
 #[test]
 fn ending_perfql_ends_its_children() {
-    for (ending, group_too) in [(Signal::SIGINT, true), (Signal::SIGTERM, true), (Signal::SIGKILL, false)] {
+    for ending in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
         let sandbox = with_targets();
         let mut perfql = sandbox.command(PERFQL).args(["-c", FORKS_AND_HANGS]).stderr(Stdio::null()).spawn().unwrap();
         let pids = hanging_processes(&sandbox);
         signal(&perfql, ending);
         assert!(!perfql.wait().unwrap().success());
-        wait_until_gone(&pids[..if group_too { 2 } else { 1 }]);
-        if !group_too {
-            let _ = kill(Pid::from_raw(pids[1].parse().unwrap()), Signal::SIGKILL);
-        }
+        wait_until_gone(&pids);
     }
 }
 

@@ -11,10 +11,11 @@ use std::time::Duration;
 use std::{fmt, mem, ptr};
 
 use nix::errno::Errno;
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{ForkResult, Pid, fork, setpgid};
 
 use crate::ballast::{Ballast, addresses_of};
+use crate::process_group::{Lifeline, kill_group};
 
 /// What to run. It can be started many times.
 #[derive(Clone, Debug, Default)]
@@ -121,12 +122,13 @@ pub struct Finished {
     pub max_rss_bytes: u64,
 }
 
-/// A started process, the leader of its own process group. Dropping it kills the group. The kernel kills the process
-/// when the thread that started it ends.
+/// A started process, the leader of its own process group. Dropping it kills the group, and so does any end of this
+/// process. The kernel also kills the leader when the thread that started it ends.
 #[derive(Debug)]
 pub struct Child {
     pid: Pid,
     finished: Option<Finished>,
+    lifeline: Option<Lifeline>,
 }
 
 /// A process that waits just before its `exec`, so that counters can be opened on it.
@@ -199,10 +201,12 @@ impl Program {
             ForkResult::Parent { child } => {
                 // Both sides set the group, so that it exists whichever runs first.
                 let _ = setpgid(child, child);
-                drop(report);
+                drop((report, wait));
+                let mut child = Child { pid: child, finished: None, lifeline: None };
+                child.lifeline = Some(Lifeline::to(child.pid)?);
                 // The first byte says that the child is ready, and any more say why it failed.
                 let _ = failure.read_exact(&mut [0]);
-                Ok(HeldChild { child: Child { pid: child, finished: None }, go, failure, program: self.clone() })
+                Ok(HeldChild { child, go, failure, program: self.clone() })
             }
             // SAFETY: as above; the pointers are to NUL-terminated strings and arrays that are still alive.
             ForkResult::Child => unsafe {
@@ -274,14 +278,6 @@ impl Child {
         self.pid
     }
 
-    /// How it ended, if it has. Whatever it left running in its group is killed then.
-    pub fn try_wait(&mut self) -> io::Result<Option<Finished>> {
-        if self.finished.is_none() {
-            self.next_status(libc::WNOHANG)?;
-        }
-        Ok(self.finished)
-    }
-
     /// Kills its group, and waits for it to end.
     pub fn kill(&mut self) -> io::Result<Finished> {
         loop {
@@ -325,12 +321,6 @@ impl Child {
     }
 }
 
-/// Kills a child that has not been waited for, and its group, which it may have left.
-pub(crate) fn kill_group(leader: Pid) {
-    let _ = killpg(leader, Signal::SIGKILL);
-    let _ = kill(leader, Signal::SIGKILL);
-}
-
 impl Drop for Child {
     fn drop(&mut self) {
         let _ = self.kill();
@@ -354,6 +344,6 @@ mod tests {
         program.env.push(("STATUS".into(), "7".into()));
         let mut child = program.start_held().unwrap().release().unwrap();
         child.next_status(0).unwrap();
-        assert_eq!(child.try_wait().unwrap().unwrap().exit, Exit::Code(7));
+        assert_eq!(child.kill().unwrap().exit, Exit::Code(7));
     }
 }

@@ -11,6 +11,7 @@ pub mod launch;
 pub mod limits;
 pub mod maps;
 pub mod placement;
+mod process_group;
 pub mod ring;
 pub mod shared;
 pub mod sysfs;

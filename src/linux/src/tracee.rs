@@ -210,12 +210,6 @@ impl Tracee {
         copy_descriptor(self.pid(), descriptor)
     }
 
-    /// Lets the program run on untraced.
-    pub fn detach(self) -> Result<Child> {
-        ptrace::detach(self.pid(), None)?;
-        Ok(self.child)
-    }
-
     fn run(&mut self, request: libc::c_uint) -> Result<Registers> {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let mut signal = 0;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use crate::cancel::Cancel;
-use crate::launch::kill_group;
+use crate::process_group::kill_group;
 use crate::tracee::Interruption;
 
 /// Long enough that the watchdog disturbs a measurement less than the timer tick does.

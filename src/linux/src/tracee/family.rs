@@ -10,7 +10,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{Interruption, Registers, Tracee, call_registers, call_result};
-use crate::launch::{Exit, kill_group};
+use crate::launch::Exit;
+use crate::process_group::kill_group;
 use crate::sysfs;
 
 /// How a stop at a system call shows, with `PTRACE_O_TRACESYSGOOD`.
@@ -35,6 +36,7 @@ pub enum Change {
 pub struct Family {
     first: Tracee,
     tasks: HashSet<Pid>,
+    early_signals: Vec<(Pid, i32)>,
     deadline: Option<Instant>,
     exit: Option<Exit>,
     interruption: Option<Interruption>,
@@ -69,7 +71,14 @@ impl Family {
         let ends = Options::PTRACE_O_EXITKILL | Options::PTRACE_O_TRACEEXIT | Options::PTRACE_O_TRACEEXEC;
         ptrace::setoptions(first.pid(), births | ends | Options::PTRACE_O_TRACESYSGOOD)?;
         let deadline = first.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Ok(Self { tasks: [first.pid()].into(), first, deadline, exit: None, interruption: None })
+        Ok(Self {
+            tasks: [first.pid()].into(),
+            early_signals: Vec::new(),
+            first,
+            deadline,
+            exit: None,
+            interruption: None,
+        })
     }
 
     pub fn registers(&self, task: Pid) -> Result<Registers, Errno> {
@@ -172,7 +181,17 @@ impl Family {
                 self.kill_all();
                 None
             }
+            // Another signal can overtake the SIGSTOP that a new task starts with. It is sent again, to come second.
+            0 if is_new && libc::WSTOPSIG(status) != libc::SIGSTOP => {
+                self.tasks.remove(&task);
+                self.early_signals.push((task, libc::WSTOPSIG(status)));
+                None
+            }
             0 if is_new => {
+                for (_, signal) in self.early_signals.extract_if(.., |(early, _)| *early == task) {
+                    // SAFETY: the call takes only integers.
+                    unsafe { libc::syscall(libc::SYS_tkill, task.as_raw(), signal) };
+                }
                 let text = sysfs::text(format!("/proc/{task}/status")).unwrap_or_default();
                 let process = sysfs::field(&text, "Tgid").and_then(|id| id.parse().ok()).map_or(task, Pid::from_raw);
                 Some(Change::Started { task, process })
