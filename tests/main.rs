@@ -4,6 +4,7 @@
 mod analyze;
 #[cfg(target_arch = "x86_64")]
 mod benchmark;
+mod changing_files;
 mod command_line;
 mod counting;
 mod docs;
@@ -20,6 +21,8 @@ mod public_recordings;
 mod recordings;
 mod sampling;
 mod saved_runs;
+#[cfg(target_arch = "x86_64")]
+mod soak;
 mod sql_files;
 mod support;
 mod symbolization;

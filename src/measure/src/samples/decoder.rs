@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::error::ArrowError;
 use perfql_perfdata::{
     Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Step, Timeline, Unwinder, field,
 };
@@ -264,11 +263,12 @@ impl Decoder {
     }
 
     /// The samples that were pushed since the last call, if there are any.
-    pub fn finish(&mut self) -> Result<Option<RecordBatch>, ArrowError> {
+    pub fn finish(&mut self) -> crate::Result<Option<RecordBatch>> {
         if self.pending.rows.is_empty() {
             return Ok(None);
         }
         let batch = Batch::new(&self.pending, &mut self.locations, self.recording).build(&self.selection)?;
+        perfql_linux::contents::check_mapped_files().map_err(|error| crate::failure!("{error}"))?;
         self.pending.rows.clear();
         self.pending.extras.clear();
         self.pending.stacks.clear();

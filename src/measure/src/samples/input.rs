@@ -2,11 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
+use perfql_linux::contents::Snapshot;
 use perfql_perfdata::{Recording, Source};
 
 use super::names::Origin;
@@ -24,26 +24,21 @@ pub(super) fn expand(patterns: &[String]) -> Result<Vec<PathBuf>> {
 }
 
 /// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
-struct OpenFile {
-    file: File,
-    size: u64,
-    written: Option<SystemTime>,
-}
+struct OpenFile(Snapshot);
 
 impl Source for OpenFile {
     fn size(&self) -> u64 {
-        self.size
+        self.0.size
     }
 
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)
+        self.0.read_exact_at(buffer, offset)
     }
 }
 
 impl OpenFile {
     fn new(file: File) -> io::Result<Arc<Self>> {
-        let metadata = file.metadata()?;
-        Ok(Arc::new(Self { file, size: metadata.len(), written: metadata.modified().ok() }))
+        Ok(Arc::new(Self(Snapshot::of(file)?)))
     }
 
     fn open(path: &Path) -> io::Result<Arc<Self>> {
@@ -111,7 +106,7 @@ fn survey(path: &Path, job: &Job) -> perfql_perfdata::Result<(Recording, Option<
         // Someone who names the header of a folder means the folder, and must not silently get no samples.
         return match path.parent().filter(|_| recording.metadata.is_folder_header && path.ends_with(HEADER_FILE)) {
             Some(folder) => survey(&Path::new(".").join(folder), job),
-            None => Ok((recording, file.written)),
+            None => Ok((recording, file.0.modified)),
         };
     }
     if !path.join(HEADER_FILE).is_file() {
@@ -127,5 +122,5 @@ fn survey(path: &Path, job: &Job) -> perfql_perfdata::Result<(Recording, Option<
     numbered.sort();
     let data_files = numbered.iter().map(|(_, path)| OpenFile::open(path).map(|file| file as Arc<dyn Source>));
     let header = OpenFile::open(&path.join(HEADER_FILE))?;
-    Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.written))
+    Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.0.modified))
 }

@@ -156,7 +156,7 @@ impl Share {
                 self.chunk = None;
             }
         }
-        Ok(self.decoder.finish()?)
+        self.decoder.finish()
     }
 }
 

@@ -1,9 +1,11 @@
 //! Finds and opens the file of a target.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use perfql_binary::{Elf, FileKind, Machine, archive_members};
+use perfql_linux::contents::Snapshot;
 use perfql_linux::files::{MemoryFile, find_in_path};
 
 use super::toolchain;
@@ -46,7 +48,8 @@ fn find_library(name: &str) -> Option<PathBuf> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).map_err(|error| failure!("cannot read {}: {error}", path.display()))
+    let bytes = File::open(path).and_then(|file| Snapshot::of(file)?.copy());
+    bytes.map_err(|error| failure!("cannot read {}: {error}", path.display()))
 }
 
 fn parse(path: &Path, bytes: Vec<u8>) -> Result<Elf> {
