@@ -119,6 +119,14 @@ fn split_fields_scales_and_numbered_pmus_come_from_sysfs() {
 }
 
 #[test]
+fn a_count_is_never_asked_to_be_precise_and_a_term_is_never_a_path() {
+    let machine = Machine::intel(0x8f, METRICS);
+    let event = &machine.set("cycles:pp").shown[0];
+    assert_eq!((event.modifiers.precise, event.attr(&event.encodings[0]).precise_ip()), (2, 0));
+    assert!(EventSet::resolve(&machine.catalog(), &["cpu/../format/event=1/"]).is_err());
+}
+
+#[test]
 fn a_hybrid_cpu_has_each_group_once_for_each_kind_of_core() {
     let machine = Machine::alder_lake();
     assert_eq!(machine.opens("{cycles,instructions}"), ["0:400000000 0:400000001", "0:a00000000 0:a00000001"]);
@@ -132,6 +140,7 @@ fn slots_leads_whatever_reads_the_metrics_register() {
     assert_eq!(machine.opens("topdown-heavy-ops"), ["4:400 4:8400"]);
     assert_eq!(machine.opens("cpu/topdown-retiring/,cycles,slots"), ["4:400 4:8000", "0:0"]);
     assert_eq!(machine.opens("{cycles,topdown-heavy-ops}"), ["4:400 0:0 4:8400"]);
+    assert_eq!(Machine::amd(0x17, 0x31).opens("{cycles,r400},r8000"), ["0:0 4:400", "4:8000"]);
 }
 
 #[test]
@@ -146,9 +155,7 @@ fn vendor_names_have_their_published_encodings() {
     );
     assert!(ice_lake.set("ex_ret_ops").shown[0].missing.as_ref().unwrap().contains("another CPU"));
     assert!(
-        ice_lake
-            .catalog()
-            .resolve(&["mem_load_retired.l1_mis"])
+        EventSet::resolve(&ice_lake.catalog(), &["mem_load_retired.l1_mis"])
             .unwrap_err()
             .to_string()
             .contains("mem_load_retired.l1_miss")
@@ -188,8 +195,12 @@ fn top_down_opens_each_cores_counters_and_gives_the_same_four_columns() {
     }
 
     let skylake = Machine::intel(0x55, BUBBLES);
-    assert_eq!(skylake.opens("topdown-*").join(" "), "4:20003c 4:10e 4:2c2 4:19c 4:120030d");
-    assert_eq!(skylake.topdown_percentages(&[500, 350, 300, 200, 15]), [30.0, 8.0, 20.0, 42.0]);
+    assert_eq!(skylake.opens("topdown-*"), ["4:3c", "4:10e", "4:2c2", "4:19c", "4:100030d", "4:23c", "4:13c"]);
+    // With its sibling always busy, a thread has two slots a cycle; alone, it has four.
+    assert_eq!(skylake.topdown_percentages(&[500, 350, 300, 200, 15, 0, 7]), [30.0, 8.0, 20.0, 42.0]);
+    assert_eq!(skylake.topdown_percentages(&[500, 350, 300, 200, 15, 7, 7]), [15.0, 5.5, 10.0, 69.5]);
+    let without_smt = Machine::intel(0x55, &BUBBLES.replace(",any=1", "").replace("scale=2", "scale=4"));
+    assert_eq!(without_smt.topdown_percentages(&[500, 350, 300, 200, 15]), [15.0, 5.5, 10.0, 69.5]);
 
     let hybrid = Machine::alder_lake();
     assert_eq!(hybrid.opens("topdown-*"), ["4:400 4:8000 4:8100 4:8200 4:8300 4:10ad", "10:c2 10:673 10:71 10:74"]);
@@ -231,7 +242,7 @@ fn attributes_are_those_that_perf_stat_opens() {
     for name in [
         "cycles:u",
         "branch-misses:k",
-        "ref-cycles:upp",
+        "ref-cycles:u",
         "LLC-load-misses:u",
         "dTLB-stores:u",
         "r1a8:u",

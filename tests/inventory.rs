@@ -43,3 +43,10 @@ fn preflight_agrees_with_events_and_gives_a_remedy_for_each_warning() {
     assert_eq!(rows[1]["status"] == "ok", has_pmu);
     assert_eq!(rows[0]["detail"], sandbox.sh("uname -r").trim());
 }
+
+#[test]
+fn the_self_test_counts_a_known_loop() {
+    let Some(sandbox) = crate::support::recording::with_programs() else { return };
+    let row = sandbox.row("FROM preflight() WHERE name = 'self_test'");
+    assert!(row["detail"].as_str().unwrap().contains("page-faults: 500 of 500"), "{row}");
+}

@@ -8,7 +8,9 @@ pub const PARTS: [&str; 4] = ["retiring", "bad_spec", "fe_bound", "be_bound"];
 /// How a kind of core's counters give the parts. Each variant lists the counts that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Formula {
-    /// Intel before Ice Lake: total slots, slots issued, slots retired, fetch bubbles, recovery bubbles.
+    /// Intel before Ice Lake: total slots, slots issued, slots retired, fetch bubbles, recovery bubbles. With SMT,
+    /// the first and the last count half the core's width, and two more follow: the bus cycles in which the thread had
+    /// the core to itself, and all those in which it ran. That is Intel's estimate of one thread's share.
     Bubbles,
     /// Intel's metrics register: slots, the four parts; then, where the core needs these corrections, the micro-operations
     /// that the front end dropped, and the machine clears.
@@ -27,6 +29,10 @@ impl Formula {
             (Self::Bubbles, &[total, issued, retired, fetch, recovery]) => {
                 let bad_spec = (issued - retired + recovery).max(0.0);
                 [retired, bad_spec, fetch, total - retired - bad_spec - fetch]
+            }
+            (Self::Bubbles, &[total, issued, retired, fetch, recovery, alone, all]) => {
+                let halves = 1.0 + if all > 0.0 { (alone / all).clamp(0.0, 1.0) } else { 1.0 };
+                return self.slots(&[total * halves, issued, retired, fetch, recovery * halves]);
             }
             (Self::Metrics, &[slots, retiring, bad_spec, fe_bound, be_bound, ref corrections @ ..]) => {
                 // The register holds each part as an 8-bit fraction, so their sum is only near the slots.

@@ -36,3 +36,24 @@ pub fn independent_adds(rounds: u32) {
         }
     }
 }
+
+/// Four instructions a round, of which one is a branch.
+pub fn counted_loop(rounds: u32) {
+    // SAFETY: it changes only the register that it declares, and the flags.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("2: nop", "nop", "dec {0:e}", "jnz 2b", inout(reg) rounds.max(1) => _, options(nomem, nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("2: nop", "nop", "subs {0:w}, {0:w}, 1", "b.ne 2b", inout(reg) rounds.max(1) => _, options(nomem, nostack));
+    }
+}
+
+/// One page fault a round.
+pub fn touch_fresh_pages(rounds: u32) {
+    let page = crate::ring::page_size();
+    let Ok(mut pages) = memmap2::MmapMut::map_anon(rounds as usize * page) else { return };
+    // A kernel that refuses this has no huge pages.
+    let _ = pages.advise(memmap2::Advice::NoHugePage);
+    pages.iter_mut().step_by(page).for_each(|byte| *byte = 1);
+    std::hint::black_box(&mut pages);
+}

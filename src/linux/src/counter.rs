@@ -77,7 +77,10 @@ pub fn is_denied(errno: Errno) -> bool {
 /// Why `perf_event_open` refused, and the remedy.
 pub fn explain_refusal(errno: Errno, attr: &Attr) -> String {
     let level = sysfs::paranoid_level().unwrap_or(2);
-    let needed = if attr.exclude_kernel() == 0 { 1 } else { 2 };
+    // Intel's `any` term counts the core's other thread too, which takes what watching a whole CPU takes.
+    let counts_sibling =
+        cfg!(target_arch = "x86_64") && attr.type_ == bindings::PERF_TYPE_RAW && attr.config >> 21 & 1 == 1;
+    let needed = if counts_sibling { 0 } else { 1 + attr.exclude_kernel() as i32 };
     let is_filtered = || sysfs::text("/proc/self/status").is_some_and(|s| sysfs::field(&s, "Seccomp") == Some("2"));
     let is_hardware =
         [bindings::PERF_TYPE_HARDWARE, bindings::PERF_TYPE_HW_CACHE, bindings::PERF_TYPE_RAW].contains(&attr.type_);

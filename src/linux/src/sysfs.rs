@@ -44,6 +44,11 @@ pub fn kernel_release() -> Option<String> {
     text("/proc/sys/kernel/osrelease")
 }
 
+pub fn is_kernel_before(major: u32, minor: u32) -> bool {
+    let numbers = |release: String| release.split(['.', '-']).map_while(|part| part.parse().ok()).collect::<Vec<u32>>();
+    kernel_release().is_some_and(|release| numbers(release) < vec![major, minor])
+}
+
 pub fn host_name() -> Option<String> {
     text("/proc/sys/kernel/hostname")
 }

@@ -2,16 +2,16 @@
 //!
 //! The two differ for top-down, whose four columns each kind of core gives through other counters.
 
-use perfql_linux::events::{Accepted, Catalog, Encoding, Event, EventKind, Pmu};
+use std::collections::BTreeMap;
+
+use perfql_linux::events::{Catalog, Encoding, Event, EventError, EventKind, Pmu};
 use perfql_linux::sysfs;
 use perfql_udf::topdown::{Formula, PARTS};
 
-use crate::{Result, fail};
+use crate::{Job, Result, fail, failure, nearest_names};
 
 /// Cores whose back-end share Intel corrects for machine clears. These and the later ones correct the front end too.
 const CORRECTED_FOR_CLEARS: [&str; 4] = ["icelake", "icelakex", "tigerlake", "rocketlake"];
-
-const SLOTS: u64 = 0x400;
 
 /// How one kind of core gives the top-down columns.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub type Member<'a> = (usize, &'a Encoding);
 
 impl EventSet {
     pub fn resolve(catalog: &Catalog, lists: &[impl AsRef<str>]) -> Result<Self> {
-        let shown = catalog.resolve(lists)?;
+        let shown = find_events(catalog, lists)?;
         let mut set = Self { counted: shown.clone(), shown, recipes: Vec::new() };
         let parts: Vec<Event> = set.shown.iter().filter(|event| event.kind == EventKind::Topdown).cloned().collect();
         if let Some(first) = parts.first() {
@@ -66,9 +66,9 @@ impl EventSet {
             );
         };
         for (pmu, (formula, names)) in recipes {
-            // With the NMI watchdog holding a counter, the five would never fit together.
-            let must_take_turns =
-                formula == Formula::Bubbles && sysfs::number("/proc/sys/kernel/nmi_watchdog") == Some(1);
+            // Seven never fit together, nor five while the NMI watchdog holds a counter.
+            let must_take_turns = formula == Formula::Bubbles
+                && (names.len() > 5 || sysfs::number("/proc/sys/kernel/nmi_watchdog") == Some(1));
             let group = self.new_group().filter(|_| !must_take_turns);
             let events =
                 catalog.resolve(&names.iter().map(|name| format!("{}/{name}/", pmu.name)).collect::<Vec<_>>())?;
@@ -81,15 +81,17 @@ impl EventSet {
     /// The kernel reads Intel's metrics register only for a group that `slots` leads.
     fn lead_metrics_with_slots(&mut self, catalog: &Catalog) -> Result<()> {
         let has = |event: &Event, test: fn(&Encoding) -> bool| event.encodings.iter().any(test);
-        if self.counted.iter().any(|event| event.group.is_none() && has(event, is_metric)) {
+        if self.counted.iter().any(|event| event.group.is_none() && has(event, Encoding::is_metric)) {
             let group = self.new_group();
             let loose = self.counted.iter_mut().filter(|event| event.group.is_none());
-            loose.filter(|event| has(event, is_metric) || has(event, is_slots)).for_each(|event| event.group = group);
+            loose
+                .filter(|event| has(event, Encoding::is_metric) || has(event, Encoding::is_slots))
+                .for_each(|event| event.group = group);
         }
         for position in 0..self.counted.len() {
             let Event { group, modifiers, ref encodings, .. } = self.counted[position];
-            let is_led = self.counted.iter().any(|event| event.group == group && has(event, is_slots));
-            if let Some(metric) = encodings.iter().find(|encoding| is_metric(encoding) && !is_led) {
+            let is_led = self.counted.iter().any(|event| event.group == group && has(event, Encoding::is_slots));
+            if let Some(metric) = encodings.iter().find(|encoding| encoding.is_metric() && !is_led) {
                 let slots = catalog.resolve(&[format!("{}/slots/", metric.pmu)])?;
                 self.counted.extend(slots.into_iter().map(|slots| Event { group, modifiers, ..slots }));
             }
@@ -108,7 +110,7 @@ impl EventSet {
             for encoding in &event.encodings {
                 let key = event.group.map(|group| (group, spans_pmus(group).then_some(&encoding.pmu)));
                 match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
-                    Some((_, members)) if is_slots(encoding) => members.insert(0, (position, encoding)),
+                    Some((_, members)) if encoding.is_slots() => members.insert(0, (position, encoding)),
                     Some((_, members)) => members.push((position, encoding)),
                     None => groups.push((key, vec![(position, encoding)])),
                 }
@@ -127,19 +129,8 @@ impl EventSet {
             }
         };
         let mut events: Vec<_> = self.counted.iter().enumerate().filter(is_needed).collect();
-        events.sort_by_key(|(_, event)| !event.encoding_on(cpu).is_some_and(is_slots));
+        events.sort_by_key(|(_, event)| !event.encoding_on(cpu).is_some_and(Encoding::is_slots));
         events
-    }
-
-    /// Like `Event::probe`, but an event of the metrics register, which cannot be opened alone, goes by its leader.
-    pub fn probe(&self, position: usize, encoding: &Encoding) -> Result<Accepted, String> {
-        let event = &self.counted[position];
-        if !is_metric(encoding) {
-            return event.probe(encoding);
-        }
-        let mut accepted = event.probe(&Encoding { config: [SLOTS, 0, 0, 0], ..encoding.clone() })?;
-        accepted.attr.config = encoding.config[0];
-        Ok(accepted)
     }
 
     /// The positions in `counted` that a column's value comes from: one range for each kind of core.
@@ -168,12 +159,31 @@ impl EventSet {
     }
 }
 
-fn is_slots(encoding: &Encoding) -> bool {
-    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] == SLOTS
+/// The events that a user named. An unknown name gets the nearest ones.
+pub fn find_events(catalog: &Catalog, lists: &[impl AsRef<str>]) -> Result<Vec<Event>> {
+    catalog.resolve(lists).map_err(|error| {
+        let EventError::Unknown(name) = &error else { return error.into() };
+        let nearest = nearest_names(name, catalog.list().into_iter().map(|event| event.name)).join(", ");
+        let hint = if nearest.is_empty() { nearest } else { format!(" (nearest names: {nearest})") };
+        failure!("{error}{hint}; events() lists them all")
+    })
 }
 
-fn is_metric(encoding: &Encoding) -> bool {
-    cfg!(target_arch = "x86_64") && encoding.on_core && encoding.config[0] & !0x700 == 0x8000
+/// Says which events are NULL, given each with its cause. There is one notice for each cause.
+pub fn report_missing<'a>(job: &Job, events: impl IntoIterator<Item = (&'a Event, String)>) {
+    let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
+    events.into_iter().for_each(|(event, cause)| by_cause.entry(cause).or_default().push(&event.name));
+    for (cause, names) in by_cause {
+        job.notice(format!("{} {} NULL: {cause}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));
+    }
+}
+
+pub fn report_narrowing(job: &Job) {
+    job.notice(format!(
+        "only user space is measured, because kernel.perf_event_paranoid is {}. To include the kernel, run \
+         `sysctl kernel.perf_event_paranoid=1`",
+        sysfs::paranoid_level().unwrap_or(2)
+    ));
 }
 
 /// The formula for a kind of core, and the names of the events that it takes.
@@ -202,5 +212,12 @@ fn recipe_for(pmu: &Pmu) -> Option<(Formula, Vec<&'static str>)> {
         (Formula::Bubbles, bubbles.into()),
         (Formula::Dispatch, dispatch.into()),
     ];
-    recipes.into_iter().find(|(_, names)| names.iter().all(|name| pmu.definition(name).is_some()))
+    let (formula, mut names) =
+        recipes.into_iter().find(|(_, names)| names.iter().all(|name| pmu.definition(name).is_some()))?;
+    // With SMT, the kernel's events count both threads of a core, which says nothing about one program.
+    if formula == Formula::Bubbles && pmu.definition(names[0])?.contains("any=1") {
+        (names[0], names[4]) = ("topdown-total-slots,any=0", "topdown-recovery-bubbles,any=0");
+        names.extend(["event=0x3c,umask=2", "event=0x3c,umask=1"]);
+    }
+    Some((formula, names))
 }

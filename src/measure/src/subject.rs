@@ -89,14 +89,6 @@ pub(crate) fn dummy_attr() -> Attr {
     attr
 }
 
-pub(crate) fn report_narrowing(job: &Job) {
-    job.notice(format!(
-        "only user space is measured, because kernel.perf_event_paranoid is {}. To include the kernel, run \
-         `sysctl kernel.perf_event_paranoid=1`",
-        sysfs::paranoid_level().unwrap_or(2)
-    ));
-}
-
 pub(crate) fn threads_of(pid: i32) -> Vec<Pid> {
     let tasks = sysfs::entries(format!("/proc/{pid}/task"));
     tasks.iter().filter_map(|(name, _)| name.parse().ok().map(Pid::from_raw)).collect()

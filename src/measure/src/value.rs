@@ -24,6 +24,18 @@ impl Value {
             one => std::slice::from_ref(one),
         }
     }
+
+    /// A number, text or bytes as it lies in memory; text ends in a NUL. Anything else has none.
+    pub(crate) fn bytes(&self) -> Vec<u8> {
+        match self {
+            Self::Integer(number) => (*number as i64).to_le_bytes().into(),
+            Self::Double(number) => number.to_le_bytes().into(),
+            Self::Float(number) => number.to_le_bytes().into(),
+            Self::Text(text) => [text.as_bytes(), &[0]].concat(),
+            Self::Bytes(bytes) => bytes.clone(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl fmt::Display for Value {

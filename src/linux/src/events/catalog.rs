@@ -32,14 +32,10 @@ pub struct Listed {
 
 impl Catalog {
     pub fn system() -> Self {
-        Self::under(Path::new("/sys"))
+        Self::of_cpu(Path::new("/sys"), Model::get())
     }
 
     /// The machine whose sysfs is at `root`.
-    pub fn under(root: &Path) -> Self {
-        Self::of_cpu(root, Model::get())
-    }
-
     pub fn of_cpu(root: &Path, cpu: &Model) -> Self {
         let folders = sysfs::entries(root.join("bus/event_source/devices"));
         let mut pmus: Vec<Pmu> =
@@ -170,7 +166,7 @@ impl Catalog {
             let select = |pmu: &Pmu| pmu.select(spellings.iter().find(|name| pmu.definition(name).is_some())?).ok();
             self.pmus.iter().filter_map(select).for_each(|selected| add(&mut event, selected));
             if event.encodings.is_empty() && !vendor::is_known(base) {
-                return Err(self.unknown(base));
+                return Err(EventError::Unknown(base.into()));
             }
             if event.encodings.is_empty() && self.has_core_pmu() {
                 event.missing = Some("it is an event of another CPU; events() lists those of this one".into());
@@ -244,7 +240,7 @@ impl Catalog {
         event.kind = EventKind::Tracepoint;
         let folder = self.tracepoints.as_ref().map(|events| events.join(system).join(point));
         if folder.as_ref().is_some_and(|folder| !folder.exists()) {
-            return Err(self.unknown(&event.name));
+            return Err(EventError::Unknown(event.name.clone()));
         }
         match folder.and_then(|folder| sysfs::number(folder.join("id"))) {
             Some(id) => event.encodings.push(in_kernel("tracepoint", bindings::PERF_TYPE_TRACEPOINT, id)),
@@ -253,15 +249,6 @@ impl Catalog {
             }
         }
         Ok(())
-    }
-
-    fn unknown(&self, name: &str) -> EventError {
-        let likeness =
-            |known: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &known.to_lowercase());
-        let mut scored: Vec<(f64, String)> = self.list().into_iter().map(|e| (likeness(&e.name), e.name)).collect();
-        scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let nearest = scored.into_iter().take(3).filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| name);
-        EventError::Unknown { name: name.into(), nearest: nearest.collect() }
     }
 }
 

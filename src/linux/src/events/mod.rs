@@ -20,14 +20,10 @@ pub const NO_PMU: &str = "this machine has no PMU; use bare metal, or a VM that 
 
 #[derive(Debug, thiserror::Error)]
 pub enum EventError {
-    #[error("unknown event '{name}'{}; events() lists them all", did_you_mean(nearest))]
-    Unknown { name: String, nearest: Vec<String> },
+    #[error("unknown event '{0}'")]
+    Unknown(String),
     #[error("bad event '{name}': {problem}")]
     Bad { name: String, problem: String },
-}
-
-fn did_you_mean(nearest: &[String]) -> String {
-    if nearest.is_empty() { String::new() } else { format!(" (nearest names: {})", nearest.join(", ")) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +75,21 @@ pub struct Encoding {
     pub cpus: Option<Vec<usize>>,
     /// Whether it takes one of a core's hardware counters.
     pub on_core: bool,
+    /// Whether its PMU has Intel's register of top-down metrics. On others, the same codes are ordinary events.
+    has_metrics: bool,
+}
+
+const SLOTS: u64 = 0x400;
+
+impl Encoding {
+    pub fn is_slots(&self) -> bool {
+        self.has_metrics && self.config[0] == SLOTS
+    }
+
+    /// Whether it is a fraction of the slots. Only the kernel can make a count of that, in a group that `slots` leads.
+    pub fn is_metric(&self) -> bool {
+        self.has_metrics && self.config[0] & !0x700 == 0x8000
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -112,7 +123,8 @@ impl Event {
         self.encodings.iter().find(|encoding| encoding.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
     }
 
-    /// The attribute that selects this event. How to count or sample it is left to the caller.
+    /// The attribute that selects this event. How to count or sample it is left to the caller, and so is precision,
+    /// which x86 refuses for an event that is only counted.
     pub fn attr(&self, encoding: &Encoding) -> Attr {
         let mut attr = Attr { type_: encoding.type_, size: size_of::<Attr>() as u32, ..Attr::default() };
         [attr.config, attr.config1, attr.config2, attr.config3] = encoding.config;
@@ -124,10 +136,13 @@ impl Event {
         attr
     }
 
-    /// Tries the event on the calling thread.
+    /// Tries the event on the calling thread. A metric cannot be opened alone, so its leader answers for it.
     pub fn probe(&self, encoding: &Encoding) -> Result<Accepted, String> {
-        let (result, accepted) =
-            self.open_with(self.attr(encoding), |attr| Counter::open(attr, Some(THIS_THREAD), None, None));
+        let open = |attr: &Attr| {
+            let config = if encoding.is_metric() { SLOTS } else { attr.config };
+            Counter::open(&Attr { config, ..*attr }, Some(THIS_THREAD), None, None)
+        };
+        let (result, accepted) = self.open_with(self.attr(encoding), open);
         result.map(|_| accepted).map_err(|errno| counter::explain_refusal(errno, &accepted.attr))
     }
 
@@ -137,14 +152,23 @@ impl Event {
         mut attr: Attr,
         mut open: impl FnMut(&Attr) -> Result<Counter, Errno>,
     ) -> (Result<Counter, Errno>, Accepted) {
-        let mut result = open(&attr);
+        // AMD's precise sampling refuses to leave guests out, and Apple's PMU refuses not to.
+        let mut open = |attr: &mut Attr| match open(attr) {
+            Err(errno @ (Errno::EINVAL | Errno::EOPNOTSUPP)) if !self.modifiers.guest && !self.modifiers.host => {
+                let mut other = *attr;
+                other.set_exclude_guest(attr.exclude_guest() ^ 1);
+                open(&other).inspect(|_| *attr = other).or(Err(errno))
+            }
+            result => result,
+        };
+        let mut result = open(&mut attr);
         let narrowed_to_user = result.as_ref().is_err_and(|errno| counter::is_denied(*errno))
             && !self.modifiers.names_a_level()
             && !self.counts_only_in_kernel();
         if narrowed_to_user {
             attr.set_exclude_kernel(1);
             attr.set_exclude_hv(1);
-            result = open(&attr);
+            result = open(&mut attr);
         }
         (result, Accepted { attr, narrowed_to_user })
     }
@@ -159,5 +183,22 @@ impl Event {
         let is_scheduler = |encoding: &Encoding| scheduler.map(u64::from).contains(&encoding.config[0]);
         self.kind == EventKind::Tracepoint && !self.name.starts_with("syscalls:")
             || self.kind == EventKind::Software && self.encodings.iter().any(is_scheduler)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guests_are_left_out_or_not_as_the_pmu_demands_unless_the_user_chose() {
+        let opens = |name: &str, accepted: u64| {
+            let event = Catalog::system().resolve(&[name]).unwrap().remove(0);
+            let any_file = || Counter::from(std::os::fd::OwnedFd::from(tempfile::tempfile().unwrap()));
+            let open = |attr: &Attr| (attr.exclude_guest() == accepted).then(any_file).ok_or(Errno::EINVAL);
+            let (result, asked) = event.open_with(event.attr(&Encoding { on_core: true, ..Encoding::default() }), open);
+            result.is_ok() && asked.attr.exclude_guest() == accepted
+        };
+        assert!(opens("cycles:p", 0) && opens("cycles", 1) && !opens("cycles:H", 0));
     }
 }

@@ -15,6 +15,7 @@ pub struct Pmu {
     pub is_core: bool,
     /// Where the vendor's names for its events are known.
     pub core: Option<Core>,
+    has_metrics: bool,
     folder: PathBuf,
 }
 
@@ -37,6 +38,7 @@ impl Pmu {
             is_core,
             core: Core::of(cpu, &name).filter(|_| is_core),
             cpus: own_cpus.or_else(|| sysfs::list(folder.join("cpumask"))),
+            has_metrics: is_core && folder.join("events/slots").exists(),
             name,
             folder,
         })
@@ -57,7 +59,12 @@ impl Pmu {
     /// The terms that a named event stands for.
     pub fn definition(&self, event: &str) -> Option<String> {
         let from_vendor = || Some(self.core.as_ref()?.event(event)?.terms.to_owned());
-        sysfs::text(self.folder.join("events").join(event)).filter(|_| !event.contains('/')).or_else(from_vendor)
+        self.entry("events", event).or_else(from_vendor)
+    }
+
+    /// The text of a file in one of its folders. A name that a user wrote must not lead out of that.
+    fn entry(&self, folder: &str, name: &str) -> Option<String> {
+        if name.contains('/') { None } else { sysfs::text(self.folder.join(folder).join(name)) }
     }
 
     pub(super) fn encoding(&self, type_: u32, config: u64) -> Encoding {
@@ -67,6 +74,7 @@ impl Pmu {
             config: [config, 0, 0, 0],
             cpus: self.cpus.clone(),
             on_core: self.is_core,
+            has_metrics: self.has_metrics && type_ == self.type_,
         }
     }
 
@@ -117,7 +125,7 @@ impl Pmu {
         if let Some(word) = position(field) {
             return Some((word, vec![(0, 63)]));
         }
-        let format = sysfs::text(self.folder.join("format").join(field))?;
+        let format = self.entry("format", field)?;
         let (word, ranges) = format.split_once(':')?;
         let range = |range: &str| {
             let (low, high) = range.split_once('-').unwrap_or((range, range));

@@ -55,7 +55,6 @@ impl Modifiers {
         }
         attr.set_exclude_idle(self.not_idle.into());
         attr.set_pinned(self.pinned.into());
-        attr.set_precise_ip(self.precise.into());
     }
 }
 

@@ -21,14 +21,10 @@ pub fn combinations(data: Option<&Sweep>, elf: Option<&Elf>) -> Result<Vec<Vec<P
 }
 
 fn pin(key: &Key, value: &Value, elf: Option<&Elf>) -> Result<Pin> {
-    let (mut bytes, is_buffer) = match value {
-        Value::Integer(number) => ((*number as i64).to_le_bytes().to_vec(), false),
-        Value::Double(number) => (number.to_le_bytes().to_vec(), false),
-        Value::Float(number) => (number.to_le_bytes().to_vec(), false),
-        Value::Text(text) => ([text.as_bytes(), &[0]].concat(), true),
-        Value::Bytes(bytes) => (bytes.clone(), true),
-        _ => fail!("{} must be a number, text or bytes, not {value}", key.spelling),
-    };
+    let (mut bytes, is_buffer) = (value.bytes(), matches!(value, Value::Text(_) | Value::Bytes(_)));
+    if bytes.is_empty() && !is_buffer {
+        fail!("{} must be a number, text or bytes, not {value}", key.spelling);
+    }
     let number = bytes.iter().take(16).rev().fold(0, |number, byte| number << 8 | u128::from(*byte));
     Ok(match &key.slot {
         Slot::Register(register) if is_buffer && register.is_gpr() => Pin::Buffer(*register, bytes),

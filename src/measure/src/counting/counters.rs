@@ -9,8 +9,8 @@ use perfql_linux::{Errno, Pid, topology};
 use super::Split;
 use super::exits::Exits;
 use super::reading::{Estimate, Reading};
-use crate::event_set::{EventSet, Member};
-use crate::subject::{Ready, dummy_attr, report_narrowing};
+use crate::event_set::{EventSet, Member, report_missing, report_narrowing};
+use crate::subject::{Ready, dummy_attr};
 use crate::{Job, Result, failure};
 
 const TIMES: u64 = (bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
@@ -68,7 +68,10 @@ impl<'a> Counters<'a> {
                 counters.open_clock(ready, place)?;
             }
         }
-        counters.report_refusals(job);
+        report_missing(
+            job,
+            (0..).zip(&set.shown).filter_map(|(at, event)| Some((event, counters.refusal_of(at)?.clone()))),
+        );
         Ok(counters)
     }
 
@@ -99,7 +102,7 @@ impl<'a> Counters<'a> {
                 }
                 // The thread has ended since it was listed.
                 Err(Errno::ESRCH) => return Ok(()),
-                Err(Errno::EINVAL) if leader.is_some() && event.probe(encoding).is_ok() => {
+                Err(Errno::EINVAL | Errno::ENOSPC) if leader.is_some() && event.probe(encoding).is_ok() => {
                     self.refusals[position] =
                         Some("its group needs more counters than the CPU has; split the group".into());
                 }
@@ -132,22 +135,9 @@ impl<'a> Counters<'a> {
         }
     }
 
-    /// One notice for each cause.
-    fn report_refusals(&self, job: &Job) {
-        let mut by_cause = BTreeMap::<&str, Vec<&str>>::new();
-        for (column, event) in self.set.shown.iter().enumerate() {
-            let mut inputs = self.set.inputs_of(column).into_iter().flatten();
-            if let Some(cause) = inputs.find_map(|input| self.refusals[input].as_deref()) {
-                by_cause.entry(cause).or_default().push(&event.name);
-            }
-        }
-        for (cause, names) in by_cause {
-            job.notice(format!("{} {} NULL: {cause}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));
-        }
-    }
-
-    pub fn is_refused(&self, column: usize) -> bool {
-        self.set.inputs_of(column).into_iter().flatten().any(|input| self.refusals[input].is_some())
+    /// Why a column is NULL, if an event that it needs was refused.
+    pub fn refusal_of(&self, column: usize) -> Option<&String> {
+        self.set.inputs_of(column).into_iter().flatten().find_map(|input| self.refusals[input].as_ref())
     }
 
     pub fn enable(&self) -> Result<()> {

@@ -140,7 +140,7 @@ impl Counting {
                     self.events.shown[column].name
                 ));
             }
-            if counters.is_refused(column) { Estimate::default() } else { Estimate { count, running } }
+            if counters.refusal_of(column).is_some() { Estimate::default() } else { Estimate { count, running } }
         };
         counts.into_iter().enumerate().map(estimate).collect()
     }

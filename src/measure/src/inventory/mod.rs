@@ -4,6 +4,7 @@ mod cpus;
 mod events;
 mod noise;
 mod preflight;
+mod self_test;
 mod symbols;
 
 pub use cpus::Cpus;

@@ -59,6 +59,7 @@ impl Measurement for Preflight {
             ("smt", smt(&cpus)),
             ("hypervisor", hypervisor()),
             ("noise", noise()),
+            ("self_test", self_test(&catalog)),
         ];
         let checks = findings.map(|(name, finding)| match finding {
             Fine(detail) => Check { name, status: "ok", detail, remedy: None },
@@ -71,8 +72,11 @@ impl Measurement for Preflight {
 
 fn kernel() -> Finding {
     let Some(release) = sysfs::kernel_release() else { return Unknown("/proc is not mounted") };
-    let version: Vec<u32> = release.split(['.', '-']).take(2).map_while(|part| part.parse().ok()).collect();
-    if version < vec![5, 6] { warning(release, "some features need Linux 5.6 or later") } else { Fine(release) }
+    if sysfs::is_kernel_before(5, 6) {
+        warning(release, "some features need Linux 5.6 or later")
+    } else {
+        Fine(release)
+    }
 }
 
 fn pmu(catalog: &Catalog) -> Finding {
@@ -180,5 +184,24 @@ fn noise() -> Finding {
         Fine(detail)
     } else {
         warning(detail, "stop other work; benchmark drops disturbed samples, but takes longer")
+    }
+}
+
+fn self_test(catalog: &Catalog) -> Finding {
+    let counts = super::self_test::counts(catalog);
+    let each: Vec<String> = counts.iter().map(|it| format!("{}: {} of {}", it.what, it.counted, it.expected)).collect();
+    let detail = format!("a known loop counted as {}", each.join(", "));
+    match counts.len() {
+        0 => Unknown("no event can be counted"),
+        _ if !counts.iter().all(|count| count.is_right()) => warning(
+            detail,
+            "do not trust these counters; a hypervisor may be emulating them. On bare metal, please report it",
+        ),
+        1 if catalog.has_core_pmu() => warning(
+            format!("{detail}; no hardware counter could be had"),
+            "see the pmu row, stop other profilers, or try sysctl kernel.nmi_watchdog=0",
+        ),
+        1 => Fine(format!("{detail}; there is no hardware counter to test")),
+        _ => Fine(detail),
     }
 }

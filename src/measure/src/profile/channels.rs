@@ -1,12 +1,12 @@
 //! What the probes read: the time-stamp counter, and then a counter for each event that the machine can count.
 
 use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings, explain_refusal};
-use perfql_linux::events::{Event, EventKind};
+use perfql_linux::events::{Accepted, Encoding, Event, EventKind};
 use perfql_linux::tracee::copy_descriptor;
 use perfql_linux::{Errno, Pid, placement, tsc};
 
 use super::ring::{DESCRIPTORS, MAX_COUNTERS, MISSING, PAGES, SCRATCH, Slot};
-use crate::event_set::EventSet;
+use crate::event_set::{EventSet, report_missing, report_narrowing};
 use crate::x86::process::PAGE;
 use crate::{Job, Result, fail, failure};
 
@@ -42,7 +42,12 @@ pub struct Opened {
 pub type SystemCall<'a> = dyn FnMut(i64, &[u64]) -> Result<u64, Errno> + 'a;
 
 impl Channels {
-    pub fn choose(events: &EventSet, job: &Job) -> Result<Self> {
+    /// `probe` is `Event::probe`, but in tests.
+    pub fn choose(
+        events: &EventSet,
+        probe: fn(&Event, &Encoding) -> Result<Accepted, String>,
+        job: &Job,
+    ) -> Result<Self> {
         let nanoseconds_per_tick =
             1e9 / tsc::frequency().ok_or_else(|| failure!("cannot read the time-stamp counter"))?;
         let is_time = |event: &Event| event.kind == EventKind::Tool && event.name.starts_with("duration_time");
@@ -50,47 +55,40 @@ impl Channels {
         let cpus =
             events.counted.iter().flat_map(|event| &event.encodings).find_map(|e| e.cpus.clone().filter(|_| e.on_core));
         let mut channels = Self { counters: Vec::new(), sources, cpus, nanoseconds_per_tick };
-        for event in events
-            .counted
-            .iter()
-            .filter(|event| event.encodings.is_empty() && event.kind != EventKind::Topdown && !is_time(event))
-        {
-            job.notice(format!(
-                "{} is NULL: {}",
-                event.name,
-                event.missing.as_deref().unwrap_or("it is not counted for single calls")
-            ));
-        }
-        for mut group in events.groups() {
-            group
-                .retain(|(_, encoding)| encoding.cpus.is_none() || encoding.cpus == channels.cpus || !encoding.on_core);
-            // Only the kernel can turn Intel's register of top-down fractions into counts.
-            let has_fractions =
-                group.iter().any(|(_, encoding)| encoding.on_core && encoding.config[0] & !0x700 == 0x8000);
+        let is_unknown =
+            |event: &&Event| event.encodings.is_empty() && event.kind != EventKind::Topdown && !is_time(event);
+        let cause = |event: &Event| event.missing.clone().unwrap_or("it is not counted for single calls".into());
+        let mut missing: Vec<_> = events.counted.iter().filter(is_unknown).map(|event| (event, cause(event))).collect();
+        for group in events.groups() {
+            // Once a group has a metric, each read of it starts `slots` again, so only the kernel can read any of it.
+            let has_metrics = group.iter().any(|(_, encoding)| encoding.is_metric());
+            let on_core = group.iter().any(|(_, encoding)| encoding.on_core);
             let mut leader = None;
             for (position, encoding) in group {
                 let event = &events.counted[position];
-                let Ok(accepted) =
-                    event.probe(encoding).inspect_err(|why| job.notice(format!("{} is NULL: {why}", event.name)))
+                if encoding.on_core && encoding.cpus.is_some() && encoding.cpus != channels.cpus {
+                    if position < events.shown.len() && event.encodings.len() == 1 {
+                        missing.push((event, "the program is kept on another kind of core".into()));
+                    }
+                    continue;
+                }
+                let Ok(Accepted { mut attr, narrowed_to_user }) =
+                    probe(event, encoding).map_err(|why| missing.push((event, why)))
                 else {
                     continue;
                 };
-                if accepted.narrowed_to_user {
-                    crate::subject::report_narrowing(job);
+                if narrowed_to_user {
+                    report_narrowing(job);
                 }
-                let mut attr = accepted.attr;
                 // It must never be multiplexed: a share of the time says nothing about one call.
-                attr.set_pinned(u64::from(leader.is_none() && encoding.on_core));
-                channels.counters.push(Counted {
-                    name: event.name.clone(),
-                    attr,
-                    leader,
-                    by_rdpmc: encoding.on_core && !has_fractions,
-                });
+                attr.set_pinned(u64::from(leader.is_none() && on_core));
+                let by_rdpmc = encoding.on_core && !has_metrics;
+                channels.counters.push(Counted { name: event.name.clone(), attr, leader, by_rdpmc });
                 channels.sources[position] = Some((channels.counters.len(), event.scale));
                 leader = leader.or(Some(channels.counters.len() - 1));
             }
         }
+        report_missing(job, missing);
         if channels.counters.len() > MAX_COUNTERS {
             fail!("at most {MAX_COUNTERS} events can be counted besides duration_time");
         }
@@ -112,7 +110,11 @@ impl Channels {
 
     /// The value of one of `EventSet::counted`, from those of the channels.
     pub fn value(&self, event: usize, channels: &[f64]) -> Option<f64> {
-        self.sources[event].map(|(channel, scale)| channels[channel] * scale).filter(|value| !value.is_nan())
+        let (channel, scale) = self.sources[event]?;
+        // Where a pinned group finds no room, only its leader says so. The others stand still.
+        let leader =
+            channel.checked_sub(1).and_then(|counter| self.counters[counter].leader).map_or(channel, |at| at + 1);
+        Some(channels[channel] * scale).filter(|value| !value.is_nan() && !channels[leader].is_nan())
     }
 
     /// Opens the counters in a thread, and tells its slot. One that fails reads as missing.
@@ -163,5 +165,45 @@ impl Opened {
     pub fn close(self, call: &mut SystemCall) {
         self.pages.into_iter().for_each(|page| _ = call(libc::SYS_munmap, &[page, PAGE]));
         self.descriptors.into_iter().flatten().for_each(|descriptor| _ = call(libc::SYS_close, &[descriptor]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use perfql_linux::events::Catalog;
+    use perfql_linux::topology::Model;
+
+    use super::*;
+
+    /// On an Intel core with the metrics register, whose kernel accepts every event.
+    fn channels(events: &str) -> Channels {
+        let root = tempfile::tempdir().unwrap();
+        let pmu = root.path().join("bus/event_source/devices/cpu");
+        std::fs::create_dir_all(pmu.join("events")).and_then(|()| std::fs::write(pmu.join("type"), "4")).unwrap();
+        let names = ["slots", "topdown-retiring", "topdown-bad-spec", "topdown-fe-bound", "topdown-be-bound"];
+        for (name, config) in names.iter().zip([0x400, 0x8000, 0x8100, 0x8200, 0x8300]) {
+            std::fs::write(pmu.join("events").join(name), format!("config={config}")).unwrap();
+        }
+        let set = EventSet::resolve(&Catalog::of_cpu(root.path(), &Model::default()), &[events]).unwrap();
+        let accept =
+            |event: &Event, encoding: &Encoding| Ok(Accepted { attr: event.attr(encoding), narrowed_to_user: false });
+        Channels::choose(&set, accept, &Job::default()).unwrap()
+    }
+
+    fn plan(events: &str) -> Vec<(u64, Option<usize>, u64, bool)> {
+        channels(events).counters.iter().map(|it| (it.attr.config, it.leader, it.attr.pinned(), it.by_rdpmc)).collect()
+    }
+
+    #[test]
+    fn top_down_is_one_pinned_group_that_the_kernel_reads() {
+        let metrics = [0x8000, 0x8100, 0x8200, 0x8300].map(|config| (config, Some(1), 0, false));
+        assert_eq!(plan("cycles,topdown-*"), [&[(0, None, 1, true), (0x400, None, 1, false)], &metrics[..]].concat());
+    }
+
+    #[test]
+    fn a_group_is_pinned_whatever_leads_it_and_is_null_with_its_leader() {
+        assert_eq!(plan("{page-faults,instructions}"), [(2, None, 1, false), (1, Some(0), 0, true)]);
+        let pair = channels("{cycles,instructions}");
+        assert_eq!((pair.value(1, &[9.0, 5.0, 7.0]), pair.value(1, &[9.0, f64::NAN, 0.0])), (Some(7.0), None));
     }
 }

@@ -319,3 +319,55 @@ impl<'a> Installer<'a> {
         Ok(patched)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use perfql_linux::launch::Program;
+
+    use super::super::ring::{DESCRIPTORS, MISSING, PAGES, SCRATCH};
+    use super::*;
+    use crate::x86::rdpmc::{CAPABILITIES, INDEX, MAY_RDPMC, OFFSET, WIDTH};
+
+    /// The time and the count of each probe, given the counter's page. `rdtsc` stands in for `rdpmc`.
+    fn probes(page: &[(usize, u64)]) -> Vec<[u64; 2]> {
+        let (job, shape) = (Job::default(), Shape { counters: 1 });
+        let tracee = Tracee::launch(&Program::new("/bin/true"), None, &job.cancel).unwrap();
+        let mut installer = Installer::new(tracee, shape, &job).unwrap();
+        let code = &mut installer.routine.recorder.code;
+        let reads: Vec<usize> =
+            (0..code.len()).filter(|at| code[*at..].starts_with(&[0x0f, 0x33, 0x48, 0xc1])).collect();
+        assert_eq!(reads.len(), 3);
+        reads.into_iter().for_each(|at| code[at + 1] = 0x31);
+        let slots = installer.share(shape).unwrap();
+        let (slot, start) = (slots.get(0), installer.home + installer.calibration_offset());
+        for (field, value) in page {
+            installer.tracee.write(slot.address + SCRATCH + *field as u64, &value.to_le_bytes()).unwrap();
+        }
+        slot.write(PAGES, slot.address + SCRATCH);
+        slot.write(DESCRIPTORS, u64::MAX);
+        installer.run(|registers| Registers { rip: start, r12: 2, gs_base: slot.address, ..registers }).unwrap();
+        let records = slot.unread().filter(|record| record[0].load(Ordering::Relaxed) as u32 != STALL);
+        let readings: Vec<_> =
+            records.map(|record| [0, 1].map(|at| record[HEADER_WORDS + at].load(Ordering::Relaxed))).collect();
+        assert_eq!(readings.len(), 4 * PAIRS_PER_TURN);
+        readings
+    }
+
+    #[test]
+    fn probes_read_a_counter_through_its_page() {
+        let readings = probes(&[(INDEX, 1), (OFFSET, 1 << 50), (CAPABILITIES, MAY_RDPMC), (WIDTH, 40)]);
+        for [[time, count], [next_time, _]] in readings.array_windows() {
+            let raw = count.wrapping_sub(1 << 50) as i64;
+            assert!((-1 << 39..1 << 39).contains(&raw), "{raw:x} is not a signed number of 40 bits");
+            assert!((raw as u64).wrapping_sub(*time) % (1 << 40) <= next_time - time);
+        }
+    }
+
+    #[test]
+    fn a_counter_that_is_off_or_may_not_be_read_falls_back_on_its_descriptor() {
+        for page in [[(INDEX, 0), (CAPABILITIES, MAY_RDPMC), (WIDTH, 48)], [(INDEX, 1), (CAPABILITIES, 0), (WIDTH, 48)]]
+        {
+            assert!(probes(&page).iter().all(|[_, count]| *count == MISSING));
+        }
+    }
+}

@@ -16,7 +16,7 @@ mod supervisor;
 use std::sync::mpsc::channel;
 
 use arrow::datatypes::SchemaRef;
-use perfql_linux::events::Catalog;
+use perfql_linux::events::{Catalog, Event};
 use perfql_linux::launch::Exit;
 
 use crate::command::Launch;
@@ -76,7 +76,7 @@ impl Measurement for Profile {
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
         let (program, channels) =
-            (self.launch.commands(&[&self.command])?.remove(0), Channels::choose(&self.events, job)?);
+            (self.launch.commands(&[&self.command])?.remove(0), Channels::choose(&self.events, Event::probe, job)?);
         let ((news_in, news_out), (freed_in, freed_out), stop) = (channel(), channel(), Cancel::default());
         let exit = std::thread::scope(|scope| {
             let links = Links { news: news_in, freed: freed_out, stop: &stop };

@@ -2,7 +2,7 @@
 
 use perfql_linux::counter::{Attr, bindings};
 use perfql_linux::events::{Encoding, Event, EventKind};
-use perfql_linux::limits;
+use perfql_linux::{limits, sysfs};
 use perfql_perfdata::{Architecture, field};
 
 use super::{CallGraph, Rate};
@@ -69,9 +69,7 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
         // With a period field, the kernel would sample every occurrence of a software event.
         Rate::Period(period) => attr.sample_period = period,
     }
-    if event.modifiers.most_precise {
-        attr.set_precise_ip(3);
-    }
+    attr.set_precise_ip(if event.modifiers.most_precise { 3 } else { event.modifiers.precise.into() });
     let faults = [
         bindings::PERF_COUNT_SW_PAGE_FAULTS,
         bindings::PERF_COUNT_SW_PAGE_FAULTS_MIN,
@@ -100,6 +98,11 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
         attr.set_exclude_callchain_user(1);
     }
     attr
+}
+
+/// Whether it asks for counts in the samples of inherited events, which this kernel cannot give.
+pub fn is_too_new(attr: &Attr) -> bool {
+    attr.inherit() == 1 && attr.sample_type & field::READ != 0 && sysfs::is_kernel_before(6, 12)
 }
 
 /// The next thing to give up when the kernel refuses an attribute. False if there is nothing.

@@ -21,7 +21,7 @@ use recorder::Recorder;
 use rounds::Rounds;
 use save::Saver;
 
-use crate::event_set::EventSet;
+use crate::event_set::{EventSet, find_events};
 use crate::samples::names::{Names, Origin};
 use crate::samples::{Decoder, Selection, quality};
 use crate::subject::{Ready, Running, Subject, process_of};
@@ -73,7 +73,7 @@ impl Sampling {
         request.subject.check()?;
         let (catalog, lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
         let is_derived = |kind| matches!(kind, EventKind::Tool | EventKind::Topdown);
-        if let Some(event) = catalog.resolve(&lists)?.iter().find(|event| is_derived(event.kind)) {
+        if let Some(event) = find_events(&catalog, &lists)?.iter().find(|event| is_derived(event.kind)) {
             fail!("{} can be counted but not sampled; use counting, or sample cycles or cpu-clock", event.name);
         }
         Ok(Self { events: EventSet::resolve(&catalog, &lists)?, request })

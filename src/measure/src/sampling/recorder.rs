@@ -8,8 +8,8 @@ use perfql_linux::ring::{Ring, page_size};
 use perfql_linux::{Errno, Pid, topology};
 
 use super::{CallGraph, Request, attrs};
-use crate::event_set::{EventSet, Member};
-use crate::subject::{Ready, Running, dummy_attr, report_narrowing};
+use crate::event_set::{EventSet, Member, report_narrowing};
+use crate::subject::{Ready, Running, dummy_attr};
 use crate::{Job, Result, fail, failure};
 
 /// What an ordinary user may lock for each CPU without touching `ulimit -l`.
@@ -193,6 +193,7 @@ impl Plan<'_> {
             if leader.is_some() && event.modifiers.sample_read {
                 // The leader's samples read it.
                 attr.set_freq(0);
+                attr.set_precise_ip(0);
                 attr.sample_period = 0;
             }
             if recorder.events.is_empty() && encoding.cpus.is_none() {
@@ -230,7 +231,10 @@ impl Plan<'_> {
                     // The thread has ended since it was listed.
                     Err(Errno::ESRCH) => {}
                     Err(errno) => {
-                        let cause = self.ready.subject.explain(errno, &attr)?;
+                        let cause = match errno == Errno::EINVAL && attrs::is_too_new(&attr) {
+                            true => "before Linux 6.12, :S goes only with all_cpus".into(),
+                            false => self.ready.subject.explain(errno, &attr)?,
+                        };
                         return if ids.is_empty() {
                             Ok(Err(cause))
                         } else {
@@ -255,14 +259,14 @@ impl Plan<'_> {
         open: impl Fn(&Attr) -> Result<Counter, Errno>,
     ) -> Result<Counter, Errno> {
         let asked = *attr;
+        let may_be_less_precise = asked.precise_ip() > 0 && event.is_some_and(|event| event.modifiers.most_precise);
         let open_or_less = |asked: &Attr, accepted: &mut Attr| {
             *accepted = *asked;
             // Newer kernels refuse an ordinary user the kernel's frames even where no sample would have any.
             accepted.set_exclude_callchain_kernel(asked.exclude_kernel());
             loop {
                 match open(accepted) {
-                    Err(Errno::EINVAL | Errno::EOPNOTSUPP)
-                        if attrs::ask_for_less(accepted, event.is_some_and(|event| event.modifiers.most_precise)) => {}
+                    Err(Errno::EINVAL | Errno::EOPNOTSUPP) if attrs::ask_for_less(accepted, may_be_less_precise) => {}
                     result => return result,
                 }
             }

@@ -63,7 +63,7 @@ pub static PREFLIGHT: Source = Source {
     columns: &[&[
         (
             "name",
-            "`kernel`, `pmu`, `rdpmc`, `paranoid`, `ptrace`, `tsc`, `governor`, `turbo`, `smt`, `hypervisor` or `noise`.",
+            "`kernel`, `pmu`, `rdpmc`, `paranoid`, `ptrace`, `tsc`, `governor`, `turbo`, `smt`, `hypervisor`, `noise`, or `self_test`, which counts a known loop and checks the answer.",
         ),
         ("status", "`ok`, `warn`, or `unknown` where the machine does not say."),
         ("detail", "What was found."),

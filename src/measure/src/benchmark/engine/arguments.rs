@@ -11,7 +11,7 @@ use iced_x86::code_asm::*;
 
 use super::dataflow::{RegisterSet, Snippet};
 use super::pool::Pool;
-use super::values::{Buffers, FRAME_SIZE, Place, STACK_AT, VECTORS_AT, encode, offset_of, plain_bytes};
+use super::values::{Buffers, FRAME_SIZE, Place, STACK_AT, VECTORS_AT, encode, offset_of};
 use crate::benchmark::{Key, Slot};
 use crate::x86::emitter::{Emitter, emit};
 use crate::x86::process::{PAGE, Process};
@@ -122,7 +122,7 @@ impl Arguments {
 
     fn map_addresses(&mut self, process: &mut Process, pool: &Pool) -> Result<()> {
         let extent = |(key, value): &(Key, Value)| match key.slot {
-            Slot::Address(address) => Some(address..address.saturating_add(plain_bytes(value).len().max(1) as u64)),
+            Slot::Address(address) => Some(address..address.saturating_add(value.bytes().len().max(1) as u64)),
             _ => None,
         };
         let pages = pool

@@ -8,6 +8,7 @@ use perfql_linux::topology;
 use super::placement;
 use super::pmu::{Kernel, Pmu};
 use crate::benchmark::Request;
+use crate::event_set::{report_missing, report_narrowing};
 use crate::{Job, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,25 +51,23 @@ impl Meter {
             |encoding: &Encoding| catalog.core_pmus().any(|pmu| pmu.name == encoding.pmu && pmu.allows_rdpmc());
         let mut packer = Packer::new(fits);
         let mut readers = vec![Reader::Missing; request.events.counted.len()];
-        let mut missing: Vec<(String, Vec<&str>)> = Vec::new();
+        let mut missing = Vec::new();
         for (position, event) in request.events.needed_on(cpus[0]) {
             let opened = || {
                 let on_other_cores = || {
                     event.missing.clone().unwrap_or("this type of core lacks it; choose another with config.cpu".into())
                 };
                 let encoding = event.encoding_on(cpus[0]).ok_or_else(on_other_cores)?;
-                let accepted = request.events.probe(position, encoding)?;
+                let accepted = event.probe(encoding)?;
                 if accepted.narrowed_to_user {
-                    job.notice(
-                        "only user space is counted; `sysctl kernel.perf_event_paranoid=1` adds the kernel's share",
-                    );
+                    report_narrowing(job);
                 }
                 Ok((accepted.attr, encoding))
             };
             let counted = (event.kind != EventKind::Tool).then(opened).map(|opened: Result<_, String>| {
                 let (attr, encoding) = opened?;
                 let reader =
-                    packer.add(attr, event.group, encoding.on_core, may_rdpmc(encoding) && !is_slots_metric(encoding));
+                    packer.add(attr, event.group, encoding.on_core, may_rdpmc(encoding) && !encoding.is_metric());
                 reader.ok_or_else(|| "no hardware counter is free; try `sysctl kernel.nmi_watchdog=0`".to_owned())
             });
             let has_fallback = request.fallback && (event.modifiers.user || !event.modifiers.names_a_level());
@@ -78,24 +77,14 @@ impl Meter {
                 (_, Some(Basic::Cycles)) if has_fallback => Reader::Calibrated,
                 (_, Some(basic)) if has_fallback => Reader::Stepped(basic),
                 (Some(Err(reason)), _) => {
-                    match missing.iter_mut().find(|(known, _)| *known == reason) {
-                        Some((_, names)) => names.push(&event.name),
-                        None => missing.push((reason, vec![&event.name])),
-                    }
+                    missing.push((event, reason));
                     Reader::Missing
                 }
             };
         }
-        for (reason, names) in missing {
-            job.notice(format!("{} {} NULL: {reason}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));
-        }
+        report_missing(job, missing);
         Ok(Self { readers, passes: packer.finish(), cpus, pmu: Box::new(Kernel) })
     }
-}
-
-/// `rdpmc` gives these as fractions of the slots, which only the kernel turns into counts.
-fn is_slots_metric(encoding: &Encoding) -> bool {
-    encoding.type_ >= bindings::PERF_TYPE_RAW && encoding.config[0] & 0xff == 0 && encoding.config[0] >> 8 >= 4
 }
 
 /// The allowed CPUs of the core type that can count the most of the events; among equals, the first.
@@ -111,7 +100,6 @@ pub fn as_member(mut attr: Attr, is_leader: bool) -> Attr {
     attr.read_format = bindings::PERF_FORMAT_GROUP.into();
     attr.set_pinned(is_leader.into());
     attr.set_disabled(is_leader.into());
-    attr.set_precise_ip(0);
     attr
 }
 

@@ -31,18 +31,6 @@ pub fn offset_of(register: Register) -> u64 {
     }
 }
 
-/// A value as it lies in memory. Text ends in a NUL.
-pub fn plain_bytes(value: &Value) -> Vec<u8> {
-    match value {
-        Value::Integer(number) => (*number as i64).to_le_bytes().into(),
-        Value::Double(number) => number.to_le_bytes().into(),
-        Value::Float(number) => number.to_le_bytes().into(),
-        Value::Text(text) => [text.as_bytes(), &[0]].concat(),
-        Value::Bytes(bytes) => bytes.clone(),
-        _ => Vec::new(),
-    }
-}
-
 pub fn encode(process: &Process, key: &Key, value: &Value, buffers: &mut Buffers) -> Result<(Place, Vec<u8>)> {
     let is_buffer = matches!(value, Value::Text(_) | Value::Bytes(_));
     let padded = |mut bytes: Vec<u8>, size: usize| {
@@ -51,27 +39,27 @@ pub fn encode(process: &Process, key: &Key, value: &Value, buffers: &mut Buffers
     };
     let mut word = |width: usize| match is_buffer {
         true => buffers.pointer(process, key, value),
-        false => Ok(padded(padded(plain_bytes(value), width), 8)),
+        false => Ok(padded(padded(value.bytes(), width), 8)),
     };
     Ok(match &key.slot {
         Slot::Register(register) if register.is_gpr() => (Place::Frame(offset_of(*register)), word(register.size())?),
         Slot::Register(register) => {
             let lanes = if is_buffer { 1 } else { 8 };
-            (Place::Frame(offset_of(*register)), padded(plain_bytes(value).repeat(lanes), 32))
+            (Place::Frame(offset_of(*register)), padded(value.bytes().repeat(lanes), 32))
         }
         Slot::Stack(number) => (Place::Frame(STACK_AT + 8 * *number as u64), word(8)?),
-        Slot::Address(address) => (Place::Memory(*address), plain_bytes(value)),
+        Slot::Address(address) => (Place::Memory(*address), value.bytes()),
         Slot::Variable(name) => {
             let (address, size) = find_variable(process, name)?;
             let fits = |number: i128| size >= 8 || (-(1 << (8 * size - 1))..1 << (8 * size)).contains(&number);
             let bytes = match (value, size) {
                 (Value::Text(_), 8) => word(8)?,
                 (Value::Bytes(bytes), 8) if bytes.len() != 8 => word(8)?,
-                (Value::Integer(number), 1..=8) if fits(*number) => padded(plain_bytes(value), size),
+                (Value::Integer(number), 1..=8) if fits(*number) => padded(value.bytes(), size),
                 (Value::Double(number), 4) => (*number as f32).to_le_bytes().into(),
                 (Value::Float(number), 8) => f64::from(*number).to_le_bytes().into(),
-                (Value::Double(_), 8) | (Value::Float(_), 4) => plain_bytes(value),
-                _ if is_buffer && plain_bytes(value).len() <= size => plain_bytes(value),
+                (Value::Double(_), 8) | (Value::Float(_), 4) => value.bytes(),
+                _ if is_buffer && value.bytes().len() <= size => value.bytes(),
                 _ => fail!(
                     "the variable {name} has {size} bytes, which {value} does not fit; give an array or struct as bytes"
                 ),
@@ -102,7 +90,7 @@ impl Buffers {
     pub fn allocate(process: &mut Process, pool: &Pool) -> Result<Self> {
         let room = |(key, value): &(Key, Value)| match (&key.slot, value) {
             (Slot::Address(_), _) => 0,
-            (_, Value::Text(_) | Value::Bytes(_)) => Self::room(plain_bytes(value).len()),
+            (_, Value::Text(_) | Value::Bytes(_)) => Self::room(value.bytes().len()),
             _ => 0,
         };
         let size: u64 = pool.inputs.iter().flatten().map(room).sum();
@@ -117,7 +105,7 @@ impl Buffers {
 
     /// Two keys never share a buffer, even with equal contents: one may be a destination.
     fn pointer(&mut self, process: &Process, key: &Key, value: &Value) -> Result<Vec<u8>> {
-        let bytes = plain_bytes(value);
+        let bytes = value.bytes();
         let address = *self.placed.entry((key.spelling.clone(), bytes.clone())).or_insert(self.next);
         if address == self.next {
             process.tracee.write(address, &bytes)?;
