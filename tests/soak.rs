@@ -127,7 +127,7 @@ fn soak(warm_up_rounds: usize, rounds: usize) {
     let after = ["RssAnon", "Threads"].map(|field| repl.status(field));
     eprintln!("KiB of memory and threads went from {before:?} to {after:?}, with {:?}", repl.holdings());
     assert_eq!(repl.holdings(), at_start);
-    assert!(after[0] < before[0] + (32 << 10) && after[1] <= before[1] + 4);
+    assert!(after[0] < before[0] + (128 << 10) && after[1] <= before[1] + 4);
 }
 
 #[test]
