@@ -15,6 +15,7 @@ mod labels;
 mod limits;
 #[cfg(target_arch = "x86_64")]
 mod paths;
+mod pictures;
 #[cfg(target_arch = "x86_64")]
 mod profile;
 mod public_recordings;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod binding;
+mod copy;
 mod declaration;
 mod dialect;
 mod error;
@@ -13,6 +14,7 @@ mod registry;
 mod session;
 mod sources;
 
+pub use copy::{guard_formula, json_texts};
 pub use datafusion;
 pub use dialect::{Parameters, Piece, split_statements};
 pub use error::error_message;

@@ -11,6 +11,7 @@ use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
 
 use crate::binding::CallPlanner;
+use crate::copy;
 use crate::declaration::Implementation;
 use crate::dialect::{self, Parameters};
 use crate::host::Host;
@@ -59,7 +60,8 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     let host = state.config().get_extension::<Host>();
     let host = host.ok_or_else(|| plan_datafusion_err!("perfql is not registered in this context"))?;
     host.begin_statement();
-    let statement = dialect::parse(text, parameters, context, &mut state).await?;
+    let mut statement = dialect::parse(text, parameters, context, &mut state).await?;
+    let picture = copy::prepare(&mut statement, &state)?;
     let plan = state.statement_to_plan(statement).await?;
     let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
     if !host.may_run {
@@ -69,6 +71,6 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
         })?;
     }
     let only_writes = writes(&plan);
-    let frame = context.execute_logical_plan(plan).await?;
+    let frame = context.execute_logical_plan(copy::complete(plan, picture, &host)?).await?;
     Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame })
 }

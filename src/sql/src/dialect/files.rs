@@ -94,8 +94,11 @@ impl VisitorMut for FindPaths {
 }
 
 async fn open(path: &str, first: &Path, context: &SessionContext) -> Result<LogicalPlan> {
-    let location =
-        if expand_home(path).exists() { file_url(first)? } else { expand_home(path).to_string_lossy().into_owned() };
+    let location = if expand_home(path).exists() {
+        file_url(&first.canonicalize()?, first.is_dir())?
+    } else {
+        expand_home(path).to_string_lossy().into_owned()
+    };
     let extension = first.extension().map(|extension| extension.to_string_lossy().to_lowercase()).unwrap_or_default();
     let start = first_bytes(first, 4096);
     let frame = match extension.as_str() {
@@ -127,14 +130,14 @@ async fn open(path: &str, first: &Path, context: &SessionContext) -> Result<Logi
 }
 
 /// As a URL, a path with `*`, `[` or a colon in it is taken as it stands.
-fn file_url(path: &Path) -> Result<String> {
-    let absolute: PathBuf = path.canonicalize()?;
+pub fn file_url(path: &Path, is_folder: bool) -> Result<String> {
+    let absolute: PathBuf = std::path::absolute(path)?.components().collect();
     let escape = |byte: &u8| match byte {
         b'/' | b'.' | b'-' | b'_' | b'=' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(*byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
     let escaped: String = absolute.as_os_str().as_encoded_bytes().iter().map(escape).collect();
-    Ok(format!("file://{escaped}{}", if absolute.is_dir() { "/" } else { "" }))
+    Ok(format!("file://{escaped}{}", if is_folder { "/" } else { "" }))
 }
 
 #[derive(Debug)]

@@ -20,7 +20,7 @@ use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement};
 use sqlparser::ast::{VisitMut, VisitorMut};
 use sqlparser::dialect::GenericDialect;
 
-pub use files::rows_at;
+pub use files::{file_url, rows_at};
 pub use tokens::{Parameters, Piece, split_statements};
 
 const DIALECT: GenericDialect = GenericDialect;

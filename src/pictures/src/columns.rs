@@ -1,0 +1,218 @@
+//! Columns as pictures read them: by dotted name, as numbers or as labels.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray, make_array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Float64Type, TimeUnit};
+use arrow::error::ArrowError;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use rustc_hash::FxHashMap;
+
+use crate::Result;
+use crate::units::Unit;
+
+/// Numbers that say which thing was measured, or how, and are not its result.
+const IDENTIFIERS: [&str; 22] = [
+    "pid",
+    "tid",
+    "cpu",
+    "id",
+    "parent_id",
+    "call_id",
+    "depth",
+    "index",
+    "line",
+    "address",
+    "ip",
+    "data_address",
+    "run",
+    "sample",
+    "time",
+    "start",
+    "iterations",
+    "operations",
+    "rejected",
+    "exit_code",
+    "block",
+    "path",
+];
+
+/// Each column with its name, and a struct as one dotted column for each field.
+pub fn flat_columns(batch: &RecordBatch) -> Result<Vec<(String, ArrayRef)>, ArrowError> {
+    type Flat = Vec<(String, ArrayRef)>;
+    fn add(name: String, column: &ArrayRef, outer: Option<&NullBuffer>, flat: &mut Flat) -> Result<(), ArrowError> {
+        let nulls = NullBuffer::union(outer, column.nulls());
+        match column.as_struct_opt() {
+            Some(inner) => {
+                for (field, column) in inner.fields().iter().zip(inner.columns()) {
+                    add(format!("{name}.{}", field.name()), column, nulls.as_ref(), flat)?;
+                }
+            }
+            None if outer.is_none() || column.data_type().is_null() => flat.push((name, Arc::clone(column))),
+            None => flat.push((name, make_array(column.to_data().into_builder().nulls(nulls).build()?))),
+        }
+        Ok(())
+    }
+    let mut flat = Vec::new();
+    for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+        add(field.name().clone(), column, None, &mut flat)?;
+    }
+    Ok(flat)
+}
+
+/// Whether it is a number that could be a result.
+pub fn is_value(field: &Field) -> bool {
+    let is_number = field.data_type().is_numeric() || matches!(field.data_type(), DataType::Duration(_));
+    is_number && !IDENTIFIERS.contains(&field.name().as_str())
+}
+
+pub fn texts(array: &ArrayRef) -> Result<StringViewArray> {
+    Ok(cast(array, &DataType::Utf8View)?.as_string_view().clone())
+}
+
+pub struct Column {
+    pub name: String,
+    pub array: ArrayRef,
+    /// Whether it is a field of a struct.
+    pub is_nested: bool,
+}
+
+/// A column's distinct values in the order in which they came, and which of them each row has.
+pub struct Labels {
+    pub names: Vec<String>,
+    pub of_row: Vec<usize>,
+}
+
+impl Labels {
+    /// All rows alike, and nameless.
+    pub fn none(rows: usize) -> Self {
+        Self { names: vec![String::new()], of_row: vec![0; rows] }
+    }
+
+    /// Tells apart the rows that differ in either.
+    pub fn and(&self, other: &Self) -> Self {
+        let (mut seen, mut names) = (FxHashMap::default(), Vec::new());
+        let number = |(&left, &right): (&usize, &usize)| {
+            *seen.entry((left, right)).or_insert_with(|| {
+                let parts = [self.names[left].as_str(), other.names[right].as_str()];
+                names.push(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", "));
+                names.len() - 1
+            })
+        };
+        let of_row = self.of_row.iter().zip(&other.of_row).map(number).collect();
+        Self { names, of_row }
+    }
+
+    pub fn are_unique(&self) -> bool {
+        self.names.len() == self.of_row.len()
+    }
+}
+
+impl Column {
+    pub fn is_number(&self) -> bool {
+        self.array.data_type().is_numeric() || matches!(self.array.data_type(), DataType::Duration(_)) || self.is_date()
+    }
+
+    pub fn is_date(&self) -> bool {
+        self.unit() == Unit::Date
+    }
+
+    pub fn is_value(&self) -> bool {
+        is_value(&Field::new(&self.name, self.array.data_type().clone(), true))
+    }
+
+    pub fn is_text(&self) -> bool {
+        !self.is_number() && !self.array.data_type().is_nested()
+    }
+
+    /// Whether it has rows, and all are NULL.
+    pub fn is_blank(&self) -> bool {
+        !self.array.is_empty() && self.array.logical_null_count() == self.array.len()
+    }
+
+    pub fn unit(&self) -> Unit {
+        Unit::of_column(&self.name, self.array.data_type())
+    }
+
+    /// NaN stands for NULL.
+    pub fn numbers(&self) -> Result<Vec<f64>> {
+        let in_nanoseconds = |kind: DataType| cast(&cast(&self.array, &kind)?, &DataType::Int64);
+        let array = match self.array.data_type() {
+            DataType::Duration(_) => in_nanoseconds(DataType::Duration(TimeUnit::Nanosecond))?,
+            _ if self.is_date() => in_nanoseconds(DataType::Timestamp(TimeUnit::Nanosecond, None))?,
+            kind if kind.is_numeric() || kind.is_null() => Arc::clone(&self.array),
+            _ => fail!("the column '{}' does not hold numbers", self.name),
+        };
+        let numbers = cast(&array, &DataType::Float64)?;
+        Ok(numbers.as_primitive::<Float64Type>().iter().map(|number| number.unwrap_or(f64::NAN)).collect())
+    }
+
+    /// With `is_named`, each reads `column=value`.
+    pub fn labels(&self, is_named: bool) -> Result<Labels> {
+        let formatter = ArrayFormatter::try_new(&self.array, &FormatOptions::new().with_null("NULL"))?;
+        let addresses = self.array.as_primitive_opt::<arrow::datatypes::UInt64Type>();
+        let addresses = addresses.filter(|_| self.unit() == Unit::Address);
+        let (mut seen, mut names, mut of_row) = (FxHashMap::default(), Vec::new(), Vec::new());
+        let mut text = String::new();
+        for row in 0..self.array.len() {
+            text.clear();
+            match addresses.filter(|addresses| addresses.is_valid(row)) {
+                Some(addresses) => text = format!("{:#x}", addresses.value(row)),
+                None => formatter.value(row).write(&mut text)?,
+            }
+            of_row.push(seen.get(&text).copied().unwrap_or_else(|| {
+                let short_name = self.name.rsplit('.').next().unwrap_or_default();
+                names.push(if is_named { format!("{short_name}={text}") } else { text.clone() });
+                seen.insert(text.clone(), names.len() - 1);
+                names.len() - 1
+            }));
+        }
+        Ok(Labels { names, of_row })
+    }
+
+    /// As a legend shows them: a bare number or `true` would not say what it is.
+    pub fn legend(&self) -> Result<Labels> {
+        self.labels(self.is_number() || self.is_nested || *self.array.data_type() == DataType::Boolean)
+    }
+}
+
+pub struct Table {
+    pub columns: Vec<Column>,
+    pub rows: usize,
+}
+
+impl Table {
+    pub fn new(batch: &RecordBatch) -> Result<Self> {
+        let column = |(name, array): (String, ArrayRef)| {
+            let is_nested = batch.column_by_name(&name).is_none();
+            Column { name, array, is_nested }
+        };
+        Ok(Self { columns: flat_columns(batch)?.into_iter().map(column).collect(), rows: batch.num_rows() })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The column that a user means: case and spaces may differ, and a field needs no struct's name.
+    pub fn find(&self, name: &str) -> Result<&Column> {
+        let loose = |name: &str| name.to_lowercase().replace(' ', "");
+        let (whole, field) = (loose(name), format!(".{}", loose(name)));
+        let by = |test: &dyn Fn(String) -> bool| self.columns.iter().find(|column| test(loose(&column.name)));
+        match self.get(name).or_else(|| by(&|name| name == whole)).or_else(|| by(&|name| name.ends_with(&field))) {
+            Some(column) => Ok(column),
+            None => {
+                let names: Vec<_> = self.columns.iter().map(|column| column.name.as_str()).collect();
+                fail!("the rows have no column '{name}'. They have: {}", names.join(", "))
+            }
+        }
+    }
+
+    /// One name, or several with commas between them.
+    pub fn find_all(&self, names: &str) -> Result<Vec<&Column>> {
+        let each = || names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(|name| self.find(name));
+        self.find(names).map(|column| vec![column]).or_else(|_| each().collect())
+    }
+}
