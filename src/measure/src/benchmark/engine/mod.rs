@@ -73,7 +73,7 @@ fn measure_with(request: &Request, job: &Job, new_meter: &dyn Fn(Vec<usize>) -> 
     let mut meters: Vec<(Option<usize>, Meter)> = Vec::new();
     let mut all = Vec::new();
     for (number, setting) in settings.iter().enumerate() {
-        job.progress("benchmark: series", number as u64, settings.len() as u64);
+        job.progress("measuring series", number as u64, settings.len() as u64);
         let cpu = setting.state.cpu;
         let known = meters.iter().position(|(asked, _)| *asked == cpu);
         if known.is_none() {
@@ -90,8 +90,8 @@ fn measure_with(request: &Request, job: &Job, new_meter: &dyn Fn(Vec<usize>) -> 
         }
         calibrate::harmonize(&mut plans);
         let collected = collect::collect(&trial, &plans, &mut quietest)?;
-        for (position, plan) in plans.iter().enumerate() {
-            all.push(reduce::series(&trial, plan, position, &collected)?);
+        for position in 0..plans.len() {
+            all.push(reduce::series(&trial, &plans, position, &collected)?);
         }
     }
     Ok(all)

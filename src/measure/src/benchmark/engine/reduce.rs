@@ -17,12 +17,15 @@ use crate::{Result, failure};
 /// The timings of each sample, for each pass.
 type Samples<'a> = [&'a Vec<Timing>];
 
-pub fn series(trial: &Trial, plan: &Plan, position: usize, collected: &Collected) -> Result<Series> {
+pub fn series(trial: &Trial, plans: &[Plan], position: usize, collected: &Collected) -> Result<Series> {
+    let plan = &plans[position];
     let rounds =
         || collected.runs.iter().enumerate().flat_map(|(run, rounds)| rounds.iter().map(move |round| (run, round)));
     let samples: Vec<&Vec<Timing>> = rounds().map(|(_, round)| &round.samples[position]).collect();
     let ticks_per_ns = tsc::frequency().ok_or_else(|| failure!("the TSC cannot be read"))? / 1e9;
-    let reducer = Reducer { trial, plan, samples: &samples, ticks_per_ns };
+    let alike = (0..plans.len()).filter(|other| plans[*other].has_baseline_of(plan));
+    let baselines: Vec<_> = alike.flat_map(|other| rounds().map(move |(_, round)| &round.samples[other])).collect();
+    let reducer = Reducer { trial, plan, samples: &samples, baselines: &baselines, ticks_per_ns };
     let events = trial.request.events.counted.iter().zip(&trial.meter.readers);
     let (sources, columns): (Vec<_>, Vec<_>) =
         events.map(|(event, reader)| reducer.per_operation(event, *reader)).unzip();
@@ -66,6 +69,9 @@ struct Reducer<'a> {
     trial: &'a Trial<'a>,
     plan: &'a Plan<'a>,
     samples: &'a Samples<'a>,
+    /// Those of all the targets with this baseline. An estimate of its own would shift all of a target's processes
+    /// by one error, which a test across processes takes for a change.
+    baselines: &'a Samples<'a>,
     ticks_per_ns: f64,
 }
 
@@ -146,7 +152,8 @@ impl Reducer<'_> {
         read: impl Fn(&super::readings::Reading) -> f64,
     ) -> Vec<Option<f64>> {
         let timings = || self.samples.iter().map(|sample| &sample[pass]);
-        let mut baselines: Vec<f64> = timings().map(|timing| read(&timing.baseline) / per_cycle(timing)).collect();
+        let in_cycles = |sample: &&Vec<Timing>| read(&sample[pass].baseline) / per_cycle(&sample[pass]);
+        let mut baselines: Vec<f64> = self.baselines.iter().map(in_cycles).collect();
         let baseline = mean_without_outliers(&mut baselines, WINDOW_NOISE).unwrap_or(0.0);
         let build = self.plan.build;
         let value = |timing: &Timing| {

@@ -61,18 +61,24 @@ pub fn plan<'a>(trial: &Trial, subject: &'a Subject, shared: Option<&Pool>) -> R
 
 /// Targets in lockstep are measured alike where they can be, so that what the method adds is the same for all.
 pub fn harmonize(plans: &mut [Plan]) {
-    let first = plans[0].build;
-    if plans.iter().any(|plan| plan.build.method == Method::Fenced) {
-        let can_be_fenced =
-            |plan: &&mut Plan| matches!(plan.build.method, Method::Linked(_)) && plan.is_resolved_when_fenced;
+    let is_linked = |method: &Method| matches!(method, Method::Linked(_));
+    let methods: Vec<Method> = plans.iter().map(|plan| plan.build.method).collect();
+    let links: Vec<Method> = methods.iter().copied().filter(is_linked).collect();
+    if methods.contains(&Method::Fenced) || links.iter().any(|link| *link != links[0]) {
+        let can_be_fenced = |plan: &&mut Plan| is_linked(&plan.build.method) && plan.is_resolved_when_fenced;
         plans.iter_mut().filter(can_be_fenced).for_each(|plan| plan.build.method = Method::Fenced);
     }
-    let (pool, size) = (plans[0].pool.inputs.len(), |shape: Shape| shape.calls() * shape.windows);
+    // A busy spell in one target's calibration can make its samples several times shorter than its twin's.
+    let size = |shape: Shape| (shape.calls() * shape.windows) as f64;
+    let call_time = |plan: &Plan| plan.sample_time.as_secs_f64() / size(plan.build.shape);
+    let (first, first_time, pool) = (plans[0].build.shape, call_time(&plans[0]), plans[0].pool.inputs.len());
     for plan in plans.iter_mut().filter(|plan| plan.pool.inputs.len() == pool) {
         let shape = plan.build.shape;
-        let is_alike = shape.copies == first.shape.copies && (shape.trips > 1) == (first.shape.trips > 1);
-        if is_alike && size(shape).max(size(first.shape)) <= MAX_GROWTH * size(shape).min(size(first.shape)) {
-            plan.build.shape = first.shape;
+        let is_near = |a: f64, b: f64| a.max(b) <= MAX_GROWTH as f64 * a.min(b);
+        let is_alike = shape.copies == first.copies && (shape.trips > 1) == (first.trips > 1);
+        if is_alike && (is_near(size(shape), size(first)) || is_near(call_time(plan), first_time)) {
+            plan.sample_time = plan.sample_time.mul_f64(size(first) / size(shape));
+            plan.build.shape = first;
         }
     }
 }
@@ -233,6 +239,15 @@ fn scout_program(plan: &mut Plan, rig: Rig) -> Result<Tried> {
 }
 
 impl Plan<'_> {
+    /// Whether the windows that run without the targets are the same code.
+    pub fn has_baseline_of(&self, other: &Plan) -> bool {
+        let code = |plan: &Plan| {
+            let usage = (plan.usage.inputs, plan.usage.runs_on, plan.usage.x87_results);
+            (plan.build, usage, plan.has_return, plan.pool.inputs.len(), std::mem::discriminant(plan.form))
+        };
+        code(self) == code(other)
+    }
+
     /// A fresh process with the planned harness.
     pub fn start<'a>(&'a self, trial: &'a Trial) -> Result<Rig<'a>> {
         let mut rig = Rig::new(trial, self.subject, self.form, &self.pool, Some(self.usage))?;
