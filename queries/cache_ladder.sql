@@ -2,6 +2,7 @@
 -- $target = mov rax, [rdi]  a function, region or snippet
 
 -- extra: the cycles that the level adds to a call.
+-- plot: bar x=level y=cycles
 WITH levels AS (
     SELECT config.dcache, p10(cycles / operations) AS p10, p50(cycles / operations) AS cycles, p90(cycles / operations) AS p90
     FROM benchmark($target, mode => 'latency', config => {dcache: ['hot', 'warm', 'cool', 'cold']})

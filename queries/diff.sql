@@ -2,4 +2,5 @@
 -- $before = perf.data.old  the earlier perf.data file
 -- $after = perf.data  the later one
 
+-- plot: bar x=symbol y=delta series=event
 FROM diff(samples($before), samples($after)) WHERE ci_low > 0 OR ci_high < 0 ORDER BY event, abs(delta) DESC;

@@ -2,6 +2,7 @@
 -- $data = perf.data  the perf.data file
 -- $rows = 20  how many to show for each event
 
+-- plot: bar x=symbol y=self_percent series=event
 SELECT event, round(100 * self / everything, 2) AS self_percent, round(100 * total / everything, 2) AS total_percent, dso, symbol
 FROM (SELECT *, sum(self) OVER (PARTITION BY event) AS everything,
              row_number() OVER (PARTITION BY event ORDER BY self DESC, total DESC) AS place

@@ -2,12 +2,16 @@
 
 mod shell;
 
+use std::ffi::OsStr;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use clap::{CommandFactory, Parser, Subcommand};
+use shell::commands::assignment;
 use shell::format::Format;
+use shell::output::Output;
 use shell::{Failed, OnFailure, Settings, Shell, reports};
 
 /// SQL over performance data.
@@ -32,6 +36,10 @@ struct Cli {
     #[arg(long, global = true, value_enum, default_value_t, ignore_case = true)]
     format: Format,
 
+    /// Writes CSV text as it is, even where a spreadsheet would run it as a formula
+    #[arg(long, global = true)]
+    no_formula_guard: bool,
+
     /// Refuses to launch or attach to programs, or to write files
     #[arg(long, global = true)]
     no_run: bool,
@@ -46,8 +54,19 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Runs a built-in report; without NAME, lists them
-    Report { name: Option<String> },
+    /// Runs a report; without NAME, lists the built-in ones
+    Report {
+        /// A built-in report, or a file
+        #[arg(value_parser = ReportName)]
+        name: Option<String>,
+        /// Prints its SQL instead, to read or to adapt
+        #[arg(long, requires = "name")]
+        sql: bool,
+    },
+    /// Prints the script that makes a shell complete perfql's arguments
+    Completions { shell: clap_complete::Shell },
+    /// Prints the manual page, for `man -l -`
+    Man,
     /// Prints the reference of all SQL functions, as Markdown
     Reference,
 }
@@ -59,10 +78,20 @@ Exit status: 0 done, 1 a statement failed, 2 bad usage.";
 
 const BAD_USAGE: u8 = 2;
 
-fn assignment(text: &str) -> Result<(String, String), String> {
-    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let parts = text.strip_prefix('$').unwrap_or(text).split_once('=').filter(|(name, _)| is_name(name));
-    parts.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write it as name=value".into())
+/// Any text, since it may be a file; shell completion offers the built-in names.
+#[derive(Clone)]
+struct ReportName;
+
+impl TypedValueParser for ReportName {
+    type Value = String;
+
+    fn parse_ref(&self, cli: &clap::Command, arg: Option<&clap::Arg>, text: &OsStr) -> Result<String, clap::Error> {
+        StringValueParser::new().parse_ref(cli, arg, text)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(reports::names().map(PossibleValue::new)))
+    }
 }
 
 fn byte_count(text: &str) -> Result<usize, String> {
@@ -101,26 +130,36 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
             return Err("give only one of -c, a file and a subcommand".into());
         }
         (Some(Action::Reference), _) => return Ok(print(perfql_sql::reference_page())),
-        (Some(Action::Report { name: None }), _) => return Ok(print(reports::listing())),
-        (Some(Action::Report { name: Some(name) }), _) => Some(reports::built_in(name)?),
+        (Some(Action::Completions { shell }), _) => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "perfql", &mut script);
+            return Ok(print(String::from_utf8_lossy(&script).into()));
+        }
+        (Some(Action::Man), _) => return Ok(print(shell::manual::page(Cli::command()))),
+        (Some(Action::Report { name: None, .. }), _) => return Ok(print(reports::listing())),
+        (Some(Action::Report { name: Some(name), sql: true }), _) => return Ok(print(reports::named(name)?.text)),
+        (Some(Action::Report { name: Some(name), .. }), _) => Some(reports::named(name)?),
         (None, Some(file)) => Some(reports::from_file(file)?),
         (None, None) => None,
     };
     let interactive = script.is_none() && cli.command.is_empty() && std::io::stdin().is_terminal();
     let settings = Settings {
-        format: cli.format,
-        parameters: cli.parameters.into_iter().collect(),
+        parameters: cli.parameters.iter().cloned().collect(),
         may_run: !cli.no_run,
         memory_limit: cli.memory_limit,
         interactive,
     };
-    let mut shell = Shell::new(settings)?;
-    Ok(match script {
-        Some(script) => shell.run_script(&script),
+    let mut shell = Shell::new(settings, Output::new(cli.format, !cli.no_formula_guard, interactive))?;
+    let ran = match script {
+        Some(script) => {
+            script.note_unused(cli.parameters.iter().map(|(name, _)| name));
+            shell.run_script(&script, cli.parameters.into_iter().collect())
+        }
         None if interactive => shell::repl::run(&mut shell),
         None if cli.command.is_empty() => {
-            shell.run_lines(std::io::BufReader::new(std::io::stdin()), None, OnFailure::Continue)
+            shell.run_stream(std::io::BufReader::new(std::io::stdin()), OnFailure::Continue)
         }
-        None => cli.command.iter().try_for_each(|text| shell.run_lines(text.as_bytes(), None, OnFailure::Stop)),
-    })
+        None => shell.run_texts(&cli.command),
+    };
+    Ok(shell.close().and(ran))
 }

@@ -57,7 +57,7 @@ fn exit_statuses_tell_failure_from_misuse() {
     }
     let ran = sandbox.run("SELECT 1 AS a; SELEC 2; SELECT 3");
     assert_eq!((ran.status, ran.stdout.as_str()), (Some(1), "{\"a\":1}\n"));
-    assert_eq!(sandbox.run("SELECT p50('a')").stderr, "error: p50 takes a number\n");
+    assert!(sandbox.run("SELECT p50('a')").stderr.starts_with("error: p50 takes a number\n"));
     sandbox.fails("SELECT 'unclosed", &["Unterminated"]);
 }
 
@@ -73,7 +73,7 @@ fn a_file_may_come_from_windows_and_a_failure_names_its_line() {
     sandbox.write("q.sql", "\u{feff}-- é\r\n-- $n = 4  how many\r\nselect $n as n;\r\n\r\nSELECT\r\n nope; SELECT 2");
     let ran = sandbox.perfql(&["--format", "CSV", "q.sql"]);
     assert_eq!((ran.status, ran.stdout.as_str()), (Some(1), "n\n4\n"));
-    assert!(ran.stderr.contains("q.sql:5:"), "{}", ran.stderr);
+    assert!(ran.stderr.contains("q.sql:6:"), "{}", ran.stderr);
 }
 
 #[test]
@@ -110,6 +110,8 @@ fn no_run_refuses_to_write() {
     let sandbox = Sandbox::new();
     let ran = sandbox.perfql(&["--no-run", "-c", "COPY (SELECT 1) TO 'x.csv'"]);
     assert!(ran.status == Some(1) && ran.stderr.contains("--no-run") && !sandbox.path("x.csv").exists(), "{ran:?}");
+    let ran = sandbox.perfql(&["--no-run", "-c", "SET DataFusion.runtime.TEMP_directory = 'made'"]);
+    assert!(ran.status == Some(1) && !sandbox.path("made").exists(), "{ran:?}");
 }
 
 #[test]

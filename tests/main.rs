@@ -20,10 +20,13 @@ mod pictures;
 mod profile;
 mod public_recordings;
 mod recordings;
+mod reports;
 mod sampling;
 mod saved_runs;
+mod shell;
 #[cfg(target_arch = "x86_64")]
 mod soak;
 mod sql_files;
 mod support;
 mod symbolization;
+mod terminal;

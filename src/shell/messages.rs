@@ -1,42 +1,124 @@
 //! What goes to standard error: notices, progress and errors.
 
-use std::io::{IsTerminal, Write, stderr};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io::{Write, stderr};
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use perfql_linux::terminal;
 use perfql_sql::Listener;
+use unicode_width::UnicodeWidthStr;
 
-use super::format::printable;
+use super::style::{Color, Palette, moves_cursor, printable, shortened};
 
-static SHOWING_PROGRESS: AtomicBool = AtomicBool::new(false);
 const ERASE_LINE: &str = "\r\x1b[K";
+
+struct State {
+    /// What the statement is doing. `None` while no progress may be drawn.
+    activity: Option<String>,
+    is_showing_progress: bool,
+    /// Those of the current statement.
+    notices: Vec<String>,
+    holds_notices: bool,
+}
+
+fn state() -> MutexGuard<'static, State> {
+    static STATE: Mutex<State> =
+        Mutex::new(State { activity: None, is_showing_progress: false, notices: Vec::new(), holds_notices: false });
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl State {
+    fn clear_progress(&mut self) {
+        if std::mem::take(&mut self.is_showing_progress) {
+            let _ = write!(stderr(), "{ERASE_LINE}");
+        }
+    }
+}
 
 pub struct Terminal;
 
 impl Listener for Terminal {
     fn notice(&self, message: &str) {
-        say("notice", message);
+        state().notices.push(message.into());
+        if !state().holds_notices {
+            say("notice", message);
+        }
     }
 
     fn progress(&self, what: &str, done: u64, total: u64) {
-        if stderr().is_terminal() {
-            SHOWING_PROGRESS.store(true, Ordering::Relaxed);
-            let _ = write!(stderr(), "{ERASE_LINE}{}: {done} of {total}", printable(what));
-        }
+        state().activity.iter_mut().for_each(|activity| *activity = format!("{what}: {done} of {total}"));
     }
+}
+
+/// It says whether progress can be shown.
+pub fn begin_statement() -> bool {
+    let mut state = state();
+    state.notices.clear();
+    state.activity = (moves_cursor(&stderr()) && !state.holds_notices).then(|| "working".into());
+    state.activity.is_some()
+}
+
+pub fn show_progress(elapsed: Duration) {
+    let mut state = state();
+    if let Some(activity) = &state.activity {
+        let line = format!("{:.1} s  {}  (Ctrl-C cancels)", elapsed.as_secs_f64(), printable(activity));
+        let width = terminal::size_of(stderr()).map_or(80, |size| size.columns);
+        let _ = write!(
+            stderr(),
+            "{ERASE_LINE}{}",
+            Palette::of(&stderr()).paint(Color::Faint, &shortened(&line, width - 1))
+        );
+        state.is_showing_progress = true;
+    }
+}
+
+/// For the rest of the statement, since its rows may be going to the same screen.
+pub fn end_progress() {
+    let mut state = state();
+    state.clear_progress();
+    state.activity = None;
+}
+
+pub fn take_notices() -> Vec<String> {
+    std::mem::take(&mut state().notices)
+}
+
+/// While they are held, notices are only collected, and no progress is drawn.
+pub fn hold_notices(holds: bool) {
+    state().holds_notices = holds;
 }
 
 pub fn error(message: &str) {
     say("error", message);
 }
 
-pub fn clear_progress() {
-    if SHOWING_PROGRESS.swap(false, Ordering::Relaxed) {
-        let _ = write!(stderr(), "{ERASE_LINE}");
-    }
+pub fn say(kind: &str, message: &str) {
+    let mut state = state();
+    state.clear_progress();
+    let color = match kind {
+        "error" => Color::Red,
+        "notice" => Color::Yellow,
+        _ => Color::Faint,
+    };
+    let lines: Vec<_> = message.lines().map(printable).collect();
+    let kind = Palette::of(&stderr()).paint(color, &format!("{kind}:"));
+    let _ = stderr().write_all(format!("{kind} {}\n", lines.join("\n")).as_bytes());
 }
 
-fn say(kind: &str, message: &str) {
-    clear_progress();
-    let lines: Vec<_> = message.lines().map(printable).collect();
-    let _ = stderr().write_all(format!("{kind}: {}\n", lines.join("\n")).as_bytes());
+/// Shows the line of a statement that holds `place`, and marks that.
+pub fn point_at(statement: &str, place: Range<usize>, line_number: usize) {
+    let width = terminal::size_of(stderr()).map_or(120, |size| size.columns).saturating_sub(8).max(20);
+    let shown = |text: &str| printable(&text.replace('\t', " ")).into_owned();
+    let before = shown(statement[..place.start].rsplit('\n').next().unwrap_or_default());
+    let rest = statement[place.start..].lines().next().unwrap_or_default();
+    let marked = shown(&rest[..place.len().min(rest.len())]).width();
+    let before = match before.width() + rest.width() > width {
+        true => shortened(&before.chars().rev().collect::<String>(), width / 2).chars().rev().collect(),
+        false => before,
+    };
+    let rest = shortened(&shown(rest), width.saturating_sub(before.width()));
+    let marks = Palette::of(&stderr()).paint(Color::Red, &"^".repeat(marked.min(rest.width()).max(1)));
+    let lines = format!("{line_number:>4} | {before}{rest}\n{:>4} | {}{marks}\n", "", " ".repeat(before.width()));
+    let _ = stderr().write_all(lines.as_bytes());
 }

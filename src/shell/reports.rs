@@ -5,7 +5,10 @@
 
 use std::path::Path;
 
-use perfql_sql::Parameters;
+use perfql_sql::assist::{Kind, did_you_mean, lexemes};
+use perfql_sql::{Parameters, expand_home};
+
+use super::messages;
 
 macro_rules! built_in {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../../queries/", $name, ".sql")))),*] };
@@ -15,6 +18,7 @@ macro_rules! built_in {
 const BUILT_IN: &[(&str, &str)] = built_in![
     "machine",
     "preflight",
+    "diagnose",
     "compare",
     "regression",
     "latency_throughput",
@@ -22,6 +26,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "branch_penalty",
     "alignment",
     "hotspots",
+    "flame",
     "lines",
     "callers",
     "annotate",
@@ -36,19 +41,31 @@ pub struct Script {
     pub text: String,
 }
 
-struct Declared<'a> {
-    name: &'a str,
+pub struct Declared<'a> {
+    pub name: &'a str,
     default: Option<&'a str>,
     meaning: &'a str,
 }
 
-pub fn built_in(name: &str) -> Result<Script, String> {
-    let found =
-        BUILT_IN.iter().find(|(known, _)| known.replace('_', "-").eq_ignore_ascii_case(&name.replace('_', "-")));
-    found.map(|(name, text)| Script { name: format!("{name}.sql"), text: (*text).into() }).ok_or_else(|| {
-        let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
-        format!("there is no report '{name}'. The reports are: {}", names.join(", "))
-    })
+pub fn names<'a>() -> impl Iterator<Item = &'a str> {
+    BUILT_IN.iter().map(|(name, _)| *name)
+}
+
+pub fn built_in(name: &str) -> Option<Script> {
+    let (name, text) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name.replace('-', "_")))?;
+    Some(Script { name: format!("{name}.sql"), text: (*text).into() })
+}
+
+/// A built-in report, or else a user's file.
+pub fn named(name: &str) -> Result<Script, String> {
+    match built_in(name) {
+        Some(script) => Ok(script),
+        None if name.contains(['/', '.']) => from_file(&expand_home(name)),
+        None => {
+            let all = names().collect::<Vec<_>>().join(", ");
+            Err(format!("there is no report '{name}'{}. The reports are: {all}", did_you_mean(name, names())))
+        }
+    }
 }
 
 pub fn from_file(path: &Path) -> Result<Script, String> {
@@ -62,44 +79,58 @@ pub fn from_file(path: &Path) -> Result<Script, String> {
 }
 
 pub fn listing() -> String {
-    let mut listing = String::new();
-    for (name, text) in BUILT_IN {
-        listing += &format!("{name:<22}{}\n", heading(text).next().unwrap_or_default());
-        for Declared { name, default, meaning } in declared(text) {
-            let setting = format!("--set {name}={}", default.unwrap_or("..."));
-            listing += &format!("{:24}{setting:<32}  {meaning}\n", "");
-        }
-    }
-    listing
-}
-
-/// The lines of the comment that a script starts with.
-fn heading(text: &str) -> impl Iterator<Item = &str> {
-    text.trim_start_matches('\u{feff}').trim_start().lines().map_while(|line| Some(line.strip_prefix("--")?.trim()))
-}
-
-fn declared(text: &str) -> impl Iterator<Item = Declared<'_>> {
-    heading(text).filter_map(|line| {
-        let line = line.strip_prefix('$')?;
-        let (name, rest) = line.split_at(line.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(line.len()));
-        let (default, meaning) = match rest.trim_start().strip_prefix('=').map(str::trim_start) {
-            Some(rest) => rest.split_once("  ").map_or((Some(rest), ""), |(default, meaning)| (Some(default), meaning)),
-            None => (None, rest),
-        };
-        Some(Declared { name, default, meaning: meaning.trim() })
-    })
+    names().filter_map(|name| Some(built_in(name)?.summary(name))).collect()
 }
 
 impl Script {
-    /// The given parameters, and the defaults of the rest.
-    pub fn bind(&self, given: &Parameters) -> Result<Parameters, String> {
-        let mut all = given.clone();
-        for Declared { name, default, meaning } in
-            declared(&self.text).filter(|declared| !given.contains_key(declared.name))
-        {
-            let default = default.ok_or_else(|| format!("{} needs --set {name}=VALUE: {meaning}", self.name))?;
-            all.insert(name.into(), default.into());
+    /// The lines of the comment that it starts with.
+    pub fn heading(&self) -> impl Iterator<Item = &str> {
+        let lines = self.text.trim_start_matches('\u{feff}').trim_start().lines();
+        lines.map_while(|line| Some(line.strip_prefix("--")?.trim()))
+    }
+
+    pub fn declared(&self) -> impl Iterator<Item = Declared<'_>> {
+        self.heading().filter_map(|line| {
+            let line = line.strip_prefix('$')?;
+            let (name, rest) =
+                line.split_at(line.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(line.len()));
+            let Some(rest) = rest.trim_start().strip_prefix('=').map(str::trim_start) else {
+                return Some(Declared { name, default: None, meaning: rest.trim() });
+            };
+            let (default, meaning) = rest.split_once("  ").unwrap_or((rest, ""));
+            Some(Declared { name, default: Some(if default == "''" { "" } else { default }), meaning: meaning.trim() })
+        })
+    }
+
+    /// Its description and parameters.
+    pub fn summary(&self, name: &str) -> String {
+        let mut text = format!("{name:<18}  {}\n", self.heading().next().unwrap_or_default());
+        for Declared { name, default, meaning } in self.declared() {
+            let setting = format!("--set {name}={}", super::style::shortened(default.unwrap_or("..."), 16));
+            text += &format!("    {setting:<28}  {meaning}\n");
         }
-        Ok(all)
+        text
+    }
+
+    /// The given parameters, and the defaults of the rest.
+    pub fn bind(&self, mut parameters: Parameters) -> Result<Parameters, String> {
+        for Declared { name, default, meaning } in self.declared() {
+            if !parameters.contains_key(name) {
+                let default = default.ok_or_else(|| format!("{} needs --set {name}=VALUE: {meaning}", self.name))?;
+                parameters.insert(name.into(), default.into());
+            }
+        }
+        Ok(parameters)
+    }
+
+    /// With a mistyped name, a report would quietly answer for its default.
+    pub fn note_unused<'a>(&self, given: impl Iterator<Item = &'a String>) {
+        let all = lexemes(&self.text);
+        let used: Vec<&str> =
+            all.iter().filter(|word| word.kind == Kind::Parameter).map(|word| &word.text[1..]).collect();
+        let passes_them_on = self.text.lines().any(|line| line.trim_start().starts_with(".re"));
+        for name in given.filter(|name| !passes_them_on && !used.contains(&name.as_str())) {
+            messages::say("notice", &format!("{} does not use ${name}{}", self.name, did_you_mean(name, &used)));
+        }
     }
 }

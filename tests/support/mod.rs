@@ -1,6 +1,7 @@
 //! A scratch folder in which to build fixture programs and run perfql.
 
 pub mod recording;
+pub mod terminal;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -120,8 +121,11 @@ impl Sandbox {
     pub fn fails(&self, sql: &str, parts: &[&str]) {
         let ran = self.run(sql);
         assert_eq!(ran.status, Some(1), "{sql}: {ran:?}");
+        // The excerpt of the statement would hold many a part by itself.
+        let is_excerpt = |line: &&str| line.trim_start().trim_start_matches(char::is_numeric).starts_with(" | ");
+        let message = ran.stderr.lines().take_while(|line| !is_excerpt(line)).collect::<Vec<_>>().join("\n");
         for part in parts {
-            assert!(ran.stderr.contains(part), "{sql}: no '{part}' in: {}", ran.stderr);
+            assert!(message.contains(part), "{sql}: no '{part}' in: {}", ran.stderr);
         }
     }
 }

@@ -15,6 +15,7 @@ mod process_group;
 pub mod ring;
 pub mod shared;
 pub mod sysfs;
+pub mod terminal;
 pub mod topology;
 #[cfg(target_arch = "x86_64")]
 pub mod tracee;

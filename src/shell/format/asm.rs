@@ -6,7 +6,8 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 
-use super::{ResultWriter, printable};
+use super::ResultWriter;
+use crate::shell::style::printable;
 
 pub struct Asm {
     column: usize,

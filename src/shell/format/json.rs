@@ -3,30 +3,29 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Field, FieldRef, SchemaRef};
 use arrow::json::writer::{EncoderOptions, NullableEncoder, make_encoder};
 
-use super::ResultWriter;
+use super::{ResultWriter, distinct_names};
+use crate::shell::style::is_unsafe;
 
 pub struct Json {
     /// Quoted, each with its colon.
     keys: Vec<String>,
     as_array: bool,
+    on_terminal: bool,
     rows: usize,
 }
 
 impl Json {
-    pub fn new(schema: &SchemaRef, as_array: bool) -> Self {
-        let mut names: Vec<String> = Vec::new();
-        for field in schema.fields() {
-            // A reader would keep only one of two equal keys.
-            let numbered =
-                (1..).map(|copy| if copy == 1 { field.name().clone() } else { format!("{}:{copy}", field.name()) });
-            names.extend(numbered.into_iter().find(|name| !names.contains(name)));
-        }
+    pub fn new(schema: &SchemaRef, as_array: bool, on_terminal: bool) -> Self {
         Self {
-            keys: names.into_iter().map(|name| format!("{}:", serde_json::Value::from(name))).collect(),
+            keys: distinct_names(schema)
+                .into_iter()
+                .map(|name| format!("{}:", serde_json::Value::from(name)))
+                .collect(),
+            on_terminal,
             as_array,
             rows: 0,
         }
@@ -40,18 +39,6 @@ fn with_encoders<T>(columns: &[ArrayRef], encode: impl FnOnce(&mut [NullableEnco
     let encoders: Result<Vec<_>, _> =
         fields.iter().zip(columns).map(|(field, column)| make_encoder(field, column, &options)).collect();
     Ok(encode(&mut encoders.map_err(io::Error::other)?))
-}
-
-/// Each value as JSON text.
-pub fn json_texts(column: &ArrayRef) -> io::Result<ArrayRef> {
-    with_encoders(std::slice::from_ref(column), |encoders| {
-        let text = |row| {
-            let mut bytes = Vec::new();
-            (!encoders[0].is_null(row)).then(|| encoders[0].encode(row, &mut bytes))?;
-            String::from_utf8(bytes).ok()
-        };
-        Arc::new((0..column.len()).map(text).collect::<StringArray>()) as ArrayRef
-    })
 }
 
 impl ResultWriter for Json {
@@ -71,6 +58,11 @@ impl ResultWriter for Json {
                 bytes.extend(if self.as_array { "}" } else { "}\n" }.as_bytes());
             }
         })?;
+        if self.on_terminal {
+            // JSON itself escapes only the lowest control characters.
+            let safe = |c: char| if c > ' ' && is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+            bytes = String::from_utf8_lossy(&bytes).chars().map(safe).collect::<String>().into();
+        }
         out.write_all(&bytes)
     }
 

@@ -125,23 +125,7 @@ impl<'a> Argument<'a> {
     }
 
     pub fn duration(&self) -> Result<Duration> {
-        const UNITS: [(&str, f64); 8] = [
-            ("ns", 1e-9),
-            ("us", 1e-6),
-            ("µs", 1e-6),
-            ("ms", 1e-3),
-            ("s", 1.0),
-            ("min", 60.0),
-            ("m", 60.0),
-            ("h", 3600.0),
-        ];
-        let parse = |text: &str| {
-            let text = text.trim().to_lowercase();
-            let seconds =
-                |(unit, scale): &(&str, f64)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
-            Duration::try_from_secs_f64(UNITS.iter().find_map(seconds)?).ok().filter(|duration| !duration.is_zero())
-        };
-        let duration = self.text().ok().and_then(|text| parse(&text));
+        let duration = self.text().ok().and_then(|text| parse_duration(&text));
         duration.map_or_else(|| self.must_be("a duration with its unit, such as '100ms' or '2s'"), Ok)
     }
 
@@ -183,4 +167,13 @@ impl<'a> Argument<'a> {
         }
         Ok(all)
     }
+}
+
+/// A positive time with its unit, such as `100ms`.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    const UNITS: [(&str, f64); 8] =
+        [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0)];
+    let text = text.trim().to_lowercase();
+    let seconds = |(unit, scale): &(&str, f64)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale);
+    Duration::try_from_secs_f64(UNITS.iter().find_map(seconds)?).ok().filter(|duration| !duration.is_zero())
 }

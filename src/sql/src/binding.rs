@@ -12,11 +12,12 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use perfql_measure::Value;
 use perfql_measure::store::Saving;
-use perfql_measure::{Value, nearest_names};
 use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments, TableFactor};
 
 use crate::arguments::Arguments;
+use crate::assist::did_you_mean;
 use crate::declaration::{Bound, Effect, Parameter, Source};
 use crate::dialect::{self, build};
 use crate::error::error_message;
@@ -130,8 +131,7 @@ pub fn match_parameters<'a>(
         let (parameter, expr) = match arg {
             FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. } => {
                 let Some(parameter) = source.parameters().find(|p| p.name.eq_ignore_ascii_case(&name.value)) else {
-                    let nearest = nearest_names(&name.value, names()).into_iter().next();
-                    let hint = nearest.map(|nearest| format!(" (did you mean {nearest}?)")).unwrap_or_default();
+                    let hint = did_you_mean(&name.value, names());
                     return plan_err!("unknown argument '{}'{hint}. {}", name.value, valid());
                 };
                 (parameter, expr)

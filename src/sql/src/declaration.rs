@@ -1,4 +1,4 @@
-//! How a SQL function is declared. Validation, `.help` and the reference page all come from here.
+//! How a SQL function is declared. Validation, `.help`, completion and the reference page all come from here.
 
 use std::sync::Arc;
 
@@ -45,15 +45,39 @@ pub struct Parameter {
     pub required: bool,
     /// A table, subquery, source call or path, not a constant.
     pub takes_rows: bool,
+    pub offer: Offer,
+}
+
+/// What completion offers for a parameter's value.
+#[derive(Clone, Copy)]
+pub enum Offer {
+    Paths,
+    /// A path, and after its colon the file's symbols.
+    Target,
+    Events,
+    Boolean,
+    Choices(fn() -> Choices),
+    /// The keys of a struct, each with its named values.
+    Keys(fn() -> Vec<(&'static str, Choices)>),
+}
+
+pub type Choices = Vec<&'static str>;
+
+pub fn names_of<T>(choices: &[(&'static str, T)]) -> Choices {
+    choices.iter().map(|(name, _)| *name).collect()
 }
 
 impl Parameter {
     pub const fn optional(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, required: false, takes_rows: false }
+        Self { name, description, required: false, takes_rows: false, offer: Offer::Paths }
     }
 
     pub const fn required(name: &'static str, description: &'static str) -> Self {
         Self { required: true, ..Self::optional(name, description) }
+    }
+
+    pub const fn offering(self, offer: Offer) -> Self {
+        Self { offer, ..self }
     }
 
     pub const fn rows(self) -> Self {

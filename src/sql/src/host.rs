@@ -9,11 +9,14 @@ use perfql_measure::{Cancel, Job, Observer};
 
 pub use perfql_measure::Observer as Listener;
 
+use crate::units::{StoredUnits, Units};
+
 pub struct Host {
     listener: Arc<dyn Listener>,
     /// Whether programs may be launched and files written.
     pub(crate) may_run: bool,
     statement: Mutex<Statement>,
+    pub(crate) units: Mutex<StoredUnits>,
 }
 
 #[derive(Default)]
@@ -30,7 +33,12 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Host {
     pub fn new(listener: Arc<dyn Listener>, may_run: bool) -> Arc<Self> {
-        Arc::new(Self { listener, may_run, statement: Mutex::default() })
+        Arc::new(Self { listener, may_run, statement: Mutex::default(), units: Mutex::default() })
+    }
+
+    /// For a table that was not made by a statement.
+    pub fn set_units(&self, table: &str, units: Units) {
+        lock(&self.units).0.insert(table.into(), units);
     }
 
     /// For work of the current statement.

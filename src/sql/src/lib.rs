@@ -1,6 +1,7 @@
 //! Internal to perfql: its SQL functions and dialect, on DataFusion.
 
 mod arguments;
+pub mod assist;
 mod binding;
 mod copy;
 mod declaration;
@@ -13,7 +14,9 @@ mod reference;
 mod registry;
 mod session;
 mod sources;
+mod units;
 
+pub use arguments::parse_duration;
 pub use copy::{guard_formula, json_texts};
 pub use datafusion;
 pub use dialect::{Parameters, Piece, split_statements};
@@ -22,3 +25,4 @@ pub use host::{Host, Listener};
 pub use perfql_measure::expand_home;
 pub use reference::{describe_function, function_summaries, reference_page};
 pub use session::{Planned, plan, register};
+pub use units::{Unit, Units};

@@ -32,7 +32,8 @@ pub fn describe_function(name: &str) -> Option<String> {
     let mut text = format!("{}\n  {}\n", usage(source), source.description);
     for (heading, rows) in tables(source).into_iter().filter(|(_, rows)| !rows.is_empty()) {
         text += &format!("\n{heading}s\n");
-        text.extend(rows.iter().map(|(name, description)| format!("  {name:<14}  {description}\n")));
+        let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0).min(24);
+        text.extend(rows.iter().map(|(name, description)| format!("  {name:<width$}  {description}\n")));
     }
     Some(format!("{text}\n  {}\n", source.example))
 }

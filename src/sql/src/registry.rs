@@ -50,6 +50,7 @@ pub static FUNCTIONS: &[&Function] = &[
     &functions::counters::TOPDOWN,
     &functions::counters::IPC,
     &functions::counters::MPKI,
+    &functions::counters::CAN_COUNT,
     &functions::stacks::CALLER_OF,
 
     // Text and checks

@@ -6,7 +6,7 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, Statement};
 use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
 
@@ -14,8 +14,9 @@ use crate::binding::CallPlanner;
 use crate::copy;
 use crate::declaration::Implementation;
 use crate::dialect::{self, Parameters};
-use crate::host::Host;
+use crate::host::{Host, lock};
 use crate::registry::FUNCTIONS;
+use crate::units::Units;
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
     let state = context.state_ref();
@@ -36,6 +37,7 @@ pub struct Planned {
     pub frame: DataFrame,
     /// False for statements such as CREATE and COPY.
     pub has_result: bool,
+    pub units: Units,
 }
 
 /// Plans one statement. As in DataFusion, a definition takes effect at once, and a query runs when it is read.
@@ -65,12 +67,18 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     let plan = state.statement_to_plan(statement).await?;
     let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
     if !host.may_run {
+        if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan
+            && setting.variable.ends_with("temp_directory")
+        {
+            return plan_err!("the setting makes a folder, which --no-run forbids");
+        }
         plan.apply_with_subqueries(|node| match writes(node) {
             true => plan_err!("the statement writes data, which --no-run forbids"),
             false => Ok(TreeNodeRecursion::Continue),
         })?;
     }
+    let units = lock(&host.units).follow(&plan);
     let only_writes = writes(&plan);
     let frame = context.execute_logical_plan(copy::complete(plan, picture, &host)?).await?;
-    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame })
+    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units })
 }

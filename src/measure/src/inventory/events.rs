@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::SchemaRef;
-use perfql_linux::events::{Catalog, EventKind, Listed};
+use perfql_linux::events::{Catalog, Event, EventKind, Listed};
 
 use crate::columns::Columns;
-use crate::event_set::EventSet;
+use crate::event_set::{EventSet, Member};
 use crate::{Job, Measurement, Output, Result};
 
 pub struct Events;
@@ -24,6 +24,14 @@ fn columns(rows: &[(Listed, bool)]) -> Columns<'_, (Listed, bool)> {
 fn can_count(set: &EventSet) -> bool {
     set.shown.iter().all(|event| event.kind == EventKind::Tool)
         || set.groups().iter().any(|members| set.counted[members[0].0].probe(members[0].1).is_ok())
+}
+
+/// Whether every event of a list is known, and can be counted here.
+pub fn can_count_all(list: &str) -> bool {
+    let Ok(set) = EventSet::resolve(&Catalog::system(), &[list]) else { return false };
+    let opens = |members: &Vec<Member>| set.counted[members[0].0].probe(members[0].1).is_ok();
+    let is_encoded = |event: &Event| event.kind == EventKind::Tool || !event.encodings.is_empty();
+    set.counted.iter().all(is_encoded) && set.groups().iter().all(opens)
 }
 
 impl Measurement for Events {

@@ -1,10 +1,11 @@
-//! `topdown`, `ipc` and `mpki`.
+//! `topdown`, `ipc`, `mpki` and `can_count`.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, StringArray, StructArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, StringArray, StructArray};
 use arrow::datatypes::{DataType, Field, Fields, Float64Type};
 use datafusion::common::Result;
+use perfql_measure::inventory::can_count_all;
 use perfql_udf::topdown::{PARTS, shares};
 
 use super::scalar::{Scalar, doubles};
@@ -61,6 +62,20 @@ pub static MPKI: Function = Function {
         let (coerce, evaluate) =
             (|types: &[DataType]| doubles(types, 2), |counts: &[ArrayRef]| Ok(ratio(counts, 1000.0)));
         Scalar { name, takes: "misses and instructions", coerce, returns: DataType::Float64, evaluate }.build()
+    }),
+};
+
+pub static CAN_COUNT: Function = Function {
+    usage: "can_count(events)",
+    description: "Whether this machine can count all of these events. In an argument, it lets a report choose them.",
+    example: "SELECT CASE WHEN can_count('topdown-*') THEN 'topdown-*' ELSE 'task-clock' END",
+    implementation: Implementation::Scalar(|name| {
+        let coerce = |types: &[DataType]| matches!(types, [kind] if kind.is_string()).then(|| vec![DataType::Utf8]);
+        let evaluate = |lists: &[ArrayRef]| {
+            let answers = lists[0].as_string::<i32>().iter().map(|list| list.map(can_count_all));
+            Ok(Arc::new(answers.collect::<BooleanArray>()) as ArrayRef)
+        };
+        Scalar { name, takes: "events, as text", coerce, returns: DataType::Boolean, evaluate }.build()
     }),
 };
 

@@ -18,14 +18,15 @@ use perfql_measure::samples::{declared_events, recorded_events};
 
 use crate::arguments::{Argument, Arguments};
 use crate::binding::unique_scan_name;
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
 use crate::provider::{MeasuredTable, SamplesTable};
 
 const TARGET: Parameter = Parameter::required(
     "target",
     "`'FILE:function'`, `'FILE:begin..end'` or assembly; or `'FILE'` alone, for all its functions.",
-);
+)
+.offering(Offer::Target);
 
 const EXPLORING: &[Parameter] = &[
     Parameter::optional("data", "Inputs to pin, as for `benchmark`. A list explores each of its values."),
@@ -44,7 +45,8 @@ pub static ANALYZE: Source = Source {
             Parameter::optional(
                 "cpu_model",
                 "LLVM's name of the CPU to model, such as `'skylake'`; this machine's by default.",
-            ),
+            )
+            .offering(Offer::Choices(|| CostModel::cpus().collect())),
             Parameter::optional("recording", "A perf.data path, or sample rows, to count on each instruction.").rows(),
         ],
         EXPLORING,

@@ -6,7 +6,8 @@ use perfql_measure::benchmark::{Backend, Branch, Level, Mode, Request, State, Sw
 
 use super::common::{LAUNCH, PROVENANCE, SAVE, launch};
 use crate::arguments::{Argument, Arguments};
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::assist::did_you_mean;
+use crate::declaration::{Bound, Choices, Effect, Offer, Parameter, Source, names_of};
 use crate::error::external;
 
 pub static BENCHMARK: Source = Source {
@@ -18,12 +19,12 @@ pub static BENCHMARK: Source = Source {
             Parameter::required(
                 "target",
                 "`'FILE:function'`, `'FILE:begin..end'` or assembly. A list is measured in lockstep, for `compare`.",
-            ),
+            ).offering(Offer::Target),
             Parameter::optional(
                 "mode",
                 "`'latency'` (calls never overlap), `'throughput'` (back to back), or both, the default.",
-            ),
-            Parameter::optional("events", "By default `['duration_time', 'cycles']`."),
+            ).offering(Offer::Choices(|| names_of(Mode::NAMED))),
+            Parameter::optional("events", "By default `['duration_time', 'cycles']`.").offering(Offer::Events),
             Parameter::optional("name", "One for each target. By default the target's name, made unique by its file."),
             Parameter::optional(
                 "data",
@@ -33,10 +34,10 @@ pub static BENCHMARK: Source = Source {
             Parameter::optional(
                 "config",
                 "Machine state: `dcache`, `icache`, `dtlb`, `itlb`, `branch`, `code`, `backend`, `cpu`, `numa`, `priority`, `seed`. Lists sweep.",
-            ),
+            ).offering(Offer::Keys(config_keys)),
             Parameter::optional("setup", "A function of the same file, or assembly, run before each timing."),
             Parameter::optional("teardown", "The same, run after each timing."),
-            Parameter::optional("restore", "`true` puts back the memory that a call changes, before the next."),
+            Parameter::optional("restore", "`true` puts back the memory that a call changes, before the next.").offering(Offer::Boolean),
             Parameter::optional("samples", "For each series: 100, or fewer for a slow target."),
             Parameter::optional("runs", "The number of processes that share the samples: 10."),
             Parameter::optional(
@@ -47,7 +48,7 @@ pub static BENCHMARK: Source = Source {
             Parameter::optional(
                 "fallback",
                 "`false` leaves `cycles`, `instructions` and `branches` NULL where there is no PMU.",
-            ),
+            ).offering(Offer::Boolean),
             Parameter::optional("timeout", "How long starting the program, or taking one sample, may take: `'10s'`."),
         ],
         LAUNCH,
@@ -113,11 +114,17 @@ fn bind(arguments: &Arguments) -> Result<Bound> {
     Bound::measurement(request)
 }
 
+fn config_keys() -> Vec<(&'static str, Choices)> {
+    let temperatures = ["icache", "dtlb", "itlb"].map(|key| (key, names_of(Temperature::NAMED)));
+    let numbers = ["code", "cpu", "numa", "priority", "seed"].map(|key| (key, Vec::new()));
+    let others = [("branch", names_of(Branch::NAMED)), ("backend", names_of(Backend::NAMED))];
+    [("dcache", names_of(Level::NAMED))].into_iter().chain(temperatures).chain(others).chain(numbers).collect()
+}
+
 fn with_setting(mut state: State, key: &str, value: &Argument) -> Result<State> {
-    const KEYS: [&str; 11] =
-        ["dcache", "icache", "dtlb", "itlb", "branch", "code", "backend", "cpu", "numa", "priority", "seed"];
+    let keys = || names_of(&config_keys());
     match key.to_lowercase().as_str() {
-        known if KEYS.contains(&known) && *value.value == Value::Null => {}
+        known if *value.value == Value::Null && keys().contains(&known) => {}
         "dcache" => state.dcache = value.choice(Level::NAMED)?,
         "icache" => state.icache = value.choice(Temperature::NAMED)?,
         "dtlb" => state.dtlb = value.choice(Temperature::NAMED)?,
@@ -132,7 +139,10 @@ fn with_setting(mut state: State, key: &str, value: &Argument) -> Result<State> 
         "numa" => state.numa = Some(value.count(0..=1023)? as usize),
         "priority" => state.priority = Some(value.integer(-20..=19)? as i32),
         "seed" => state.seed = Some(value.integer(i64::MIN..=i64::MAX)?),
-        _ => return plan_err!("config has no key '{key}'. Its keys are: {}", KEYS.join(", ")),
+        _ => {
+            let hint = did_you_mean(key, keys());
+            return plan_err!("config has no key '{key}'{hint}. Its keys are: {}", keys().join(", "));
+        }
     }
     Ok(state)
 }

@@ -4,7 +4,9 @@ use datafusion::common::Result;
 use perfql_measure::command::{Launch, Stream};
 
 use crate::arguments::{Argument, Arguments};
-use crate::declaration::Parameter;
+use crate::declaration::{Offer, Parameter};
+
+const STREAMS: Offer = Offer::Choices(|| vec!["null", "inherit"]);
 
 /// Declaring it is enough: the measurement is then wrapped so that it is saved.
 pub const SAVE: Parameter = Parameter::optional("save", "A folder, to which the rows are added as a new Parquet file.");
@@ -15,8 +17,8 @@ pub const LAUNCH: &[Parameter] = &[
     Parameter::optional("env", "Variables to add to the environment: `{NAME: 'value'}`."),
     Parameter::optional("cwd", "The program's working folder."),
     Parameter::optional("stdin", "A file for standard input, which is otherwise empty."),
-    Parameter::optional("stdout", "`'null'` (the default), `'inherit'` or a path."),
-    Parameter::optional("stderr", "`'null'` (the default), `'inherit'` or a path."),
+    Parameter::optional("stdout", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
+    Parameter::optional("stderr", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
 ];
 
 pub const PROVENANCE: &[(&str, &str)] = &[

@@ -10,14 +10,15 @@ use perfql_measure::store::Runs;
 use perfql_measure::{Error, Job};
 
 use crate::arguments::{Argument, Arguments};
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
 use crate::functions::statistics::DEFAULT_ALPHA;
 use crate::provider::ComputedTable;
 
 const ROWS: Parameter =
     Parameter::required("rows", "A table's name, a subquery, a source call, or the path of saved runs.").rows();
-const EVENTS: Parameter = Parameter::optional("events", "By default, every event that the rows have.");
+const EVENTS: Parameter =
+    Parameter::optional("events", "By default, every event that the rows have.").offering(Offer::Events);
 const SETTING: (&str, &str) = ("mode, config, data", "The series; NULL where the rows lack them.");
 
 pub static RUNS: Source = Source {

@@ -9,12 +9,13 @@ use perfql_measure::subject::Subject;
 use super::common::{LAUNCH, PROVENANCE, SAVE, launch};
 use super::recordings::SAMPLE_COLUMNS;
 use crate::arguments::{Argument, Arguments};
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source, names_of};
 use crate::error::external;
 
 const SUBJECT: &[Parameter] = &[
     Parameter::optional("pid", "A running process, with all its threads, instead of a command. It is left running."),
-    Parameter::optional("all_cpus", "`true` for everything on the machine. With a command, for as long as that runs."),
+    Parameter::optional("all_cpus", "`true` for everything on the machine. With a command, for as long as that runs.")
+        .offering(Offer::Boolean),
     Parameter::optional("duration", "When to stop, such as `'2s'`. By default, when the process ends."),
     Parameter::optional("timeout", "When to kill a command, with a notice. Its rows are kept. By default never."),
 ];
@@ -33,6 +34,10 @@ fn subject(arguments: &Arguments, commands: Option<Vec<String>>) -> Result<Subje
     })
 }
 
+const SPLITS: &[(&str, Split)] = &[("thread", Split::Thread), ("cpu", Split::Cpu)];
+const CALL_GRAPHS: &[(&str, CallGraph)] =
+    &[("fp", CallGraph::FramePointers), ("dwarf", CallGraph::Dwarf { bytes: 8192 })];
+
 pub static COUNTING: Source = Source {
     name: "counting",
     description: "Counts events in a program, its threads and its children: the job of `perf stat`. \
@@ -43,8 +48,10 @@ pub static COUNTING: Source = Source {
             Parameter::optional(
                 "events",
                 "By default those of `perf stat`. `'topdown-*'` gives the four top-down columns.",
-            ),
-            Parameter::optional("detailed", "`true` adds cache events, as `perf stat -d` does; 2 and 3 add more."),
+            )
+            .offering(Offer::Events),
+            Parameter::optional("detailed", "`true` adds cache events, as `perf stat -d` does; 2 and 3 add more.")
+                .offering(Offer::Boolean),
             Parameter::optional("runs", "How many times to run each command; 1 by default."),
             Parameter::optional("warmup", "How many runs to make first, and leave out."),
             Parameter::optional("name", "One for each command; by default its text."),
@@ -52,7 +59,8 @@ pub static COUNTING: Source = Source {
                 "interval",
                 "Gives a row this often, such as `'100ms'`, with the counts since the last.",
             ),
-            Parameter::optional("per", "`'thread'` or `'cpu'`, for a row each."),
+            Parameter::optional("per", "`'thread'` or `'cpu'`, for a row each.")
+                .offering(Offer::Choices(|| names_of(SPLITS))),
             SAVE,
         ],
         SUBJECT,
@@ -95,7 +103,7 @@ fn bind_counting(arguments: &Arguments) -> Result<Bound> {
         warmup: arguments.read("warmup", |warmup| warmup.count(0..=1_000_000))?.unwrap_or(0),
         names: arguments.read("name", Argument::texts)?,
         interval: arguments.read("interval", interval)?,
-        split: arguments.read("per", |per| per.choice(&[("thread", Split::Thread), ("cpu", Split::Cpu)]))?,
+        split: arguments.read("per", |per| per.choice(SPLITS))?,
     };
     Bound::measurement(Counting::new(request).map_err(external)?)
 }
@@ -107,7 +115,8 @@ pub static SAMPLING: Source = Source {
     parameters: &[
         &[
             Parameter::optional("command", "What to run."),
-            Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled."),
+            Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled.")
+                .offering(Offer::Events),
             Parameter::optional("frequency", "Samples a second, for each event and running thread; 4000 by default."),
             Parameter::optional(
                 "period",
@@ -116,7 +125,8 @@ pub static SAMPLING: Source = Source {
             Parameter::optional(
                 "call_graph",
                 "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192.",
-            ),
+            )
+            .offering(Offer::Choices(|| names_of(CALL_GRAPHS))),
             Parameter::optional(
                 "save",
                 "A perf.data file to write as well. One that is there is renamed, with `.old` added.",
@@ -154,6 +164,6 @@ fn call_graph(argument: &Argument) -> Result<CallGraph> {
     match text.strip_prefix("dwarf,").map(|bytes| bytes.trim().parse::<u32>()) {
         Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8) }),
         Some(_) => argument.must_be("'dwarf,BYTES' with from 8 to 65528 bytes"),
-        None => argument.choice(&[("fp", CallGraph::FramePointers), ("dwarf", CallGraph::Dwarf { bytes: 8192 })]),
+        None => argument.choice(CALL_GRAPHS),
     }
 }

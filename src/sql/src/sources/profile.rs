@@ -4,7 +4,7 @@ use datafusion::common::Result;
 
 use super::common::{LAUNCH, PROVENANCE, SAVE};
 use crate::arguments::Arguments;
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 
 pub static PROFILE: Source = Source {
     name: "profile",
@@ -18,8 +18,10 @@ pub static PROFILE: Source = Source {
                 "Names, patterns (`'sqlite3*'`), regions, labels and addresses, each perhaps after `'LIBRARY:'`. By \
                  default, every function and label of the executable.",
             ),
-            Parameter::optional("events", "By default `duration_time`, and with a PMU `cycles`."),
-            Parameter::optional("summary", "`true` gives one row for each function, in constant memory."),
+            Parameter::optional("events", "By default `duration_time`, and with a PMU `cycles`.")
+                .offering(Offer::Events),
+            Parameter::optional("summary", "`true` gives one row for each function, in constant memory.")
+                .offering(Offer::Boolean),
             Parameter::optional("timeout", "Kills the program after this long, and keeps its calls."),
             SAVE,
         ],

@@ -1,0 +1,159 @@
+//! Where results go, and in which format.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use perfql_linux::terminal::{self, Size};
+use perfql_sql::Units;
+
+use super::engine::{Outcome, Sink};
+use super::format::{Format, Look, ResultWriter, Screen};
+use super::messages;
+use super::page::Page;
+use super::style::Palette;
+
+const DEFAULT_ROWS: usize = 1000;
+
+pub struct Output {
+    pub format: Format,
+    pub guards_formulas: bool,
+    /// How many rows a terminal shows.
+    pub rows: usize,
+    pub uses_pager: bool,
+    pub page: Page,
+    stream: BufWriter<Box<dyn Write>>,
+    is_terminal: bool,
+}
+
+impl Output {
+    pub fn new(format: Format, guards_formulas: bool, uses_pager: bool) -> Self {
+        let (stream, is_terminal) = (buffered(io::stdout()), io::stdout().is_terminal());
+        Self { format, guards_formulas, rows: DEFAULT_ROWS, uses_pager, page: Page::default(), stream, is_terminal }
+    }
+
+    /// Without a path, back to standard output.
+    pub fn redirect(&mut self, path: Option<&Path>) -> io::Result<()> {
+        let stream = path.map(File::create).transpose()?.map_or_else(|| buffered(io::stdout()), buffered);
+        let closed = self.close();
+        (self.stream, self.is_terminal) = (stream, path.is_none() && io::stdout().is_terminal());
+        closed
+    }
+
+    pub fn set_format(&mut self, format: Format) -> io::Result<()> {
+        if std::mem::replace(&mut self.format, format) == format { Ok(()) } else { self.close() }
+    }
+
+    pub fn close(&mut self) -> io::Result<()> {
+        self.page.close(&mut self.stream)?;
+        self.stream.flush()
+    }
+
+    pub fn is_page(&self) -> bool {
+        self.format == Format::Html
+    }
+
+    pub fn screen(&self) -> Option<Screen> {
+        self.is_terminal.then(|| Screen {
+            size: terminal::size_of(io::stdout()).unwrap_or(Size { columns: 80, lines: 24 }),
+            rows: self.rows,
+            palette: Palette::of(&io::stdout()),
+            may_wrap: true,
+        })
+    }
+
+    pub fn look(&self) -> Look {
+        Look { format: self.format, screen: self.screen(), guards_formulas: self.guards_formulas }
+    }
+
+    pub fn printer(&mut self) -> Printer<'_> {
+        Printer { output: self, writer: None }
+    }
+
+    /// Text for people, such as help.
+    pub fn print(&mut self, text: &str) -> io::Result<()> {
+        if self.is_page() {
+            return self.add_to_page(&format!("<pre>{}</pre>\n", perfql_pictures::escape_html(text)));
+        }
+        let is_tall = self.screen().is_some_and(|screen| text.lines().count() >= screen.size.lines);
+        if self.uses_pager && is_tall && page_through(text) { Ok(()) } else { self.write(text) }
+    }
+
+    pub fn write(&mut self, text: &str) -> io::Result<()> {
+        self.stream.write_all(text.as_bytes())?;
+        self.stream.flush()
+    }
+
+    pub fn add_to_page(&mut self, html: &str) -> io::Result<()> {
+        self.page.add(html, &mut self.stream)?;
+        self.stream.flush()
+    }
+
+    /// A page is read far from standard error, so it holds its own errors.
+    pub fn note_failure(&mut self, message: &str) {
+        if self.is_page() {
+            self.page.collect_notices();
+            let _ = self.add_to_page(&super::page::paragraph("error", message));
+        }
+    }
+}
+
+fn buffered(stream: impl Write + 'static) -> BufWriter<Box<dyn Write>> {
+    BufWriter::with_capacity(1 << 16, Box::new(stream))
+}
+
+/// It says whether a pager took the text.
+fn page_through(text: &str) -> bool {
+    let chosen = ["PERFQL_PAGER", "PAGER"].into_iter().find_map(|name| std::env::var(name).ok());
+    let pager = chosen.unwrap_or_else(|| "less".into());
+    let mut command = Command::new("sh");
+    // As git does: leave at once if it fits, and keep the text on the screen.
+    command.args(["-c", &pager]).stdin(Stdio::piped()).stderr(Stdio::null());
+    command.env("LESS", std::env::var("LESS").unwrap_or_else(|_| "FXK".into()) + " -R");
+    let Some(mut child) = (!pager.trim().is_empty()).then(|| command.spawn().ok()).flatten() else { return false };
+    // The user may leave before the end.
+    let _ = child.stdin.take().map(|mut input| input.write_all(text.as_bytes()));
+    child.wait().is_ok_and(|status| !matches!(status.code(), Some(126 | 127)))
+}
+
+/// Writes the result of one statement.
+pub struct Printer<'a> {
+    output: &'a mut Output,
+    writer: Option<Box<dyn ResultWriter>>,
+}
+
+impl Sink for Printer<'_> {
+    fn begin(&mut self, schema: &SchemaRef, units: &Units) -> Result<(), Outcome> {
+        self.writer = Some(self.output.look().writer(schema, units).map_err(Outcome::failed)?);
+        Ok(())
+    }
+
+    fn rows(&mut self, batch: &RecordBatch) -> Result<(), Outcome> {
+        if self.output.format.is_for_programs() {
+            messages::end_progress();
+        }
+        self.writer.iter_mut().try_for_each(|writer| writer.write(batch, &mut self.output.stream))?;
+        Ok(self.output.stream.flush()?)
+    }
+}
+
+impl Printer<'_> {
+    pub fn finish(self) -> Result<(), Outcome> {
+        let output = self.output;
+        if output.is_page() {
+            output.page.collect_notices();
+        }
+        let Some(mut writer) = self.writer else { return Ok(()) };
+        if output.format.is_for_programs() || !output.is_terminal && !output.is_page() {
+            writer.finish(&mut output.stream)?;
+            return Ok(output.stream.flush()?);
+        }
+        let mut bytes = Vec::new();
+        writer.finish(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        Ok(if output.is_page() { output.add_to_page(&text) } else { output.print(&text) }?)
+    }
+}
