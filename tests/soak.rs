@@ -119,15 +119,18 @@ fn soak(warm_up_rounds: usize, rounds: usize) {
     sandbox.sh("cc -O2 -I$LIB $FIXTURES/targets.c -o t; mkdir tmp");
     sandbox.write("forks.sh", FORKS_AND_HANGS);
     let mut repl = Repl::start(sandbox);
-    let at_start = repl.holdings();
+    let (at_start, fresh) = (repl.holdings(), repl.status("RssAnon"));
     // Thread pools and the allocator's arenas fill once.
     repl.run_rounds(warm_up_rounds);
     let before = ["RssAnon", "Threads"].map(|field| repl.status(field));
     repl.run_rounds(rounds - warm_up_rounds);
     let after = ["RssAnon", "Threads"].map(|field| repl.status(field));
-    eprintln!("KiB of memory and threads went from {before:?} to {after:?}, with {:?}", repl.holdings());
+    eprintln!(
+        "KiB of memory and threads went from {fresh} by way of {before:?} to {after:?}, with {:?}",
+        repl.holdings()
+    );
     assert_eq!(repl.holdings(), at_start);
-    assert!(after[0] < before[0] + (128 << 10) && after[1] <= before[1] + 4);
+    assert!(after[0] < before[0] + (32 << 10) && after[1] <= before[1] + 4);
 }
 
 #[test]

@@ -7,6 +7,7 @@ pub mod contents;
 pub mod counter;
 pub mod events;
 pub mod files;
+pub mod heap;
 pub mod launch;
 pub mod limits;
 pub mod maps;

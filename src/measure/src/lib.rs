@@ -28,4 +28,5 @@ pub use paths::matching_files;
 pub use perfql_binary::{demangle, nearest_names};
 pub use perfql_linux::cancel::Cancel;
 pub use perfql_linux::files::expand_home;
+pub use perfql_linux::heap::release_free_memory;
 pub use value::Value;

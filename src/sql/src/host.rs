@@ -65,6 +65,7 @@ impl Host {
         cancel.request();
         threads.iter().for_each(|(cancel, _)| cancel.request());
         threads.into_iter().for_each(|(_, thread)| drop(thread.join()));
+        perfql_measure::release_free_memory();
     }
 }
 
