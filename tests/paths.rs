@@ -21,6 +21,11 @@ fn replay(sandbox: &Sandbox, library: &str, paths: &[Value]) -> Vec<(i64, bool)>
         let reads: Vec<&Value> = path["memory"].as_array().unwrap().iter().filter(is_input).collect();
         let arguments =
             ["rdi", "rsi", "rdx", "rcx", "r8", "r9"].map(|name| path["data"][name].as_i64().unwrap_or(-99).to_string());
+        let float = |at| {
+            let mut given = path["float_data"].as_array().unwrap().iter();
+            given.find(|it| it["register"] == format!("xmm{at}")).map_or("-99".into(), |it| it["bits"].to_string())
+        };
+        let arguments = [arguments.to_vec(), (0..8).map(float).collect()].concat();
         write!(input, "{} {} {}", path["addresses"][0], arguments.join(" "), reads.len()).unwrap();
         reads.iter().for_each(|cell| write!(input, " {} {} {}", cell["address"], cell["size"], cell["value"]).unwrap());
         input.push('\n');
@@ -79,7 +84,7 @@ fn complete_paths_of_whole_libraries_are_taken() {
 
 #[test]
 fn inputs_take_their_paths_and_reach_every_outcome() {
-    let outcomes: [(&str, &[i64]); 15] = [
+    let outcomes: [(&str, &[i64]); 16] = [
         ("fizz_buzz", &[0, 1, 2, 3]),
         ("hash_matches", &[0, 42]),
         ("two_arguments", &[0, 1, 2, 3]),
@@ -93,6 +98,7 @@ fn inputs_take_their_paths_and_reach_every_outcome() {
         ("by_thread", &[0, 1, 2]),
         ("uses_floats", &[0, 11, 22]),
         ("region_of", &[0, 1, 2]),
+        ("steps", &[0, 1, 2]),
         ("command", &[0, 1, 2, 3]),
         ("fizz_buzz_text", &[]),
     ];
@@ -102,7 +108,7 @@ fn inputs_take_their_paths_and_reach_every_outcome() {
         }
         let results = results(&build(flags), &outcomes.map(|(name, _)| name));
         assert_eq!(results["fizz_buzz_text"].len(), 4, "{flags}");
-        for (name, expected) in &outcomes[..14] {
+        for (name, expected) in &outcomes[..15] {
             assert_eq!(Vec::from_iter(results[*name].iter().copied()), *expected, "{name} by {flags}");
         }
     }
@@ -142,12 +148,20 @@ fn what_is_not_modelled_or_never_ends_is_incomplete_and_says_why() {
 }
 
 #[test]
+fn benchmark_draws_floating_point_arguments_from_the_paths() {
+    let sql = "SELECT DISTINCT inputs FROM benchmark('a.out:steps', mode => 'latency', samples => 4, runs => 1)";
+    let inputs = build("gcc -O2").row(sql)["inputs"].to_string();
+    assert!(inputs.contains("xmm0: 3.0") && inputs.contains("xmm1: -1.0"), "{inputs}");
+}
+
+#[test]
 fn data_setup_and_teardown_shape_the_paths() {
     let sandbox = build("gcc -O0");
     let column = |expression: &str, call: &str| {
         sandbox.row(&format!("SELECT array_agg({expression}) AS all FROM paths({call})"))["all"].clone()
     };
     assert_eq!(column("data.rdi", "'a.out:fizz_buzz', data => {arg0: [30, -9]}"), json!([30, -9]));
+    assert_eq!(column("float_data[1].as_double", "'a.out:steps', data => {xmm1: 0.0}"), json!([0.0, 3.0]));
     assert_eq!(column("data.rsi", "'a.out:fizz_buzz', data => {rdi: 7}"), json!([null]));
     assert_eq!(column("data.rdi", "'a.out:fizz_buzz', setup => 'mov edi, 10'"), json!([10]));
     assert_eq!(column("memory[3].value", "'a.out:is_secret', data => {rdi: 'sXcret'}"), json!([b'X']));

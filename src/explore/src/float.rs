@@ -10,6 +10,11 @@ pub enum FloatOp {
     Mul,
     Div,
     Sqrt,
+    /// Its second operand holds the other factor, and above that the addend. Each flag negates a side of the sum.
+    MultiplyAdd {
+        minus_product: bool,
+        minus_addend: bool,
+    },
     /// To the other precision.
     Convert,
     FromInteger,
@@ -30,9 +35,10 @@ pub fn infinity(width: u32) -> u128 {
 }
 
 impl FloatOp {
-    /// Takes operands of `from` bits to a result of `to` bits. Rounding a double's result gives the float's, for these.
+    /// Takes operands of `from` bits to a result of `to` bits. Rounding a double's result gives the float's, unless it is fused.
     pub fn apply(self, a: u128, b: u128, from: u32, to: u32) -> u128 {
-        let (x, y) = (decode(a, from), decode(b, from));
+        let (b, c) = (b & mask(from), b >> from);
+        let [x, y, z] = [a, b, c].map(|bits| decode(bits, from));
         let (sign, quiet) = (1u128 << (to - 1), 1u128 << if to == 32 { 22 } else { 51 });
         let result = match self {
             Self::FromInteger if to == 32 => return (signed(a, from) as f32).to_bits().into(),
@@ -42,6 +48,11 @@ impl FloatOp {
             // Rust leaves open which NaN comes out.
             _ if x.is_nan() => return a | quiet,
             _ if y.is_nan() => return b | quiet,
+            _ if z.is_nan() => return c | quiet,
+            Self::MultiplyAdd { minus_product, minus_addend } => {
+                let (x, z) = (if minus_product { -x } else { x }, if minus_addend { -z } else { z });
+                if to == 32 { (x as f32).mul_add(y as f32, z as f32).into() } else { x.mul_add(y, z) }
+            }
             Self::Add => x + y,
             Self::Sub => x - y,
             Self::Mul => x * y,

@@ -24,6 +24,9 @@ pub use search::explore;
 pub const ARGUMENT_REGISTERS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
+/// Floating-point arguments are in the low 64 bits of this many vector registers.
+const FLOAT_ARGUMENTS: usize = 8;
+
 /// How often one path forks at one branch.
 pub const LOOP_BOUND: u32 = 32;
 
@@ -91,6 +94,8 @@ pub struct Access {
 pub struct Path {
     /// The value of each of `ARGUMENT_REGISTERS` that the target reads on some path.
     pub arguments: [Option<i64>; 6],
+    /// The floating-point arguments that the path depends on, as registers and their bits.
+    pub floats: Vec<(Register, u64)>,
     /// The memory that the path needs, as addresses and bytes.
     pub cells: Vec<(u64, Vec<u8>)>,
     pub addresses: Vec<ElfAddress>,

@@ -14,7 +14,7 @@ use crate::memory::STACK;
 use crate::solver::{Answer, Evaluator, Model, Solver};
 use crate::state::{Event, History, Memory, State};
 use crate::term::{Term, Terms};
-use crate::{ARGUMENT_REGISTERS, Budget, LOOP_BOUND};
+use crate::{ARGUMENT_REGISTERS, Budget, FLOAT_ARGUMENTS, LOOP_BOUND};
 
 /// Where a position-independent binary is put, so that its addresses cannot be mistaken for small numbers.
 const LOAD_BIAS: u64 = 0x5555_0000_0000;
@@ -75,6 +75,7 @@ pub struct Machine<'a> {
     evaluator: Evaluator,
     /// The input that stands for each (address, size) of memory, on every path.
     pub cells: FxHashMap<(u64, u64), Term>,
+    pub floats: [Term; FLOAT_ARGUMENTS],
     pub canary: Term,
     /// Whether global variables hold what the file gives them, instead of being inputs.
     pub initial_globals: bool,
@@ -91,10 +92,12 @@ impl<'a> Machine<'a> {
         for (register, input) in ARGUMENT_REGISTERS.iter().zip(arguments) {
             registers[register.number()] = input;
         }
+        let floats = std::array::from_fn(|_| terms.input(64, 0));
+        let low_word = |at: usize| floats.get(at).copied().unwrap_or_else(|| terms.unknown(64));
         let state = State {
             pc: 0,
             registers,
-            vectors: std::array::from_fn(|_| [terms.unknown(128), terms.unknown(128)]),
+            vectors: std::array::from_fn(|at| [terms.concat(terms.unknown(64), low_word(at)), terms.unknown(128)]),
             flags: Flags::default(),
             memory: Memory::default(),
             facts: Vec::new(),
@@ -127,6 +130,7 @@ impl<'a> Machine<'a> {
             solver: Solver::new(terms, budget.conflicts, deadline),
             evaluator: Evaluator::default(),
             cells: FxHashMap::default(),
+            floats,
             canary: terms.unknown(64),
             initial_globals: false,
             registers_read: 0,

@@ -1,5 +1,6 @@
 //! A finished path, in the values that its model gives.
 
+use iced_x86::Register;
 use perfql_binary::ElfAddress;
 
 use crate::machine::Machine;
@@ -56,7 +57,11 @@ impl Machine<'_> {
         if self.state.model.iter().any(is_placed_by_loader) {
             self.spoil("input that depends on where the program is loaded");
         }
+        // The bits of those that no fact mentions do not matter.
+        let decisive = self.terms.parts(&self.state.facts);
+        let floats = (0u32..).zip(self.floats).filter(|(_, input)| decisive.binary_search(input).is_ok());
         let mut path = Path {
+            floats: floats.map(|(at, input)| (Register::XMM0 + at, self.evaluate(input) as u64)).collect(),
             arguments: self.state.arguments.map(|argument| self.shown_value(argument)),
             cells: Vec::new(),
             addresses: Vec::new(),

@@ -33,6 +33,7 @@ struct Search<'a> {
     request: &'a Request,
     /// The argument registers before any code has run.
     inputs: [Term; 6],
+    vector_inputs: [[Term; 2]; 16],
     decoded: FxHashMap<u64, Instruction>,
     deadline: Instant,
     is_cancelled: &'a dyn Fn() -> bool,
@@ -46,7 +47,9 @@ pub fn explore(image: &Image, request: &Request, is_cancelled: &dyn Fn() -> bool
     machine.initial_globals = request.initial_globals;
     request.pins.iter().for_each(|pin| machine.pin(pin));
     let inputs = ARGUMENT_REGISTERS.map(|register| machine.state.registers[register.number()]);
-    let mut search = Search { machine, request, inputs, decoded: FxHashMap::default(), deadline, is_cancelled };
+    let vector_inputs = machine.state.vectors;
+    let mut search =
+        Search { machine, request, inputs, vector_inputs, decoded: FxHashMap::default(), deadline, is_cancelled };
     search.enter(if request.setup.is_some() { SETUP } else { TARGET });
 
     let (mut found, mut seen) = (Exploration::default(), FxHashSet::default());
@@ -125,6 +128,7 @@ impl Search<'_> {
         state.registers[Register::RSP.number()] = t.constant(ENTRY_STACK_POINTER, 64);
         state.memory.set(ENTRY_STACK_POINTER, t.constant(EXIT, 64), 8);
         if !keeps_registers {
+            state.vectors = self.vector_inputs;
             ARGUMENT_REGISTERS
                 .iter()
                 .zip(self.inputs)

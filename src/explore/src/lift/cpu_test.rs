@@ -93,6 +93,12 @@ XY: cmpleps cmpnltpd : V0, S V2
 X: comiss comisd ucomiss ucomisd : V0, V2 | V0, V0 | V0, [rbx]
 X: cvtsi2ss cvtsi2sd : V0, S eax | V0, S rax | V0, S dword ptr [rbx] | V0, S qword ptr [rbx]
 X: cvttss2si cvttsd2si : eax, V2 | rax, V2 | rax, [rbx]
+XY: pminsw pminsd pmaxsw pmaxsd : V0, S V2
+XY: pmovsxbw pmovsxbd pmovsxbq pmovsxwd pmovsxwq pmovsxdq pmovzxbw pmovzxbd pmovzxbq pmovzxwd pmovzxwq pmovzxdq : V0, xmm2 | V0, [rbx]
+8: blendvps blendvpd pblendvb : xmm1, xmm2, xmm0
+8: vblendvps vblendvpd vpblendvb : xmm0, xmm1, xmm2, xmm0 | ymm0, ymm1, [rbx], ymm2
+8: vfmadd132ss vfmadd213sd vfmadd231sd vfmsub132sd vfnmadd213ss vfnmsub231ss : xmm0, xmm1, xmm2 | xmm0, xmm1, [rbx]
+8: vfmadd132ps vfmsub213pd vfnmadd231pd vfnmsub132ps : xmm0, xmm1, xmm2 | ymm0, ymm1, ymm2
 8: vpbroadcastb vpbroadcastw vpbroadcastd vpbroadcastq vbroadcastss : xmm0, xmm2 | ymm0, xmm2 | ymm0, [rbx]
 8: vextracti128 vextractf128 : xmm0, ymm2, 1 | [rbx], ymm2, 0
 8: vinserti128 vinsertf128 : ymm0, ymm1, xmm2, 1 | ymm0, ymm1, [rbx], 0
@@ -230,8 +236,8 @@ fn lift(code: &[u8], before: &[u64; WORDS], symbolic: bool) -> Option<Vec<Option
 
 #[test]
 fn the_lifter_agrees_with_the_cpu() {
-    if !(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("movbe")) {
-        return eprintln!("skipped: this CPU lacks AVX2, BMI2 or MOVBE");
+    if !(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("fma")) {
+        return eprintln!("skipped: this CPU lacks AVX2, BMI2 or FMA");
     }
     let (cases, folder, mut random) = (cases(), tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(7));
     let states: Vec<[u64; WORDS]> = (0..cases.len() * ROUNDS).map(|_| random_state(&mut random)).collect();

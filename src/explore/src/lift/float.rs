@@ -31,6 +31,17 @@ const LANEWISE: [(Kind, [M; 8]); 8] = [
     (Kind::Mask, [M::Cmpss, M::Vcmpss, M::Cmpsd, M::Vcmpsd, M::Cmpps, M::Vcmpps, M::Cmppd, M::Vcmppd]),
 ];
 
+/// For a fused multiply-add, whose name spells it all out: the operation, the operands that are its factors and its
+/// addend, the width of a lane, and whether it is packed.
+fn fused(mnemonic: M) -> Option<(FloatOp, [u32; 3], u32, bool)> {
+    let name = format!("{mnemonic:?}");
+    let (operation, rest) = name.strip_prefix("Vf")?.split_at_checked(name.len().checked_sub(7)?)?;
+    let position = ["madd", "msub", "nmadd", "nmsub"].iter().position(|known| *known == operation)?;
+    let &[a @ b'1'..=b'3', b, c, packing, precision @ (b's' | b'd')] = rest.as_bytes() else { return None };
+    let op = FloatOp::MultiplyAdd { minus_product: position >= 2, minus_addend: position % 2 == 1 };
+    Some((op, [a, b, c].map(|digit| u32::from(digit - b'1')), if precision == b's' { 32 } else { 64 }, packing == b'p'))
+}
+
 /// How two numbers compare. With a NaN they are unordered, and neither less nor equal.
 struct Order {
     less: Term,
@@ -52,6 +63,24 @@ impl Order {
 }
 
 impl Machine<'_> {
+    fn multiply_add(&mut self, i: &Instruction) -> Step<bool> {
+        let (t, Some((op, order, width, is_packed))) = (self.terms, fused(i.mnemonic())) else { return Ok(false) };
+        let mut halves = Vec::new();
+        for half in 0..self.operand_width(i, 0).div_ceil(128) as usize {
+            let operands = [self.half(i, 0, half)?, self.half(i, 1, half)?, self.half(i, 2, half)?];
+            let lane = |low| {
+                let [a, b, c] = order.map(|operand| t.extract(operands[operand as usize], low, width));
+                if is_packed || low == 0 {
+                    t.float(op, a, t.concat(c, b), width)
+                } else {
+                    t.extract(operands[0], low, width)
+                }
+            };
+            halves.push(t.join((0..128).step_by(width as usize).map(lane)));
+        }
+        self.write_halves(i, &halves).map(|()| true)
+    }
+
     /// Runs the instruction, if it is one of these.
     pub fn float(&mut self, i: &Instruction) -> Step<bool> {
         let t = self.terms;
@@ -74,7 +103,7 @@ impl Machine<'_> {
             _ => match LANEWISE.iter().find_map(lanewise) {
                 Some((Kind::Mask, ..)) if i.immediate8() >= 8 => return Ok(false),
                 Some(found) => found,
-                None => return Ok(false),
+                None => return self.multiply_add(i),
             },
         };
         let second = source - u32::from(matches!(kind, Kind::Mask));

@@ -14,6 +14,8 @@ fn lanewise(mnemonic: M) -> Option<(u32, Combine)> {
     let greater: Combine = |t, a, b| t.sign_extend(t.slt(b, a), t.width(a));
     let least: Combine = |t, a, b| t.select(t.ult(a, b), a, b);
     let most: Combine = |t, a, b| t.select(t.ult(a, b), b, a);
+    let signed_least: Combine = |t, a, b| t.select(t.slt(a, b), a, b);
+    let signed_most: Combine = |t, a, b| t.select(t.slt(a, b), b, a);
     Some(match mnemonic {
         M::Pxor | M::Xorps | M::Xorpd | M::Vpxor | M::Vxorps | M::Vxorpd => (64, Terms::xor),
         M::Por | M::Orps | M::Orpd | M::Vpor | M::Vorps | M::Vorpd => (64, Terms::or),
@@ -38,6 +40,10 @@ fn lanewise(mnemonic: M) -> Option<(u32, Combine)> {
         M::Pcmpgtw | M::Vpcmpgtw => (16, greater),
         M::Pcmpgtd | M::Vpcmpgtd => (32, greater),
         M::Pcmpgtq | M::Vpcmpgtq => (64, greater),
+        M::Pminsw | M::Vpminsw => (16, signed_least),
+        M::Pminsd | M::Vpminsd => (32, signed_least),
+        M::Pmaxsw | M::Vpmaxsw => (16, signed_most),
+        M::Pmaxsd | M::Vpmaxsd => (32, signed_most),
         M::Pminub | M::Vpminub => (8, least),
         M::Pminud | M::Vpminud => (32, least),
         M::Pmaxub | M::Vpmaxub => (8, most),
@@ -61,6 +67,21 @@ fn interleaving(mnemonic: M) -> Option<(u32, u32)> {
     })
 }
 
+/// For an instruction that widens lanes: their width before and after, and whether they are signed.
+fn widening(mnemonic: M) -> Option<(u32, u32, bool)> {
+    let families = [
+        (8, 16, [M::Pmovsxbw, M::Vpmovsxbw, M::Pmovzxbw, M::Vpmovzxbw]),
+        (8, 32, [M::Pmovsxbd, M::Vpmovsxbd, M::Pmovzxbd, M::Vpmovzxbd]),
+        (8, 64, [M::Pmovsxbq, M::Vpmovsxbq, M::Pmovzxbq, M::Vpmovzxbq]),
+        (16, 32, [M::Pmovsxwd, M::Vpmovsxwd, M::Pmovzxwd, M::Vpmovzxwd]),
+        (16, 64, [M::Pmovsxwq, M::Vpmovsxwq, M::Pmovzxwq, M::Vpmovzxwq]),
+        (32, 64, [M::Pmovsxdq, M::Vpmovsxdq, M::Pmovzxdq, M::Vpmovzxdq]),
+    ];
+    families
+        .iter()
+        .find_map(|(from, to, forms)| Some((*from, *to, forms.iter().position(|form| *form == mnemonic)? < 2)))
+}
+
 /// For a shift: the width of a lane, the bits in a step, and the direction.
 fn shifting(mnemonic: M) -> Option<(u32, u32, Combine)> {
     Some(match mnemonic {
@@ -82,6 +103,8 @@ fn shifting(mnemonic: M) -> Option<(u32, u32, Combine)> {
 fn lane_width(mnemonic: M) -> u32 {
     match mnemonic {
         M::Pmovmskb | M::Vpmovmskb | M::Vpbroadcastb | M::Pinsrb | M::Vpinsrb | M::Pextrb | M::Vpextrb => 8,
+        M::Pblendvb | M::Vpblendvb => 8,
+        M::Blendvps | M::Vblendvps => 32,
         M::Vpbroadcastw | M::Pinsrw | M::Vpinsrw | M::Pextrw | M::Vpextrw => 16,
         M::Movd | M::Vmovd | M::Movss | M::Vmovss | M::Movmskps | M::Vmovmskps | M::Vpbroadcastd | M::Vbroadcastss => {
             32
@@ -179,6 +202,11 @@ impl Machine<'_> {
                 t.join((0..64 / width).flat_map(|at| sources.map(|of| t.extract(of, start + at * width, width)))),
             ));
         }
+        if let Some((from, to, is_signed)) = widening(mnemonic) {
+            let (count, extend) = (128 / to as usize, if is_signed { Terms::sign_extend } else { Terms::resize });
+            let narrow = lanes(self.half(i, 1, 0)?, from).skip(half * count).take(count);
+            return Ok(Some(t.join(narrow.map(|lane| extend(t, lane, to)))));
+        }
         if let Some((width, step, shift)) = shifting(mnemonic).filter(|_| has_immediate) {
             let value = self.half(i, second, half)?;
             return Ok(Some(t.join(lanes(value, width).map(|lane| shift(t, lane, t.like(lane, immediate * step))))));
@@ -253,6 +281,13 @@ impl Machine<'_> {
                 let (high, low) = (self.half(i, first, half)?, self.half(i, second, half)?);
                 let bytes = lanes(low, 8).chain(lanes(high, 8)).chain(std::iter::repeat(t.zero(8)));
                 t.join(bytes.skip(immediate as usize).take(16))
+            }
+            M::Blendvps | M::Blendvpd | M::Pblendvb | M::Vblendvps | M::Vblendvpd | M::Vpblendvb => {
+                // SSE's forms choose by xmm0, which is not among their operands.
+                let (first, signs) =
+                    if i.op_count() == 4 { (1, self.half(i, 3, half)?) } else { (0, self.state.vectors[0][0]) };
+                let pairs = lanes(self.half(i, first, half)?, lane).zip(lanes(self.half(i, first + 1, half)?, lane));
+                t.join(lanes(signs, lane).zip(pairs).map(|(sign, (a, b))| t.select(t.sign(sign), b, a)))
             }
             M::Pshufb | M::Vpshufb => {
                 let (table, indices) = (self.half(i, first, half)?, self.half(i, second, half)?);

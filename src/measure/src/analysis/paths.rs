@@ -1,5 +1,6 @@
 //! `paths(target)`: one row for each feasible path.
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::SchemaRef;
 use perfql_binary::Disassembler;
 use perfql_explore::{Access, Path};
@@ -8,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::subject::{Piece, Subject};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
-use crate::columns::Columns;
+use crate::columns::{Columns, list_array};
 use crate::{Job, Measurement, Output, Result};
 
 /// Functions that are explored side by side, and then emitted.
@@ -50,6 +51,17 @@ fn footprint(path: &Path) -> Vec<Access> {
     [reads, writes].concat()
 }
 
+/// Nothing in the code says for sure whether an argument is a float or a double, so both readings are given.
+fn float_column(rows: &[Row]) -> ArrayRef {
+    let all: Vec<_> = rows.iter().flat_map(|row| &row.path.floats).collect();
+    let items = Columns::of(&all)
+        .column("register", |(register, _)| format!("{register:?}").to_lowercase())
+        .column("as_double", |(_, bits)| f64::from_bits(*bits))
+        .column("as_float", |(_, bits)| f64::from(f32::from_bits(*bits as u32)))
+        .column("bits", |(_, bits)| *bits as i64);
+    list_array(&rows.iter().map(|row| Some(row.path.floats.len())).collect::<Vec<_>>(), items.into_struct())
+}
+
 fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Option<&str>) -> Columns<'a, Row<'a>> {
     let data = |data: Columns<'a, Row<'a>>| {
         (0..).zip(ARGUMENT_NAMES).fold(data, |data, (at, name)| data.column(name, |row| row.path.arguments[at]))
@@ -66,6 +78,7 @@ fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Option<&str>) 
         .column("file", |_| file)
         .column("build_id", |_| build_id)
         .column("name", |row| row.name)
+        .array("float_data", float_column(rows))
 }
 
 impl Measurement for Paths {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use iced_x86::Register;
 use perfql_binary::Disassembler;
 use perfql_explore::{Budget, CELL_BLOCK, CELLS, Path, Request};
 
@@ -21,6 +22,8 @@ const SLACK: u64 = 256;
 pub struct ExploredInput {
     /// rdi, rsi, rdx, rcx, r8 and r9; `None` where the target never reads one.
     pub registers: [Option<i64>; 6],
+    /// Vector registers and their low 64 bits.
+    pub floats: Vec<(Register, u64)>,
     /// Addresses and their bytes. No two inputs share any.
     pub memory: Vec<(u64, Vec<u8>)>,
     /// Whether the input is known to take its path to a normal end.
@@ -75,6 +78,7 @@ fn pack(path: &Path, next: &mut u64) -> ExploredInput {
     }
     ExploredInput {
         registers: path.arguments.map(|value| value.map(|value| moved(value as u64) as i64)),
+        floats: path.floats.clone(),
         memory: blocks.into_values().map(|(_, start, contents)| (start, contents)).collect(),
         complete: path.reason.is_none(),
     }

@@ -59,7 +59,11 @@ pub fn events(input: &[u8]) -> bool {
         let vendor = Some("GenuineIntel".into());
         Catalog::of_cpu(&root, &Model { vendor, family: Some(6), model: Some(0x97), ..Model::default() })
     });
-    let Ok(set) = EventSet::resolve(&CATALOG, &[String::from_utf8_lossy(input)]) else { return false };
+    let lists = [String::from_utf8_lossy(input)];
+    // Looking for the nearest names, after each mistake, would take all of a fuzzer's time.
+    let Some(set) = CATALOG.resolve(&lists).ok().and_then(|_| EventSet::resolve(&CATALOG, &lists).ok()) else {
+        return false;
+    };
     let columns: HashSet<&str> = set.shown.iter().map(|event| event.column.as_str()).collect();
     assert!(columns.len() == set.shown.len() && !columns.contains(""), "{columns:?}");
     assert_eq!(set.groups().concat().len(), set.counted.iter().map(|event| event.encodings.len()).sum::<usize>());

@@ -102,6 +102,10 @@ pub static PATHS: Source = Source {
         ("reason", "What that was."),
         ("exhaustive", "Whether all paths of `name` are complete, and no branch was left untried."),
         ("file, build_id, name", "As in `analyze`."),
+        (
+            "float_data",
+            "`{register, as_double, as_float, bits}` for each floating-point argument that the path depends on.",
+        ),
     ]],
     example: "SELECT path, data.rdi, instructions, complete FROM paths('a.out:fizz_buzz')",
     effect: Effect::Reads,

@@ -56,10 +56,15 @@ fn explore(trial: &Trial, subject: &Subject, form: &Form) -> Result<Pool> {
 }
 
 fn assignment(input: ExploredInput) -> Assignment {
-    let registers = ARGUMENT_REGISTERS.into_iter().zip(input.registers).filter_map(|(register, value)| {
-        let key = Key { spelling: format!("{register:?}").to_lowercase(), slot: Slot::Register(register) };
-        Some((key, Value::Integer(value?.into())))
-    });
+    let key = |register| Key { spelling: format!("{register:?}").to_lowercase(), slot: Slot::Register(register) };
+    let integers = ARGUMENT_REGISTERS.into_iter().zip(input.registers);
+    let integers = integers.filter_map(|(register, value)| Some((key(register), Value::Integer(value?.into()))));
+    let float = |(register, bits): (_, u64)| match u32::try_from(bits).map(f32::from_bits) {
+        Ok(single) if single.is_normal() => (key(register), Value::Float(single)),
+        _ if f64::from_bits(bits).is_nan() => (key(register), Value::Bytes(bits.to_le_bytes().into())),
+        _ => (key(register), Value::Double(f64::from_bits(bits))),
+    };
+    let registers = integers.chain(input.floats.into_iter().map(float));
     let cell = |(address, bytes)| {
         (Key { spelling: format!("{address:#x}"), slot: Slot::Address(address) }, Value::Bytes(bytes))
     };
