@@ -15,6 +15,22 @@ use crate::{Result, failure};
 pub const KINDS: &str = "perf stat -x or -j, Google Benchmark's JSON, or hyperfine's JSON";
 /// Far more than any of these tools writes.
 pub const MAX_BYTES: u64 = 1 << 30;
+/// An event that was given one of these names, or none, gets a suffix.
+const OWN_COLUMNS: [&str; 13] = [
+    "",
+    "name",
+    "run",
+    "operations",
+    "time",
+    "cpu",
+    "exit_code",
+    "running",
+    "counters",
+    "measurement_id",
+    "measured_at",
+    "host",
+    "cpu_model",
+];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Row {
@@ -52,7 +68,7 @@ pub fn read(path: &Path, bytes: &[u8], notices: &mut Vec<String>) -> Result<Opti
     } else {
         perf_stat::read(text, &stem)
     };
-    let Some(imported) = imported.map_err(|problem| failure!("cannot read {}: {problem}", path.display()))? else {
+    let Some(mut imported) = imported.map_err(|problem| failure!("cannot read {}: {problem}", path.display()))? else {
         return Ok(None);
     };
     notices.extend(imported.notices.iter().map(|notice| format!("{}: {notice}", path.display())));
@@ -62,6 +78,10 @@ pub fn read(path: &Path, bytes: &[u8], notices: &mut Vec<String>) -> Result<Opti
         .ok()
         .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     let measured_at = imported.measured_at.or(modified.map(|since| since.as_micros() as i64 * 1000));
+    for row in &mut imported.rows {
+        let clashing = row.events.iter_mut().chain(&mut row.running).filter(|(name, _)| OWN_COLUMNS.contains(&&**name));
+        clashing.for_each(|(name, _)| name.push_str("_event"));
+    }
     table(&imported, path, measured_at).map(Some)
 }
 
