@@ -239,7 +239,8 @@ impl Catalog {
         }
         event.kind = EventKind::Tracepoint;
         let folder = self.tracepoints.as_ref().map(|events| events.join(system).join(point));
-        if folder.as_ref().is_some_and(|folder| !folder.exists()) {
+        let is_named = [system, point].iter().all(|name| name.contains(char::is_alphanumeric));
+        if !is_named || folder.as_ref().is_some_and(|folder| !folder.is_dir()) {
             return Err(EventError::Unknown(event.name.clone()));
         }
         match folder.and_then(|folder| sysfs::number(folder.join("id"))) {

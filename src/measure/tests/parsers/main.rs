@@ -1,4 +1,4 @@
-//! The fuzzers' checks, on their seeds with seeded damage, and on each kind of input that they have found a fault with.
+//! The fuzzers' checks, on their seeds with seeded damage.
 
 mod checks;
 
@@ -51,8 +51,25 @@ fn events() {
 }
 
 #[test]
+fn what_only_looks_like_a_tracepoint_is_unknown() {
+    assert!(checks::events(b"sched:sched_switch"));
+    for name in ["::", "sched::", ".:.", "sched:..", ":sched"] {
+        assert!(!checks::events(name.as_bytes()), "{name}");
+    }
+}
+
+#[test]
 fn imports() {
     withstands("imports", checks::imports, 2000);
+}
+
+#[test]
+fn a_section_that_claims_more_than_the_file_holds_is_read_no_further() {
+    let mut program = seeds("labels").into_iter().find(|file| file[16] == 2).unwrap();
+    let table = u64::from_le_bytes(program[0x28..0x30].try_into().unwrap()) as usize;
+    let is_constants = |header: &&mut [u8]| header[4..9] == [1, 0, 0, 0, 2];
+    program[table..].chunks_mut(64).find(is_constants).unwrap()[0x26] = 1;
+    assert!(checks::labels(&program));
 }
 
 #[test]
