@@ -76,7 +76,7 @@ fn paths_through_the_thread_local_state_of_libc_are_taken() {
 fn complete_paths_of_whole_libraries_are_taken() {
     for library in ["libz.so.1", "libm.so.6", "libc.so.6"] {
         let sandbox = build(&format!("gcc -O1 -fPIC -Wl,--no-as-needed -l:{library}"));
-        let paths = sandbox.rows(&format!("FROM paths('{library}', budget => '20ms', max_paths => 8) WHERE complete"));
+        let paths = sandbox.rows(&format!("FROM paths('{library}', budget => '20ms', max_paths => 24) WHERE complete"));
         assert_all_are_taken(&sandbox, library, &paths);
         eprintln!("{library}: all {} paths are taken", paths.len());
     }

@@ -235,3 +235,11 @@ mod of_benchmarks {
         }
     }
 }
+
+#[test]
+fn an_imported_event_may_be_named_like_a_column() {
+    let sandbox = Sandbox::new();
+    sandbox.write("stat.csv", "5,,host,9,100.00,,\n6,,running,9,100.00,,\n7,,cpu,9,100.00,,\n");
+    let row = sandbox.row("SELECT [host_event, running_event, cpu_event] AS counts FROM runs('stat.csv')");
+    assert_eq!(row["counts"], serde_json::json!([5.0, 6.0, 7.0]));
+}

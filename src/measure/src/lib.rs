@@ -8,6 +8,7 @@ pub mod comparison;
 pub mod counting;
 mod error;
 pub mod event_set;
+mod inputs;
 pub mod inventory;
 mod job;
 mod paths;

@@ -134,10 +134,11 @@ fn callee(image: &Image, instruction: &Instruction) -> Option<String> {
 }
 
 /// From the binary's own debug information, or else from a separate file of it.
-fn source_lines(binary: &BinaryFile, addresses: Vec<ElfAddress>) -> Vec<Option<SourceLine>> {
+fn source_lines(binary: &BinaryFile, addresses: Vec<ElfAddress>) -> Result<Vec<Option<SourceLine>>> {
     let with_debug_files = Binary::open(&binary.loadable_path(), Places::new(None)).ok();
     let debug_info = with_debug_files.as_ref().and_then(Binary::debug_info);
-    addresses.into_iter().map(|address| debug_info?.line(address)).collect()
+    let lines = addresses.into_iter().map(|address| debug_info?.line(address)).collect();
+    perfql_linux::contents::check_mapped_files().map(|()| lines).map_err(|error| crate::failure!("{error}"))
 }
 
 /// The lines of the source files that are on this machine.
@@ -223,7 +224,7 @@ impl Measurement for Analyze {
         let addresses =
             pieces.iter().flat_map(|piece| &piece.listing.instructions).map(|instruction| ElfAddress(instruction.ip()));
         let sources = subject.binary().filter(|_| wants_lines).map(|binary| source_lines(binary, addresses.collect()));
-        let (mut sources, mut rest) = (sources.into_iter().flatten(), &pieces[..]);
+        let (mut sources, mut rest) = (sources.transpose()?.into_iter().flatten(), &pieces[..]);
         while !rest.is_empty() {
             job.check_cancelled()?;
             job.progress("analyzing", (pieces.len() - rest.len()) as u64, pieces.len() as u64);

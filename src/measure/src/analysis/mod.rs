@@ -19,8 +19,8 @@ pub use perfql_binary::CostModel;
 pub use pool::{ExploredInput, explored_inputs};
 
 use crate::Job;
-use crate::benchmark::Sweep;
 use crate::columns::{Columns, list_array};
+use crate::inputs::Sweep;
 
 const ARGUMENT_NAMES: [&str; 6] = ["rdi", "rsi", "rdx", "rcx", "r8", "r9"];
 /// The time for each function when a whole file is explored.

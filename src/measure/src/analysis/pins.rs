@@ -3,7 +3,7 @@
 use perfql_binary::Elf;
 use perfql_explore::Pin;
 
-use crate::benchmark::{Key, Slot, Sweep};
+use crate::inputs::{Key, Slot, Sweep};
 use crate::{Result, Value, fail, failure};
 
 const MAX_COMBINATIONS: usize = 1024;

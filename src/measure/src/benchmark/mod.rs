@@ -2,16 +2,15 @@
 
 #[cfg(target_arch = "x86_64")]
 mod engine;
-mod inputs;
 mod request;
 mod rows;
 
 use arrow::datatypes::SchemaRef;
 
-pub use inputs::{Assignment, Key, Slot, Sweep};
 pub use request::{Backend, Branch, Level, Mode, Request, State, Temperature, resolve_events};
 
 use crate::columns::Provenance;
+pub use crate::inputs::{Assignment, Key, Slot, Sweep};
 use crate::{Job, Measurement, Output, Result};
 
 impl Measurement for Request {

@@ -2,9 +2,9 @@
 
 use perfql_linux::events::Catalog;
 
-use super::inputs::{Assignment, Sweep};
 use crate::command::Launch;
 use crate::event_set::EventSet;
+use crate::inputs::{Assignment, Sweep};
 use crate::{Result, fail};
 
 /// Above this, a sweep is more likely a mistake than a wish to wait for it.

@@ -2,10 +2,10 @@
 
 use arrow::array::ArrayRef;
 
-use super::inputs::{ARGUMENT_REGISTERS, Slot};
 use super::request::{Request, Setting};
 use crate::Value;
 use crate::columns::{Cell, Columns, Provenance};
+use crate::inputs::{ARGUMENT_REGISTERS, Slot};
 
 /// The samples of one target in one setting.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::ops::{BitAnd, BitOr, BitOrAssign, Not};
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, OpAccess, OpKind, Register};
 
-use crate::benchmark::inputs::ARGUMENT_REGISTERS;
+use crate::inputs::ARGUMENT_REGISTERS;
 use crate::x86::process::Process;
 
 /// General registers by number, then vector registers, the flags, and memory as a whole.

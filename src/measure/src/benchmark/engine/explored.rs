@@ -7,8 +7,8 @@ use super::pool::Pool;
 use super::rig::Rig;
 use super::subject::{Form, Hook, Subject};
 use crate::analysis::{ExploredInput, explored_inputs};
-use crate::benchmark::inputs::{ARGUMENT_REGISTERS, describe_pool};
 use crate::benchmark::{Assignment, Key, Slot};
+use crate::inputs::{ARGUMENT_REGISTERS, describe_pool};
 use crate::{Error, Result, Value};
 
 /// An explored input that takes longer than this is taken to hang.

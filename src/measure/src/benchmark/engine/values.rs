@@ -6,8 +6,8 @@ use std::ops::Range;
 use iced_x86::Register;
 
 use super::pool::Pool;
-use crate::benchmark::inputs::STACK_ARGUMENTS;
 use crate::benchmark::{Key, Slot};
+use crate::inputs::STACK_ARGUMENTS;
 use crate::x86::process::{PAGE, Process};
 use crate::{Result, Value, fail, failure};
 

@@ -14,7 +14,7 @@ use super::dataflow::RegisterSet;
 use super::state::{Restorer, StateCode};
 use super::subject::Hook;
 use crate::Result;
-use crate::benchmark::inputs::ARGUMENT_REGISTERS;
+use crate::inputs::ARGUMENT_REGISTERS;
 use crate::x86::process::Process;
 
 /// Dependent multiplies in a gauge's reference chain, in the anchor, and in a link, which they make longer than a call.

@@ -174,8 +174,7 @@ impl<'a> Rig<'a> {
         });
         let unset = usage.inputs & RegisterSet::arguments() & !arguments.given & !snippet.unwrap_or_default().pointers;
         if let Some(register) = unset.general().next_back().filter(|_| !has_assembly_setup) {
-            let example =
-                crate::benchmark::inputs::ARGUMENT_REGISTERS.into_iter().find(|r| unset.has(*r)).unwrap_or(register);
+            let example = crate::inputs::ARGUMENT_REGISTERS.into_iter().find(|r| unset.has(*r)).unwrap_or(register);
             let name = format!("{example:?}").to_lowercase();
             process.advice =
                 format!(". It reads {name}, which was not given and so is 0; give it with data => {{{name}: ...}}");

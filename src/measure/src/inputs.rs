@@ -3,11 +3,10 @@
 use std::fmt;
 
 use iced_x86::Register;
+pub use perfql_explore::ARGUMENT_REGISTERS;
 
 use crate::{Result, Value, fail};
 
-pub const ARGUMENT_REGISTERS: [Register; 6] =
-    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 pub const STACK_ARGUMENTS: usize = 26;
 
 /// Where a value goes.
