@@ -71,7 +71,13 @@ impl Repl {
         let terminal = nix::pty::openpty(None, None).unwrap();
         let side = || Stdio::from(terminal.slave.try_clone().unwrap());
         let mut command = sandbox.command(PERFQL);
-        command.env("TERM", "dumb").env("TMPDIR", sandbox.path("tmp")).stdin(side()).stdout(side()).stderr(side());
+        command
+            .env("TERM", "dumb")
+            .env("PERFQL_PAGER", "")
+            .env("TMPDIR", sandbox.path("tmp"))
+            .stdin(side())
+            .stdout(side())
+            .stderr(side());
         let mut repl = Self { perfql: Background(command.spawn().unwrap()), terminal: terminal.master.into(), sandbox };
         repl.read_to_prompt();
         repl
