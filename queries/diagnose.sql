@@ -58,7 +58,7 @@ FROM diagnose_samples;
 -- plot: none
 FROM diagnose_baseline;
 
--- effect: the cycles that a call gains on this axis, from its best case to its worst, give or take uncertainty.
+-- effect: the cycles that a call loses on this axis, from its best case to its worst, give or take uncertainty.
 -- It says what the function is sensitive to. How cold or random things are in your program is for you to judge.
 -- plot: bar x=axis y=effect y_label='cycles for each call'
 WITH hot AS (FROM diagnose_experiments WHERE experiment = 'hot cache'),

@@ -22,6 +22,7 @@ fn the_last_result_is_not_measured_again() {
     assert!(ran.stdout.ends_with("n\n10\nn\n10\n"), "{ran:?}");
     assert_eq!(sandbox.sh("wc -l < runs").trim(), "1");
     sandbox.fails("FROM _", &["no last result"]);
+    sandbox.fails("SELECT 1; INSERT INTO _ VALUES (2)", &["can only be read"]);
     let own = sandbox.rows(
         "SELECT 1 AS a; CREATE TABLE _ AS SELECT a + 1 AS a FROM range(1), (SELECT 5 AS a); SELECT 0 AS a; FROM _",
     );
@@ -50,6 +51,8 @@ fn errors_point_at_their_place_and_suggest_a_name() {
         ("FROM counting('ls', rusn => 2)", "rusn", "did you mean runs?"),
         ("FROM counting('ls', per => 'core')", "'core'", "'thread', 'cpu'"),
         ("CREATE TABLE timings AS SELECT 1; FROM timing", "timing", "did you mean timings?"),
+        ("SELECT running.task_clok FROM counting('ls')", "task_clok", "did you mean task_clock?"),
+        ("FROM counting('./missing-program')", "counting", "does not exist"),
         ("SELECT cpu, count(*) FROM cpus()", "cpu", "GROUP BY ALL"),
     ] {
         let stderr = sandbox.run(sql).stderr;
@@ -131,6 +134,9 @@ fn plot_draws_the_last_result_or_a_query() {
     assert!(drawn.contains("My bars") && drawn.contains("first") && drawn.contains('█'), "{drawn}");
     assert_eq!(output(&sandbox, "csv", "SELECT 1 AS a;\n.plot"), "a\n1\n");
     assert!(sandbox.perfql(&["-c", ".plot"]).stderr.contains("no result to draw"));
+    let unit_of =
+        |value| output(&sandbox, "table", &format!(".plot bar SELECT 'a' AS name, {value} FROM counting('true')"));
+    assert!(unit_of("max_rss AS memory").contains("MiB") && !unit_of("max_rss / 1024 AS max_rss").contains('B'));
     sandbox.fails(".plot pie", &["ecdf, histogram"]);
 }
 

@@ -4,12 +4,13 @@ use std::io;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use perfql_pictures::printable;
 use perfql_sql::assist::{did_you_mean, tables};
 use perfql_sql::{describe_function, expand_home, function_summaries};
 
 use super::engine::Outcome;
 use super::format::Format;
-use super::style::{printable, wrapped};
+use super::style::wrapped;
 use super::{Failed, Shell, reports};
 
 pub const COMMANDS: [(&str, &str); 14] = [

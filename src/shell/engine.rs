@@ -51,9 +51,9 @@ impl Outcome {
     }
 }
 
-impl From<DataFusionError> for Outcome {
-    fn from(error: DataFusionError) -> Self {
-        Self::failed(error_message(&error))
+impl From<Explained> for Outcome {
+    fn from(Explained { message, place }: Explained) -> Self {
+        Self::Failed { message, place }
     }
 }
 
@@ -191,14 +191,18 @@ impl Engine {
     }
 
     async fn execute(&self, text: &str, parameters: &Parameters, sinks: &mut [&mut dyn Sink]) -> Result<(), Outcome> {
-        let planned = perfql_sql::plan(&self.context, text, parameters).await.map_err(|e| self.explain(&e, text))?;
-        let (has_result, units) = (planned.has_result, planned.units.clone());
-        // The logical names: a physical plan may tell columns of one name apart by a suffix.
-        let schema = Arc::clone(planned.frame.schema().inner());
-        let mut batches = planned.execute().await.map_err(|error| self.explain(&error, text))?;
-        if !has_result {
-            return Ok(batches.try_for_each(async |_| Ok(())).await?);
-        }
+        let start = async {
+            let planned = perfql_sql::plan(&self.context, text, parameters).await?;
+            // The logical names: a physical plan may tell columns of one name apart by a suffix.
+            let schema = planned.has_result.then(|| Arc::clone(planned.frame.schema().inner()));
+            Ok((schema, planned.units.clone(), planned.execute().await?))
+        };
+        let (schema, units, batches) = match start.await {
+            Ok(started) => started,
+            Err(error) => return Err(self.explain(&error, text, parameters).await),
+        };
+        let mut batches = batches.map_err(|error| Outcome::from(assist::explain_failure(&error, text)));
+        let Some(schema) = schema else { return batches.try_for_each(async |_| Ok(())).await };
         sinks.iter_mut().try_for_each(|sink| sink.begin(&schema, &units))?;
         while let Some(batch) = batches.next().await {
             let batch = batch?;
@@ -208,8 +212,8 @@ impl Engine {
         Ok(())
     }
 
-    fn explain(&self, error: &DataFusionError, statement: &str) -> Outcome {
-        let Explained { message, place } = assist::explain(error, statement, &self.context);
+    async fn explain(&self, error: &DataFusionError, statement: &str, parameters: &Parameters) -> Outcome {
+        let Explained { message, place } = assist::explain(error, statement, &self.context, parameters).await;
         let was_too_large = self.last_result().is_some_and(|result| result.batches.is_none());
         let is_about_it = place.clone().is_some_and(|place| statement[place] == *last_result::NAME);
         Outcome::Failed {

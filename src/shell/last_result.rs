@@ -14,6 +14,7 @@ use super::engine::{Outcome, Sink};
 use super::format::distinct_names;
 
 pub const NAME: &str = "_";
+const WRITING: [&str; 5] = ["CREATE", "DROP", "INSERT", "UPDATE", "DELETE"];
 const MOST_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
@@ -28,13 +29,13 @@ impl LastResult {
     pub const TOO_LARGE: &str =
         "the last result was too large to keep as _. CREATE TABLE t AS ... keeps one of any size";
 
-    /// Makes it the table `_`, unless the user has or is making one of that name. It says whether it did.
+    /// Makes it the table `_`, unless the user has one of that name, or the statement writes to it. It says whether it did.
     pub fn lend_to(&self, context: &SessionContext, statement: &str) -> bool {
         let words = lexemes(statement);
-        let mut definition = words.iter().take_while(|word| !word.is("AS") && word.text != "(");
-        let defines_it = words.first().is_some_and(|word| word.is("CREATE"))
-            && definition.any(|word| word.kind == Kind::Name && word.value() == NAME);
-        let batches = self.batches.clone().filter(|_| !defines_it && !context.table_exist(NAME).unwrap_or(true));
+        let is_writing = words.first().is_some_and(|first| WRITING.iter().any(|verb| first.is(verb)));
+        let subject = words.iter().find(|word| word.kind == Kind::Name && !WRITING.iter().any(|verb| word.is(verb)));
+        let writes_it = is_writing && subject.is_some_and(|name| name.value() == NAME);
+        let batches = self.batches.clone().filter(|_| !writes_it && !context.table_exist(NAME).unwrap_or(true));
         let table = batches.and_then(|batches| MemTable::try_new(Arc::clone(&self.schema), vec![batches]).ok());
         table.is_some_and(|table| context.register_table(NAME, Arc::new(table)).is_ok())
     }

@@ -6,10 +6,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use perfql_linux::terminal;
+use perfql_pictures::{fitted, printable};
 use perfql_sql::Listener;
 use unicode_width::UnicodeWidthStr;
 
-use super::style::{Color, Palette, moves_cursor, printable, shortened};
+use super::style::{Color, Palette, moves_cursor};
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
@@ -64,11 +65,8 @@ pub fn show_progress(elapsed: Duration) {
     if let Some(activity) = &state.activity {
         let line = format!("{:.1} s  {}  (Ctrl-C cancels)", elapsed.as_secs_f64(), printable(activity));
         let width = terminal::size_of(stderr()).map_or(80, |size| size.columns);
-        let _ = write!(
-            stderr(),
-            "{ERASE_LINE}{}",
-            Palette::of(&stderr()).paint(Color::Faint, &shortened(&line, width - 1))
-        );
+        let _ =
+            write!(stderr(), "{ERASE_LINE}{}", Palette::of(&stderr()).paint(Color::Faint, &fitted(&line, width - 1)));
         state.is_showing_progress = true;
     }
 }
@@ -114,10 +112,10 @@ pub fn point_at(statement: &str, place: Range<usize>, line_number: usize) {
     let rest = statement[place.start..].lines().next().unwrap_or_default();
     let marked = shown(&rest[..place.len().min(rest.len())]).width();
     let before = match before.width() + rest.width() > width {
-        true => shortened(&before.chars().rev().collect::<String>(), width / 2).chars().rev().collect(),
+        true => fitted(&before.chars().rev().collect::<String>(), width / 2).chars().rev().collect(),
         false => before,
     };
-    let rest = shortened(&shown(rest), width.saturating_sub(before.width()));
+    let rest = fitted(&shown(rest), width.saturating_sub(before.width()));
     let marks = Palette::of(&stderr()).paint(Color::Red, &"^".repeat(marked.min(rest.width()).max(1)));
     let lines = format!("{line_number:>4} | {before}{rest}\n{:>4} | {}{marks}\n", "", " ".repeat(before.width()));
     let _ = stderr().write_all(lines.as_bytes());

@@ -36,8 +36,10 @@ fn parse<'a>(mut text: &'a str, options: &mut Options) -> Result<&'a str, String
     }
 }
 
-fn whole(result: Option<LastResult>) -> Result<RecordBatch, String> {
+/// The rows in one batch. `options` learns their units.
+fn whole(result: Option<LastResult>, options: &mut Options) -> Result<RecordBatch, String> {
     let result = result.ok_or("there is no result to draw yet; run a query, or write one after .plot")?;
+    options.set_units(&result.schema, &result.units);
     let batches =
         result.batches.ok_or("the result is too large to draw here; aggregate it, or COPY it to a picture")?;
     concat_batches(&result.schema, &batches).map_err(|error| error.to_string())
@@ -65,12 +67,12 @@ impl Shell {
         let (width, height) = screen.map_or((WIDTH_OFF_SCREEN, MOST_LINES), |screen| {
             (screen.size.columns, screen.size.lines.saturating_sub(3).clamp(8, MOST_LINES))
         });
-        let is_page = self.output.is_page();
+        let (is_page, rows) = (self.output.is_page(), whole(result, &mut options));
         let draw = |rows: RecordBatch| match is_page {
             true => perfql_pictures::html_fragment(&rows, &options),
             false => perfql_pictures::terminal(&rows, &options, width, height, screen.is_some_and(|s| s.palette.0)),
         };
-        let drawn = whole(result).and_then(|rows| draw(rows).map_err(|error| error.to_string()));
+        let drawn = rows.and_then(|rows| draw(rows).map_err(|error| error.to_string()));
         let drawn = drawn.or_else(|message| self.fail(&format!(".plot: {message}")))?;
         let written = match self.output.format {
             _ if is_page => {
@@ -94,7 +96,7 @@ impl Shell {
         } else if asked.is_some() {
             return Ok(());
         }
-        let rows = whole(self.engine.last_result()).ok().filter(|rows| rows.num_rows() > 0);
+        let rows = whole(self.engine.last_result(), &mut options).ok().filter(|rows| rows.num_rows() > 0);
         let Some(rows) = rows.filter(|rows| asked.is_some() || perfql_pictures::suits_a_chart(rows)) else {
             return Ok(());
         };

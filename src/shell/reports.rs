@@ -106,7 +106,7 @@ impl Script {
     pub fn summary(&self, name: &str) -> String {
         let mut text = format!("{name:<18}  {}\n", self.heading().next().unwrap_or_default());
         for Declared { name, default, meaning } in self.declared() {
-            let setting = format!("--set {name}={}", super::style::shortened(default.unwrap_or("..."), 16));
+            let setting = format!("--set {name}={}", perfql_pictures::fitted(default.unwrap_or("..."), 16));
             text += &format!("    {setting:<28}  {meaning}\n");
         }
         text

@@ -1,9 +1,9 @@
-//! Text that is safe on a terminal, and colour where it is wanted.
+//! Colour where it is wanted, and text wrapped to a width.
 
-use std::borrow::Cow;
 use std::io::IsTerminal;
 
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use perfql_pictures::fitted;
+use unicode_width::UnicodeWidthChar;
 
 #[derive(Clone, Copy)]
 pub enum Color {
@@ -35,19 +35,6 @@ pub fn moves_cursor(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
-/// A character that a terminal would obey, or that reverses the text after it.
-pub fn is_unsafe(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}')
-}
-
-/// Text that cannot move the cursor or change the terminal's state.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_unsafe) {
-        return text.into();
-    }
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.into() }).collect()
-}
-
 /// The longest start of `text` that is at most `width` wide.
 fn fitting(text: &str, width: usize) -> &str {
     let mut used = 0;
@@ -56,10 +43,6 @@ fn fitting(text: &str, width: usize) -> &str {
         used > width
     };
     text.char_indices().find(overflows).map_or(text, |(end, _)| &text[..end])
-}
-
-pub fn shortened(text: &str, width: usize) -> String {
-    if text.width() <= width { text.into() } else { format!("{}…", fitting(text, width.saturating_sub(1))) }
 }
 
 /// Breaks at spaces where it can. The last of `most` lines is shortened.
@@ -71,6 +54,6 @@ pub fn wrapped(mut text: &str, width: usize, most: usize) -> Vec<String> {
         lines.push(line.into());
         text = rest.trim_start_matches(' ');
     }
-    lines.push(shortened(text, width));
+    lines.push(fitted(text, width));
     lines
 }

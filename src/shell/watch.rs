@@ -5,16 +5,19 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use perfql_pictures::fitted;
 use perfql_sql::{Units, parse_duration};
 
 use super::engine::{Outcome, Sink};
 use super::format::{Look, ResultWriter, Screen};
 use super::last_result::Keeper;
-use super::style::{Color, moves_cursor, printable, shortened};
+use super::style::{Color, moves_cursor};
 use super::{Failed, Shell, messages};
 
 /// The heading, the table's rules and its notes.
 const LINES_BESIDES_ROWS: usize = 9;
+
+const LONGEST: Duration = Duration::from_hours(24);
 
 struct Watch<'a> {
     every: Duration,
@@ -31,8 +34,9 @@ fn parse(mut text: &str) -> Result<Watch<'_>, String> {
             count = number.parse().map_err(|_| format!("count must be a whole number, not {number}"))?;
         } else if word.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
             let interval = parse_duration(word).or_else(|| parse_duration(&format!("{word}s")));
-            every =
-                interval.ok_or_else(|| format!("the interval must be a duration such as 500ms or 2s, not {word}"))?;
+            every = interval
+                .filter(|interval| *interval <= LONGEST)
+                .ok_or_else(|| format!("the interval must be a duration such as 500ms or 2s, not {word}"))?;
         } else {
             return Ok(Watch { every, count, query: text });
         }
@@ -101,8 +105,7 @@ impl Shell {
         ran?;
         frame.writer.iter_mut().try_for_each(|writer| writer.finish(&mut frame.text))?;
 
-        let aside =
-            |text: String| screen.palette.paint(Color::Faint, &shortened(&printable(&text), screen.size.columns));
+        let aside = |text: String| screen.palette.paint(Color::Faint, &fitted(&text, screen.size.columns));
         let heading =
             format!("#{}  Ctrl-C stops  {}", round + 1, query.split_whitespace().collect::<Vec<_>>().join(" "));
         let mut lines = vec![aside(heading)];

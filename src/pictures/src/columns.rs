@@ -10,8 +10,8 @@ use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use rustc_hash::FxHashMap;
 
-use crate::Result;
 use crate::units::Unit;
+use crate::{Options, Result};
 
 /// Numbers that say which thing was measured, or how, and are not its result.
 const IDENTIFIERS: [&str; 22] = [
@@ -77,6 +77,7 @@ pub struct Column {
     pub array: ArrayRef,
     /// Whether it is a field of a struct.
     pub is_nested: bool,
+    traced_unit: Option<Unit>,
 }
 
 /// A column's distinct values in the order in which they came, and which of them each row has.
@@ -133,7 +134,10 @@ impl Column {
     }
 
     pub fn unit(&self) -> Unit {
-        Unit::of_column(&self.name, self.array.data_type())
+        match (Unit::of_column(&self.name, self.array.data_type()), self.traced_unit) {
+            (named, _) if named == Unit::Date || self.name.ends_with("_ns") || self.name.ends_with("bytes") => named,
+            (named, traced) => traced.unwrap_or(named),
+        }
     }
 
     /// NaN stands for NULL.
@@ -187,9 +191,17 @@ impl Table {
     pub fn new(batch: &RecordBatch) -> Result<Self> {
         let column = |(name, array): (String, ArrayRef)| {
             let is_nested = batch.column_by_name(&name).is_none();
-            Column { name, array, is_nested }
+            Column { name, array, is_nested, traced_unit: None }
         };
         Ok(Self { columns: flat_columns(batch)?.into_iter().map(column).collect(), rows: batch.num_rows() })
+    }
+
+    /// What the query did to a value counts for more than the name that it was then given.
+    pub fn with_units(mut self, options: &Options) -> Self {
+        for column in self.columns.iter_mut().filter(|column| column.array.data_type().is_numeric()) {
+            column.traced_unit = options.units.iter().find(|(name, _)| *name == column.name).map(|(_, unit)| *unit);
+        }
+        self
     }
 
     pub fn get(&self, name: &str) -> Option<&Column> {

@@ -19,7 +19,8 @@ use arrow::array::RecordBatch;
 pub use columns::flat_columns;
 pub use options::Options;
 pub use picture::{Format, Picture};
-pub use text::escape_html;
+pub use text::{escape_html, fitted, is_unprintable, printable};
+pub use units::{KEEP_UNIT, Unit};
 
 /// The cause, and the remedy where there is one.
 #[derive(Debug, thiserror::Error)]

@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use arrow::datatypes::Schema;
+
 use crate::Result;
 use crate::units::Unit;
 
@@ -47,6 +49,7 @@ pub struct Options {
     pub(crate) bins: Option<usize>,
     pub(crate) width: Option<usize>,
     pub(crate) height: Option<usize>,
+    pub(crate) units: Vec<(String, Unit)>,
 }
 
 impl Options {
@@ -55,6 +58,13 @@ impl Options {
         "width", "height",
     ];
     pub const CHARTS: &[&str] = &["ecdf", "histogram", "box", "bar", "line", "scatter", "flame"];
+
+    /// The units of the columns, where they are known.
+    pub fn set_units(&mut self, schema: &Schema, units: &[Option<Unit>]) {
+        let known =
+            schema.fields().iter().zip(units).filter_map(|(field, unit)| Some((field.name().clone(), (*unit)?)));
+        self.units = known.collect();
+    }
 
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         use Kind::{Bar, Box, Ecdf, Flame, Histogram, Line, Scatter};

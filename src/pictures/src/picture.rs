@@ -171,9 +171,10 @@ impl Picture {
             _ if self.rows == 0 => fail!("there are no rows to draw"),
             Content::Stacks(stacks) if stacks.events.is_empty() => fail!("no row has a weight above 0 to draw"),
             Content::Stacks(stacks) => Ok(flames(stacks)),
-            Content::Rows(schema, batches) => {
-                Ok(chart(Chart::new(&Table::new(&concat_batches(schema, batches)?)?, &self.options)?))
-            }
+            Content::Rows(schema, batches) => Ok(chart(Chart::new(
+                &Table::new(&concat_batches(schema, batches)?)?.with_units(&self.options),
+                &self.options,
+            )?)),
         }
     }
 

@@ -18,7 +18,8 @@ pub enum Unit {
 const TIMES: [&str; 8] =
     ["duration_time", "user_time", "system_time", "task_clock", "cpu_clock", "time", "start", "ns"];
 /// Functions whose result has the unit of their argument.
-const KEEP_UNIT: [&str; 11] = ["p10", "p50", "p90", "p99", "min", "max", "avg", "mean", "median", "sum", "geomean"];
+pub const KEEP_UNIT: [&str; 12] =
+    ["stddev", "p10", "p50", "p90", "p99", "min", "max", "avg", "mean", "median", "sum", "geomean"];
 
 impl Unit {
     /// A column that was not given a name is called by its expression, such as `p50(duration_time / operations)`.

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
+use perfql_pictures::printable;
 
 use super::ResultWriter;
-use crate::shell::style::printable;
 
 pub struct Asm {
     column: usize,

@@ -6,11 +6,10 @@ use std::io::{self, Write};
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use perfql_pictures::flat_columns;
+use perfql_pictures::{flat_columns, printable};
 use perfql_sql::{guard_formula, json_texts};
 
 use super::{Look, ResultWriter, flat_names};
-use crate::shell::style::printable;
 
 pub struct Csv {
     header: Option<Vec<String>>,

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use perfql_pictures::flat_columns;
-use perfql_sql::{Unit, Units};
+use perfql_pictures::{Unit, flat_columns};
+use perfql_sql::Units;
 
 use super::{Format, Look, ResultWriter, Screen, flat_names, values};
 

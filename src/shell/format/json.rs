@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Field, FieldRef, SchemaRef};
 use arrow::json::writer::{EncoderOptions, NullableEncoder, make_encoder};
+use perfql_pictures::is_unprintable;
 
 use super::{ResultWriter, distinct_names};
-use crate::shell::style::is_unsafe;
 
 pub struct Json {
     /// Quoted, each with its colon.
@@ -60,7 +60,7 @@ impl ResultWriter for Json {
         })?;
         if self.on_terminal {
             // JSON itself escapes only the lowest control characters.
-            let safe = |c: char| if c > ' ' && is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+            let safe = |c: char| if c > ' ' && is_unprintable(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
             bytes = String::from_utf8_lossy(&bytes).chars().map(safe).collect::<String>().into();
         }
         out.write_all(&bytes)

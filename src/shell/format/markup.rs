@@ -2,11 +2,10 @@
 
 use std::io::{self, Write};
 
-use perfql_pictures::escape_html;
+use perfql_pictures::{escape_html, printable};
 
 use super::grid::{Column, Grid};
 use super::values::NULL;
-use crate::shell::style::printable;
 
 fn markdown_text(text: &str) -> String {
     let mut escaped = String::new();

@@ -2,11 +2,12 @@
 
 use std::io::{self, Write};
 
+use perfql_pictures::{fitted, printable};
 use unicode_width::UnicodeWidthStr;
 
 use super::grid::{Column, Grid};
 use super::values::NULL;
-use crate::shell::style::{Color, Palette, printable, shortened, wrapped};
+use crate::shell::style::{Color, Palette, wrapped};
 
 /// Text is narrowed to the first of these before any column is left out, and to the second after.
 const ROOMY: usize = 28;
@@ -58,9 +59,8 @@ fn fits(columns: &[Placed], cap: usize, room: usize) -> bool {
 fn fit(columns: &mut Vec<Placed>, rows: usize, room: usize) -> Vec<String> {
     let mut notes = Vec::new();
     if !fits(columns, ROOMY, room) && rows > 1 && columns.iter().any(|placed| !placed.column.is_constant) {
-        let value = |Placed { column, .. }| {
-            format!("{}={}", printable(&column.name), shortened(&printable(&column.cells[0]), 2 * ROOMY))
-        };
+        let value =
+            |Placed { column, .. }| format!("{}={}", printable(&column.name), fitted(&column.cells[0], 2 * ROOMY));
         let can_move = |placed: &mut Placed| placed.column.is_constant && placed.column.name != "verdict";
         let same: Vec<String> = columns.extract_if(.., can_move).map(value).collect();
         notes.extend((!same.is_empty()).then(|| format!("In every row: {}", same.join(", "))));

@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type, UInt64Type};
 use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
-use perfql_sql::Unit;
+use perfql_pictures::Unit;
 
 pub const NULL: &str = "NULL";
 
@@ -53,20 +53,18 @@ pub fn exact(chunks: &[ArrayRef], name: &str) -> Result<Vec<String>, ArrowError>
 
 /// All of a column is in one unit, which suits its median, so that its rows compare at a glance.
 pub fn readable(chunks: &[ArrayRef], name: &str, unit: Option<Unit>) -> Result<Vec<String>, ArrowError> {
-    let Some(unit) = unit else { return each(chunks, |array, row| cell(array, row, name, true)) };
+    let Some(unit) = unit.filter(|unit| *unit != Unit::Plain) else {
+        return each(chunks, |array, row| cell(array, row, name, true));
+    };
     let chunks = chunks.iter().map(|array| cast(array, &DataType::Float64)).collect::<Result<Vec<_>, _>>()?;
     let values: Vec<Option<f64>> = chunks.iter().flat_map(|array| array.as_primitive::<Float64Type>()).collect();
     let mut sizes: Vec<f64> = values.iter().flatten().map(|value| value.abs()).filter(|size| *size > 0.0).collect();
     sizes.sort_by(f64::total_cmp);
-    let scales: &[(f64, &str)] = match unit {
-        Unit::Nanoseconds => &[(1.0, " ns"), (1e3, " µs"), (1e6, " ms"), (1e9, " s")],
-        Unit::Bytes => &[(1.0, " B"), (1024.0, " KiB"), (1048576.0, " MiB"), (1073741824.0, " GiB")],
-        Unit::Fraction => &[(0.01, "%")],
-    };
+    let scales = unit.multiples();
     let usual = sizes.get(sizes.len() / 2).copied().unwrap_or(0.0);
     let (scale, suffix) = scales.iter().rfind(|(scale, _)| *scale <= usual).unwrap_or(&scales[0]);
     let text = |value: f64| match unit {
-        Unit::Fraction => format!("{:+.2}{suffix}", value / scale),
+        Unit::Share => format!("{:+.2}{suffix}", value / scale),
         _ => round(value / scale) + suffix,
     };
     Ok(values.into_iter().map(|value| value.map_or(NULL.into(), text)).collect())

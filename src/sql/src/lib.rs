@@ -25,4 +25,4 @@ pub use host::{Host, Listener};
 pub use perfql_measure::expand_home;
 pub use reference::{describe_function, function_summaries, reference_page};
 pub use session::{Planned, plan, register};
-pub use units::{Unit, Units};
+pub use units::Units;

@@ -4,18 +4,11 @@ use std::collections::HashMap;
 
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{DdlStatement, Distinct, Expr, LogicalPlan, Operator};
+use perfql_pictures::{KEEP_UNIT, Unit};
 
 use crate::registry;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unit {
-    Nanoseconds,
-    Bytes,
-    /// 0.05 is 5%.
-    Fraction,
-}
-
-/// One for each column.
+/// One for each column. `Plain` is a value that the query scaled, and `None` one of which nothing is known.
 pub type Units = Vec<Option<Unit>>;
 
 /// The units of the tables that results were stored in, by name.
@@ -30,7 +23,7 @@ fn declared(function: &str, column: &str) -> Option<Unit> {
         ) => Some(Unit::Nanoseconds),
         ("counting" | "runs", "max_rss") => Some(Unit::Bytes),
         ("cpus", _) if column.ends_with("_size") => Some(Unit::Bytes),
-        ("compare", "change" | "ci_low" | "ci_high" | "drift") => Some(Unit::Fraction),
+        ("compare", "change" | "ci_low" | "ci_high" | "drift") => Some(Unit::Share),
         _ => None,
     }
 }
@@ -50,7 +43,7 @@ impl StoredUnits {
         self.of(plan)
     }
 
-    fn of(&self, plan: &LogicalPlan) -> Units {
+    pub fn of(&self, plan: &LogicalPlan) -> Units {
         let over = |input: &LogicalPlan, exprs: &mut dyn Iterator<Item = &Expr>| -> Units {
             let units = self.of(input);
             exprs.map(|expr| of_expr(expr, input.schema(), &units)).collect()
@@ -83,20 +76,22 @@ impl StoredUnits {
 }
 
 fn of_expr(expr: &Expr, schema: &DFSchema, units: &Units) -> Option<Unit> {
-    const KEEPING: [&str; 11] = ["min", "max", "sum", "avg", "median", "stddev", "geomean", "p10", "p50", "p90", "p99"];
     let of = |expr: &Expr| of_expr(expr, schema, units);
     match expr {
         Expr::Column(column) => units[schema.maybe_index_of_column(column)?],
         Expr::Alias(alias) => of(&alias.expr),
-        Expr::AggregateFunction(call) if KEEPING.contains(&call.func.name()) => of(call.params.args.first()?),
+        Expr::AggregateFunction(call) if KEEP_UNIT.contains(&call.func.name()) => of(call.params.args.first()?),
         Expr::BinaryExpr(sum) if matches!(sum.op, Operator::Plus | Operator::Minus) => {
             of(&sum.left).filter(|unit| of(&sum.right) == Some(*unit))
         }
         Expr::ScalarFunction(call) => match (call.name(), call.args.as_slice()) {
             ("round" | "abs", [value, ..]) => of(value),
             ("divide", [value, Expr::Column(by)]) if ["operations", "calls"].contains(&by.name.as_str()) => of(value),
+            ("divide", _) => Some(Unit::Plain),
             _ => None,
         },
+        Expr::BinaryExpr(product) if product.op == Operator::Multiply => Some(Unit::Plain),
+        Expr::Cast(cast) if cast.field.data_type().is_numeric() => of(&cast.expr),
         _ => None,
     }
 }

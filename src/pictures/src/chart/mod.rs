@@ -369,9 +369,15 @@ impl Builder<'_> {
         let is_log = self.options.log.is_some_and(|log| log != Log::None);
         let bounds = |name| self.table.get(name).and_then(|column| column.numbers().ok());
         let is_estimate = |column: &Column| ["change", "delta", "effect"].contains(&column.name.as_str());
-        let bounds = bounds("ci_low")
-            .zip(bounds("ci_high"))
-            .filter(|_| self.roles.values.iter().all(|column| is_estimate(column)));
+        let either_way = || {
+            let pairs = bounds("effect")?.into_iter().zip(bounds("uncertainty")?);
+            Some(pairs.map(|(effect, uncertainty)| (effect - uncertainty, effect + uncertainty)).unzip())
+        };
+        let (bounds, whiskers) = match bounds("ci_low").zip(bounds("ci_high")) {
+            None => (either_way(), "Whiskers show the uncertainty."),
+            interval => (interval, "Whiskers run from ci_low to ci_high."),
+        };
+        let bounds = bounds.filter(|_| self.roles.values.iter().all(|column| is_estimate(column)));
         let bar = |&Entry { row, series, value }: &Entry| {
             let interval = bounds.as_ref().map(|(low, high)| (low[row], high[row]));
             let interval = interval.filter(|(low, high)| is_drawable(*low) && is_drawable(*high));
@@ -380,7 +386,7 @@ impl Builder<'_> {
         };
         let marks = self.entries.iter().map(bar).collect();
         if bounds.is_some() {
-            self.notes.push("Whiskers run from ci_low to ci_high.".into());
+            self.notes.push(whiskers.into());
         }
         if !self.values().any(|value| is_drawable(value) && (!is_log || value > 0.0)) {
             self.keep_drawable().and_then(|()| self.keep_positive(is_log))?;

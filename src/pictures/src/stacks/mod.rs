@@ -122,7 +122,7 @@ impl Stacks {
                  as in SELECT stack, period FROM 'perf.data'"
             );
         };
-        let table = Table::new(&RecordBatch::new_empty(Arc::clone(schema)))?;
+        let table = Table::new(&RecordBatch::new_empty(Arc::clone(schema)))?.with_units(options);
         let series = table.find_all(options.series.as_deref().unwrap_or_default())?;
         let series_columns: Vec<String> = series.iter().map(|column| column.name.clone()).collect();
         let values = schema.fields().iter().filter(|field| is_value(field) && !series_columns.contains(field.name()));

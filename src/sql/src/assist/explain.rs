@@ -8,8 +8,9 @@ use perfql_measure::inventory::event_column;
 use perfql_measure::nearest_names;
 use sqlparser::tokenizer::Location;
 
-use super::candidates::tables;
+use super::candidates::{complete, tables};
 use super::lexemes::{KEYWORDS, Kind, Lexeme, lexemes, offset_of};
+use crate::dialect::Parameters;
 use crate::error::error_message;
 use crate::registry::{self, SOURCES};
 
@@ -25,20 +26,45 @@ struct Statement<'a> {
     lexemes: Vec<Lexeme<'a>>,
 }
 
-pub fn explain(error: &DataFusionError, text: &str, context: &SessionContext) -> Explained {
-    let mut lexemes = lexemes(text);
-    lexemes.retain(|lexeme| lexeme.kind != Kind::Comment);
-    let statement = Statement { text, lexemes };
+pub async fn explain(error: &DataFusionError, text: &str, context: &SessionContext, given: &Parameters) -> Explained {
+    let Explained { message, place } = locate(error, text, context);
+    // DataFusion does not say which fields a struct has, but completion knows.
+    if let Some((name, place)) = between(&message, "Field ", " not found in struct").zip(place.clone()) {
+        let fields = complete(context, text, place.start, given).await.candidates;
+        if text[..place.start].ends_with('.') && !fields.is_empty() {
+            let message = format!(
+                "there is no field '{name}'{}. The fields are: {}",
+                did_you_mean(name, &fields),
+                fields.join(", ")
+            );
+            return Explained { message, place: Some(place) };
+        }
+    }
+    Explained { message, place }
+}
+
+/// For an error from running a statement. Only those of table functions have a place.
+pub fn explain_failure(error: &DataFusionError, text: &str) -> Explained {
+    let message = error_message(error);
+    let is_ours = message.split_once(": ").is_some_and(|(name, _)| registry::source(name).is_some());
+    Explained { place: is_ours.then(|| Statement::of(text).mentioned(&message)).flatten(), message }
+}
+
+fn locate(error: &DataFusionError, text: &str, context: &SessionContext) -> Explained {
+    let statement = Statement::of(text);
     let first = error.iter().next().unwrap_or(error);
     let span = first.diagnostic().and_then(|diagnostic| diagnostic.span).filter(|span| span.start.line > 0);
     let offset = |at: datafusion::common::Location| offset_of(text, Location::new(at.line, at.column));
-    let known_place = span.map(|span| offset(span.start)..offset(span.end));
+    let known_place = span.map(|span| offset(span.start)..offset(span.end)).filter(|place| !place.is_empty());
     let message = error_message(error);
+    let is_about_names =
+        matches!(first.find_root(), DataFusionError::SchemaError(..) | DataFusionError::NotImplemented(_));
+    if let Some(event) = is_about_names.then(|| statement.bare_event()).flatten() {
+        return event;
+    }
     let explained = match first.find_root() {
         DataFusionError::SchemaError(cause, _) => match &**cause {
-            SchemaError::FieldNotFound { field, valid_fields } => {
-                statement.bare_event().or_else(|| Some(statement.unknown_column(field, valid_fields)))
-            }
+            SchemaError::FieldNotFound { field, valid_fields } => Some(statement.unknown_column(field, valid_fields)),
             SchemaError::AmbiguousReference { field } => Some(Explained {
                 message: format!("more than one table has a column '{0}'; write TABLE.{0}", field.name),
                 place: statement.find(&field.name),
@@ -46,11 +72,9 @@ pub fn explain(error: &DataFusionError, text: &str, context: &SessionContext) ->
             _ => None,
         },
         DataFusionError::SQL(..) => return statement.syntax(&message),
-        DataFusionError::NotImplemented(_) => statement.bare_event(),
         _ => statement.unknown_table(&message, context).or_else(|| statement.ungrouped(&message)),
     };
     match explained {
-        Some(explained) if explained.message.contains("is an event") => explained,
         Some(explained) => Explained { place: known_place.or(explained.place), ..explained },
         None => Explained { place: known_place.or_else(|| statement.mentioned(&message)), message },
     }
@@ -65,7 +89,11 @@ pub fn did_you_mean(wanted: &str, names: impl IntoIterator<Item = impl AsRef<str
     nearest_names(wanted, names).first().map(|nearest| format!(" (did you mean {nearest}?)")).unwrap_or_default()
 }
 
-impl Statement<'_> {
+impl<'a> Statement<'a> {
+    fn of(text: &'a str) -> Self {
+        Self { text, lexemes: lexemes(text).into_iter().filter(|lexeme| lexeme.kind != Kind::Comment).collect() }
+    }
+
     fn find(&self, value: &str) -> Option<Range<usize>> {
         let found = self.lexemes.iter().find(|lexeme| lexeme.value().eq_ignore_ascii_case(value))?;
         Some(found.start..found.end())
@@ -122,7 +150,7 @@ impl Statement<'_> {
         let name = name.strip_prefix("datafusion.public.").unwrap_or(name);
         let known = tables(context).into_iter().chain(SOURCES.iter().map(|source| format!("{}(...)", source.name)));
         let message = match name {
-            "_" => "there is no last result for _ to hold".into(),
+            "_" => "_ is the last result, which can only be read, and there is no last result to read".into(),
             _ if std::path::Path::new(name).exists() => format!("there is no table {name}. Write a path as '{name}'"),
             _ => format!("there is no table '{name}'{}", did_you_mean(name, known)),
         };

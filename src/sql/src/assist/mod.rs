@@ -6,5 +6,5 @@ mod lexemes;
 mod position;
 
 pub use candidates::{Completions, complete, paths_from, tables};
-pub use explain::{Explained, did_you_mean, explain};
+pub use explain::{Explained, did_you_mean, explain, explain_failure};
 pub use lexemes::{Kind, Lexeme, lexemes};

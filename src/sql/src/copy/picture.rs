@@ -24,7 +24,7 @@ use perfql_pictures::{Format, Options, Picture};
 
 use crate::binding::unique_scan_name;
 use crate::error::external;
-use crate::host::Host;
+use crate::host::{Host, lock};
 use crate::provider::{OpenPartition, projected, scan_of};
 
 #[derive(Clone, Debug)]
@@ -62,6 +62,7 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
         rows = with_event(&rows).unwrap_or(rows);
     }
     let selected = Arc::clone(rows.schema().inner());
+    options.set_units(&selected, &lock(&host.units).of(&rows));
     let picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
     let read = rows.schema().iter().filter(|(_, field)| picture.reads(field.name(), field.data_type()));
     let columns: Vec<Expr> = read.map(Expr::from).collect();
