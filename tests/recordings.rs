@@ -192,7 +192,8 @@ fn damaged_and_empty_files_say_what_they_are() {
     sandbox.write("big.data", b"2ELIFREP\0\0\0\0\0\0\0\x68");
     sandbox.fails("FROM 'big.data'", &["big-endian"]);
     sandbox.fails("FROM samples('spin')", &["spin", "not a perf.data file"]);
-    sandbox.fails("FROM samples('.')", &["folder"]);
+    sandbox.sh("mkdir nothing");
+    sandbox.fails("FROM samples('nothing')", &["nothing holds no recordings"]);
     sandbox.fails("FROM samples('perf.data', symfs => 'nowhere')", &["not a folder"]);
     sandbox.fails("FROM recording('absent.data')", &["does not exist"]);
 }

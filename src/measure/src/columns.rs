@@ -9,6 +9,7 @@ use arrow::array::{
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
+use arrow::error::ArrowError;
 use perfql_linux::{sysfs, topology};
 
 use crate::Result;
@@ -57,6 +58,11 @@ pub fn list_array(lengths: &[Option<usize>], items: ArrayRef) -> ArrayRef {
     let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
     let offsets = OffsetBuffer::from_lengths(lengths.iter().map(|length| length.unwrap_or(0)));
     Arc::new(ListArray::new(field, offsets, items, Some(lengths.iter().map(Option::is_some).collect())))
+}
+
+/// It may have no columns, as when a query only counts its rows.
+pub fn batch_of(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch, ArrowError> {
+    RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))
 }
 
 /// The columns of a table or of a struct, all nullable.
@@ -114,8 +120,7 @@ impl<'a, Row> Columns<'a, Row> {
     }
 
     pub fn into_batch(self) -> Result<RecordBatch> {
-        let options = RecordBatchOptions::new().with_row_count(Some(self.rows.len()));
-        Ok(RecordBatch::try_new_with_options(self.schema(), self.arrays, &options)?)
+        Ok(batch_of(self.schema(), self.arrays, self.rows.len())?)
     }
 }
 

@@ -9,6 +9,16 @@ pub enum Error {
     Failed(String),
 }
 
+impl Error {
+    /// Says which function failed.
+    pub fn within(self, function: &str) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Failed(format!("{function}: {cause}")),
+            Self::Cancelled => Self::Cancelled,
+        }
+    }
+}
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An `Error::Failed` with a formatted message.

@@ -1,6 +1,6 @@
 //! What a measurement is given, and how it answers.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -61,4 +61,9 @@ impl Job {
     pub fn check_cancelled(&self) -> Result<()> {
         if self.cancel.is_requested() { Err(Error::Cancelled) } else { Ok(()) }
     }
+}
+
+/// A panic on one thread has been reported as that statement's error, and must not fail later ones.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,12 +6,12 @@ pub mod columns;
 pub mod command;
 pub mod comparison;
 pub mod counting;
+pub mod dataset;
 mod error;
 pub mod event_set;
 mod inputs;
 pub mod inventory;
 mod job;
-mod paths;
 #[cfg(target_arch = "x86_64")]
 pub mod profile;
 pub mod samples;
@@ -23,9 +23,9 @@ mod value;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use dataset::matching_files;
 pub use error::{Error, Result};
-pub use job::{Job, Measurement, Observer, Output};
-pub use paths::matching_files;
+pub use job::{Job, Measurement, Observer, Output, lock};
 pub use perfql_binary::{demangle, nearest_names};
 pub use perfql_linux::cancel::Cancel;
 pub use perfql_linux::files::expand_home;

@@ -85,7 +85,7 @@ impl CallPlanner {
         let mut arguments = Arguments::new(Arc::clone(&self.host));
         for (parameter, expr) in match_parameters(source, args)? {
             if parameter.takes_rows {
-                arguments.add_rows(parameter.name, context.plan(relation_of(parameter, expr)?)?);
+                arguments.add_rows(parameter.name, context.plan(relation_of(parameter, expr, &self.host)?)?);
             } else {
                 arguments.add(parameter.name, constant(parameter, expr, context)?);
             }
@@ -161,19 +161,19 @@ pub fn match_parameters<'a>(
 }
 
 /// What a `rows` argument would be after FROM.
-fn relation_of(parameter: &Parameter, expr: &ast::Expr) -> Result<TableFactor> {
+fn relation_of(parameter: &Parameter, expr: &ast::Expr, host: &Host) -> Result<TableFactor> {
     let is_path = |expr: &ast::Expr| build::text_of(expr).is_some();
     Ok(match expr {
-        ast::Expr::Nested(inner) => relation_of(parameter, inner)?,
+        ast::Expr::Nested(inner) => relation_of(parameter, inner, host)?,
         ast::Expr::Subquery(query) => build::derived(query.clone()),
         ast::Expr::Identifier(name) => build::table(vec![name.clone()].into(), None),
         ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. }) => {
             build::table(name.clone(), Some(list.args.clone()))
         }
         ast::Expr::Array(list) if !list.elem.is_empty() && list.elem.iter().all(is_path) => {
-            dialect::rows_at(&list.elem[0], expr)
+            dialect::rows_at(&list.elem[0], expr, host)?
         }
-        _ if is_path(expr) => dialect::rows_at(expr, expr),
+        _ if is_path(expr) => dialect::rows_at(expr, expr, host)?,
         _ => {
             return plan_err!(
                 "{} must be a table's name, a subquery, a source call or a path, not {expr}",

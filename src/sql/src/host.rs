@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
-use perfql_measure::{Cancel, Job, Observer};
+use perfql_measure::{Cancel, Job, Observer, lock};
 
 pub use perfql_measure::Observer as Listener;
 
+use crate::fleet::Fleet;
 use crate::units::{StoredUnits, Units};
 
 pub struct Host {
@@ -17,6 +18,7 @@ pub struct Host {
     pub(crate) may_run: bool,
     statement: Mutex<Statement>,
     pub(crate) units: Mutex<StoredUnits>,
+    fleet: OnceLock<Arc<dyn Fleet>>,
 }
 
 #[derive(Default)]
@@ -26,19 +28,29 @@ struct Statement {
     threads: Vec<(Cancel, JoinHandle<()>)>,
 }
 
-/// A panic on one thread has been reported as that statement's error, and must not fail later ones.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Host {
     pub fn new(listener: Arc<dyn Listener>, may_run: bool) -> Arc<Self> {
-        Arc::new(Self { listener, may_run, statement: Mutex::default(), units: Mutex::default() })
+        Arc::new(Self {
+            listener,
+            may_run,
+            statement: Mutex::default(),
+            units: Mutex::default(),
+            fleet: OnceLock::new(),
+        })
     }
 
     /// For a table that was not made by a statement.
     pub fn set_units(&self, table: &str, units: Units) {
         lock(&self.units).0.insert(table.into(), units);
+    }
+
+    /// From now on, recordings and saved runs are those of these workers.
+    pub fn use_fleet(&self, fleet: Arc<dyn Fleet>) {
+        self.fleet.get_or_init(|| fleet);
+    }
+
+    pub(crate) fn fleet(&self) -> Option<Arc<dyn Fleet>> {
+        self.fleet.get().cloned()
     }
 
     /// For work of the current statement.

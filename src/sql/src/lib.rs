@@ -7,6 +7,7 @@ mod copy;
 mod declaration;
 mod dialect;
 mod error;
+pub mod fleet;
 mod functions;
 mod host;
 mod provider;

@@ -5,32 +5,37 @@ use std::sync::Arc;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream};
+use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::{LogicalPlan, Statement};
 use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
+use perfql_measure::lock;
 
 use crate::binding::CallPlanner;
 use crate::copy;
 use crate::declaration::Implementation;
 use crate::dialect::{self, Parameters};
-use crate::host::{Host, lock};
+use crate::host::Host;
 use crate::registry::FUNCTIONS;
 use crate::units::Units;
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
     let state = context.state_ref();
     let mut state = state.write();
+    register_functions(&mut state)?;
+    state.register_relation_planner(Arc::new(CallPlanner { host: Arc::clone(&host) }))?;
+    state.config_mut().set_extension(host);
+    Ok(())
+}
+
+pub(crate) fn register_functions(state: &mut SessionState) -> Result<()> {
     for function in FUNCTIONS {
         match function.implementation {
             Implementation::Scalar(build) => drop(state.register_udf(Arc::new(build(function.name())))?),
             Implementation::Aggregate(build) => drop(state.register_udaf(Arc::new(build(function.name())))?),
         }
     }
-    dialect::register(&mut state)?;
-    state.register_relation_planner(Arc::new(CallPlanner { host: Arc::clone(&host) }))?;
-    state.config_mut().set_extension(host);
-    Ok(())
+    dialect::register(state)
 }
 
 pub struct Planned {

@@ -135,7 +135,7 @@ fn callee(image: &Image, instruction: &Instruction) -> Option<String> {
 
 /// From the binary's own debug information, or else from a separate file of it.
 fn source_lines(binary: &BinaryFile, addresses: Vec<ElfAddress>) -> Result<Vec<Option<SourceLine>>> {
-    let with_debug_files = Binary::open(&binary.loadable_path(), Places::new(None)).ok();
+    let with_debug_files = Binary::open(&binary.loadable_path(), Places::default()).ok();
     let debug_info = with_debug_files.as_ref().and_then(Binary::debug_info);
     let lines = addresses.into_iter().map(|address| debug_info?.line(address)).collect();
     perfql_linux::contents::check_mapped_files().map(|()| lines).map_err(|error| crate::failure!("{error}"))

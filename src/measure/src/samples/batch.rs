@@ -3,8 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{
-    ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, RecordBatch, RecordBatchOptions,
-    StructArray, new_null_array,
+    ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, RecordBatch, StructArray, new_null_array,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Int64Type, UInt64Type};
@@ -14,6 +13,7 @@ use super::decoder::{Pending, Row, signed};
 use super::locations::{Frame, Location, Locations};
 use super::schema::{Column, Selection, branch_fields, frame_fields, item};
 use super::texts::{TextId, Texts};
+use crate::columns::batch_of;
 
 type Built = Result<ArrayRef, ArrowError>;
 
@@ -33,8 +33,7 @@ impl<'a> Batch<'a> {
     pub fn build(mut self, selection: &Selection) -> Result<RecordBatch, ArrowError> {
         let columns = selection.columns.iter().map(|&column| self.column(column, selection.names_only));
         let columns = columns.collect::<Result<_, _>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(self.pending.rows.len()));
-        RecordBatch::try_new_with_options(selection.schema(), columns, &options)
+        batch_of(selection.schema(), columns, self.pending.rows.len())
     }
 
     fn column(&mut self, column: Column, names_only: bool) -> Built {

@@ -1,19 +1,22 @@
 //! The events that sample rows can hold, for a query that needs a column for each before it runs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 
-use super::input::{Opened, expand};
+use super::input::Opened;
+use crate::dataset::{Access, Entry};
 use crate::{Job, Result};
 
 const METADATA_KEY: &str = "perfql.events";
 
 /// The events of some recordings. A named pipe can be read only once, so it is left for the query.
-pub fn recorded_events(patterns: &[String]) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    for path in expand(patterns)?.iter().filter(|path| path.is_file() || path.is_dir() || !path.exists()) {
-        let recording = Opened::new(path, &Job::default())?.recording;
+pub(crate) fn recorded_events(files: &[Entry], access: &Access) -> Result<BTreeSet<String>> {
+    let (mut names, mut files) = (BTreeSet::new(), files.to_vec());
+    super::retain_recordings(&mut files, access, &Job::default());
+    for file in files.iter().filter(|Entry { path, .. }| path.is_file() || path.is_dir() || !path.exists()) {
+        let recording = Opened::new(file, access, &Job::default())?.recording;
         names.extend(recording.events.list().iter().map(|event| event.name.clone()));
     }
     Ok(names)

@@ -1,8 +1,8 @@
-//! Finds and opens recordings: files, `perf record --threads` folders, globs and standard input.
+//! Opens recordings: files, `perf record --threads` folders and standard input.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
@@ -11,16 +11,35 @@ use perfql_perfdata::{Recording, Source};
 
 use super::names::Origin;
 use super::quality;
-use crate::{Error, Job, Result, failure, matching_files};
+use crate::dataset::{Access, Entry, STANDARD_INPUT};
+use crate::{Error, Job, Result, failure};
 
-const STANDARD_INPUT: &str = "-";
 /// In a folder, the file with the header. The samples are beside it, in `data.0` and so on.
 const HEADER_FILE: &str = "data";
 
-pub(super) fn expand(patterns: &[String]) -> Result<Vec<PathBuf>> {
-    let files =
-        |pattern: &String| if pattern == STANDARD_INPUT { Ok(vec![pattern.into()]) } else { matching_files(pattern) };
-    Ok(patterns.iter().map(files).collect::<Result<Vec<_>>>()?.concat())
+/// Whether `perf record --threads` or `--kcore` wrote it.
+pub fn is_folder_recording(path: &Path) -> bool {
+    path.join(HEADER_FILE).is_file() && ["data.0", "kcore_dir"].iter().any(|name| path.join(name).exists())
+}
+
+/// Drops the other files that were met in folders. One that cannot be read, or is named `*.data`, stays, to fail.
+pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
+    let is_other = |file: &mut Entry| {
+        let is_meant = file.was_named || file.has_extension("data") || file.path.is_dir();
+        !is_meant && file.first_bytes(access).is_ok_and(|start| !perfql_perfdata::has_magic(&start))
+    };
+    let others: Vec<_> = files.extract_if(.., is_other).collect();
+    match &others[..] {
+        [] => {}
+        [one] => job.notice(format!("{} is not a recording, and was passed over", one.name)),
+        [first, more @ ..] => {
+            job.notice(format!(
+                "{} and {} more files are not recordings, and were passed over",
+                first.name,
+                more.len()
+            ));
+        }
+    }
 }
 
 /// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
@@ -41,7 +60,7 @@ impl OpenFile {
         Ok(Arc::new(Self(Snapshot::of(file)?)))
     }
 
-    fn open(path: &Path) -> io::Result<Arc<Self>> {
+    fn open(path: &Path, access: &Access) -> io::Result<Arc<Self>> {
         if path == Path::new(STANDARD_INPUT) {
             // It can be read only once, but every statement may ask for it.
             static COPY: OnceLock<io::Result<Arc<OpenFile>>> = OnceLock::new();
@@ -51,7 +70,7 @@ impl OpenFile {
             let copy = COPY.get_or_init(|| Self::copy_of(io::stdin().lock()));
             return copy.as_ref().cloned().map_err(|error| io::Error::other(error.to_string()));
         }
-        let file = File::open(path)?;
+        let file = access.open(path)?;
         if file.metadata()?.is_file() { Self::new(file) } else { Self::copy_of(file) }
     }
 
@@ -68,8 +87,9 @@ impl OpenFile {
 }
 
 /// Empty where that cannot be told without consuming the input.
-pub(super) fn sampled_binaries(path: &Path) -> Vec<(String, Vec<u8>)> {
-    let file = (path.is_file() && path != Path::new(STANDARD_INPUT)).then(|| OpenFile::open(path).ok()).flatten();
+pub(super) fn sampled_binaries(path: &Path, access: &Access) -> Vec<(String, Vec<u8>)> {
+    let file =
+        (path.is_file() && path != Path::new(STANDARD_INPUT)).then(|| OpenFile::open(path, access).ok()).flatten();
     file.map(|file| Recording::sampled_binaries(&*file)).unwrap_or_default()
 }
 
@@ -81,9 +101,9 @@ pub(super) struct Opened {
 
 impl Opened {
     /// Makes the first pass over a recording, and says if it is cut or has lost samples.
-    pub fn new(path: &Path, job: &Job) -> Result<Self> {
-        let name = path.to_string_lossy().into_owned();
-        let (recording, written) = survey(path, job).map_err(|error| unreadable(&name, error))?;
+    pub fn new(file: &Entry, access: &Access, job: &Job) -> Result<Self> {
+        let name = file.name.clone();
+        let (recording, written) = first_pass(&file.path, access, job).map_err(|error| unreadable(&name, error))?;
         quality::report_ending(job, &name, recording.ending);
         quality::report_losses(job, &name, &recording.losses, recording.sample_records);
         let origin = Arc::new(Origin::new(recording.metadata.clone(), written, recording.timeline.images()));
@@ -98,20 +118,16 @@ pub(super) fn unreadable(name: &str, error: perfql_perfdata::Error) -> Error {
     }
 }
 
-fn survey(path: &Path, job: &Job) -> perfql_perfdata::Result<(Recording, Option<SystemTime>)> {
+fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Result<(Recording, Option<SystemTime>)> {
     let is_cancelled = || job.cancel.is_requested();
     if !path.is_dir() {
-        let file = OpenFile::open(path)?;
+        let file = OpenFile::open(path, access)?;
         let recording = Recording::open(file.clone(), Vec::new(), &is_cancelled)?;
         // Someone who names the header of a folder means the folder, and must not silently get no samples.
         return match path.parent().filter(|_| recording.metadata.is_folder_header && path.ends_with(HEADER_FILE)) {
-            Some(folder) => survey(&Path::new(".").join(folder), job),
+            Some(folder) => first_pass(&Path::new(".").join(folder), access, job),
             None => Ok((recording, file.0.modified)),
         };
-    }
-    if !path.join(HEADER_FILE).is_file() {
-        let message = "it is a folder, but not one that `perf record --threads` wrote. For the files in it, use a glob";
-        return Err(io::Error::other(message).into());
     }
     let mut numbered = Vec::new();
     for entry in fs::read_dir(path)? {
@@ -120,7 +136,7 @@ fn survey(path: &Path, job: &Job) -> perfql_perfdata::Result<(Recording, Option<
         numbered.extend(number.map(|number| (number, path)));
     }
     numbered.sort();
-    let data_files = numbered.iter().map(|(_, path)| OpenFile::open(path).map(|file| file as Arc<dyn Source>));
-    let header = OpenFile::open(&path.join(HEADER_FILE))?;
+    let data_files = numbered.iter().map(|(_, path)| OpenFile::open(path, access).map(|file| file as Arc<dyn Source>));
+    let header = OpenFile::open(&path.join(HEADER_FILE), access)?;
     Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.0.modified))
 }

@@ -15,9 +15,11 @@ pub mod summaries;
 mod texts;
 
 pub(crate) use decoder::Decoder;
-pub(crate) use event_names::declaring_events;
-pub use event_names::{declared_events, recorded_events};
-pub use overview::Overview;
-pub use perfql_perfdata::has_magic;
-pub use scan::{Partition, Scan};
-pub use schema::{Column, Filter, Selection};
+pub use event_names::declared_events;
+pub(crate) use event_names::{declaring_events, recorded_events};
+pub(crate) use input::{is_folder_recording, retain_recordings};
+pub(crate) use overview::{overview, overview_fields};
+pub use quality::MixedEvents;
+pub(crate) use scan::Scan;
+pub use schema::Filter;
+pub(crate) use schema::Selection;

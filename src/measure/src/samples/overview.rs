@@ -2,13 +2,15 @@
 
 use std::ops::ControlFlow;
 
-use arrow::datatypes::SchemaRef;
+use arrow::array::RecordBatch;
+use arrow::datatypes::Fields;
 use perfql_perfdata::{Ending, Event, Recording};
 
 use super::decoder::signed;
 use super::input::{self, Opened};
 use crate::columns::Columns;
-use crate::{Job, Measurement, Output, Result};
+use crate::dataset::{Access, Entry};
+use crate::{Job, Result};
 
 #[derive(Clone, Copy, Default)]
 struct Total {
@@ -29,10 +31,6 @@ fn totals(recording: &Recording, job: &Job) -> perfql_perfdata::Result<Vec<Total
         })?;
     }
     Ok(totals)
-}
-
-pub struct Overview {
-    pub patterns: Vec<String>,
 }
 
 struct Row<'a> {
@@ -62,29 +60,23 @@ fn columns<'a>(rows: &'a [Row<'a>]) -> Columns<'a, Row<'a>> {
         .column("recording", |row| row.opened.name.as_str())
 }
 
-impl Measurement for Overview {
-    fn schema(&self) -> SchemaRef {
-        columns(&[]).schema()
-    }
+pub fn overview_fields() -> Fields {
+    columns(&[]).schema().fields().clone()
+}
 
-    fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        for path in input::expand(&self.patterns)? {
-            let opened = &Opened::new(&path, job)?;
-            let Recording { events, losses, .. } = &opened.recording;
-            let totals = totals(&opened.recording, job).map_err(|error| input::unreadable(&opened.name, error))?;
-            job.check_cancelled()?;
-            let row = |(index, (event, total))| Row {
-                opened,
-                event,
-                total,
-                lost: losses.lost(index),
-                throttled: losses.throttled(index),
-            };
-            let rows = events.list().iter().zip(totals).enumerate().map(row);
-            let rows: Vec<_> =
-                rows.filter(|row| !row.event.attr.is_dummy() || row.total.samples > 0 || row.lost > 0).collect();
-            output.emit(columns(&rows).into_batch()?)?;
-        }
-        Ok(())
-    }
+pub fn overview(file: &Entry, access: &Access, job: &Job) -> Result<RecordBatch> {
+    let opened = &Opened::new(file, access, job)?;
+    let Recording { events, losses, .. } = &opened.recording;
+    let totals = totals(&opened.recording, job).map_err(|error| input::unreadable(&opened.name, error))?;
+    job.check_cancelled()?;
+    let row = |(index, (event, total))| Row {
+        opened,
+        event,
+        total,
+        lost: losses.lost(index),
+        throttled: losses.throttled(index),
+    };
+    let rows = events.list().iter().zip(totals).enumerate().map(row);
+    let rows: Vec<_> = rows.filter(|row| !row.event.attr.is_dummy() || row.total.samples > 0 || row.lost > 0).collect();
+    columns(&rows).into_batch()
 }

@@ -1,9 +1,11 @@
 //! What the user should know before trusting a profile.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
 use perfql_perfdata::{Ending, Events, Losses};
 
-use super::schema::{Column, Selection};
-use crate::Job;
+use crate::{Job, lock};
 
 /// Some stacks are always broken: those caught in a prologue, or while a process starts.
 const TOLERATED_BROKEN_SHARE: f64 = 0.1;
@@ -76,17 +78,31 @@ impl Quality {
     }
 }
 
-/// Warns where a query can only be adding unlike events together.
-pub(crate) fn report_mixed_events(job: &Job, selection: &Selection, events: &std::collections::BTreeSet<String>) {
-    if events.len() > 1 && !selection.columns.is_empty() && !selection.has(&[Column::Event]) {
-        let names: Vec<&str> = events.iter().map(String::as_str).take(6).collect();
-        job.notice(format!(
-            "these samples are of {} different events ({}), and the query does not tell them apart. Add event to \
-             GROUP BY, or pick one with WHERE event = '{}'",
-            events.len(),
-            names.join(", "),
-            names[0]
-        ));
+/// The events that a query has read without telling them apart.
+#[derive(Clone, Debug, Default)]
+pub struct MixedEvents(Arc<Mutex<BTreeSet<String>>>);
+
+impl MixedEvents {
+    pub fn add(&self, events: impl IntoIterator<Item = impl Into<String>>) {
+        lock(&self.0).extend(events.into_iter().map(Into::into));
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.0).iter().cloned().collect()
+    }
+
+    /// For a query that can only be adding unlike events together.
+    pub fn notice(&self) -> Option<String> {
+        let names = self.names();
+        (names.len() > 1).then(|| {
+            format!(
+                "these samples are of {} different events ({}), and the query does not tell them apart. Add event to \
+                 GROUP BY, or pick one with WHERE event = '{}'",
+                names.len(),
+                names[..names.len().min(6)].join(", "),
+                names[0]
+            )
+        })
     }
 }
 

@@ -1,10 +1,9 @@
 //! Reads recordings in parallel partitions, each of which decodes its share on the thread that asks for a batch.
 
-use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
 use perfql_perfdata::ChunkReader;
@@ -13,9 +12,10 @@ use super::decoder::Decoder;
 use super::input::{self, Opened};
 use super::locations::Depth;
 use super::names::Names;
-use super::quality::{self, Quality};
+use super::quality::{MixedEvents, Quality};
 use super::schema::Selection;
-use crate::{Job, Result, fail};
+use crate::dataset::{Batches, Entry};
+use crate::{Job, Result, lock};
 
 /// A recording that is being read. Partitions take its chunks in turn, and the last to let go of it reports on it.
 struct Reading {
@@ -37,45 +37,33 @@ pub struct Scan {
     selection: Selection,
     names: Arc<Names>,
     job: Job,
-    files: Vec<(PathBuf, Mutex<Slot>)>,
+    files: Vec<(Entry, Mutex<Slot>)>,
     next_file: AtomicUsize,
     prefetched: AtomicUsize,
     unfinished_files: AtomicUsize,
-    sampled_events: Mutex<BTreeSet<String>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// `None` where the query tells events apart, or only counts samples.
+    mixed_events: Option<MixedEvents>,
 }
 
 impl Scan {
-    /// Expands globs, and opens nothing yet.
-    pub fn new(patterns: &[String], symfs: Option<PathBuf>, selection: Selection, job: Job) -> Result<Self> {
-        if let Some(symfs) = symfs.as_ref().filter(|symfs| !symfs.is_dir()) {
-            fail!("symfs {} is not a folder", symfs.display());
-        }
-        let files: Vec<_> = input::expand(patterns)?.into_iter().map(|path| (path, Mutex::default())).collect();
-        Ok(Self {
+    /// Opens nothing yet.
+    pub fn new(files: &[Entry], selection: Selection, names: Names, mixed: MixedEvents, job: Job) -> Self {
+        Self {
+            mixed_events: selection.mixes_events().then_some(mixed),
             selection,
-            names: Arc::new(Names::new(symfs, job.clone())),
+            names: Arc::new(names),
             job,
             next_file: AtomicUsize::new(0),
             prefetched: AtomicUsize::new(0),
             unfinished_files: AtomicUsize::new(files.len()),
-            files,
-            sampled_events: Mutex::default(),
-        })
+            files: files.iter().map(|file| (file.clone(), Mutex::default())).collect(),
+        }
     }
 
-    pub fn useful_partitions(&self, threads: usize) -> usize {
-        // A small recording is not worth a second thread, and then its rows keep their order.
-        let is_small = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() < 2 << 20);
-        if matches!(&self.files[..], [(path, _)] if is_small(path)) { 1 } else { threads }
-    }
-
-    /// Together, the partitions give each sample once, however many there are.
-    pub fn partition(self: &Arc<Self>) -> Partition {
-        Partition { scan: self.clone(), current: None, next_to_join: 0 }
+    /// Together they give each sample once, in batches that come with the position of their file.
+    pub fn partitions(self, count: usize) -> Vec<Batches<(usize, RecordBatch)>> {
+        let scan = Arc::new(self);
+        (0..count).map(|_| Box::new(Partition { scan: scan.clone(), current: None, next_to_join: 0 }) as _).collect()
     }
 
     /// Puts to use the time in which another partition makes its first pass over the only file, and then meets the
@@ -85,7 +73,7 @@ impl Scan {
         if self.files.len() > 1 || depth < Depth::Symbol || !is_waiting() {
             return;
         }
-        let binaries = input::sampled_binaries(path);
+        let binaries = input::sampled_binaries(path, self.names.access());
         while let Some((path, build_id)) =
             binaries.get(self.prefetched.fetch_add(1, Ordering::Relaxed)).filter(|_| is_waiting())
         {
@@ -94,8 +82,8 @@ impl Scan {
     }
 
     fn join(&self, file: usize) -> Result<Option<Arc<Reading>>> {
-        let (path, slot) = &self.files[file];
-        self.prefetch(path, || match slot.try_lock().as_deref() {
+        let (file, slot) = &self.files[file];
+        self.prefetch(&file.path, || match slot.try_lock().as_deref() {
             Ok(Slot::Open(reading)) => reading.next_chunk.load(Ordering::Relaxed) <= 1,
             Ok(Slot::Unopened | Slot::Done) => false,
             Err(_) => true,
@@ -103,7 +91,7 @@ impl Scan {
         let mut slot = lock(slot);
         if let Slot::Unopened = *slot {
             *slot = Slot::Done;
-            let opened = Opened::new(path, &self.job)?;
+            let opened = Opened::new(file, self.names.access(), &self.job)?;
             let quality = Mutex::new(Quality::new(&opened.recording.events));
             *slot = Slot::Open(Arc::new(Reading { opened, next_chunk: AtomicUsize::new(0), quality }));
         }
@@ -116,10 +104,11 @@ impl Scan {
         let Some(Reading { opened, quality, .. }) = Arc::into_inner(reading) else { return };
         let quality = lock(&quality);
         quality.report(&self.job, &opened.name);
-        let mut sampled_events = lock(&self.sampled_events);
-        sampled_events.extend(quality.sampled_events(&opened.recording.events).map(str::to_owned));
+        let Some(mixed_events) = &self.mixed_events else { return };
+        mixed_events.add(quality.sampled_events(&opened.recording.events));
         if self.unfinished_files.fetch_sub(1, Ordering::Relaxed) == 1 {
-            quality::report_mixed_events(&self.job, &self.selection, &sampled_events);
+            // Through the job of the names, which leaves no notice out.
+            mixed_events.notice().inspect(|notice| self.names.job.notice(notice));
         }
     }
 }
@@ -160,7 +149,7 @@ impl Share {
     }
 }
 
-pub struct Partition {
+struct Partition {
     scan: Arc<Scan>,
     current: Option<Share>,
     next_to_join: usize,
@@ -186,23 +175,22 @@ impl Partition {
         Ok(None)
     }
 
-    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
-        loop {
-            let Some(mut share) = self.current.take().map_or_else(|| self.next_share(), |share| Ok(Some(share)))?
-            else {
-                return Ok(None);
-            };
-            if let Some(batch) = share.next_batch(&self.scan.job)? {
-                self.current = Some(share);
-                return Ok(Some(batch));
-            }
-            self.scan.leave(share);
+    fn next_batch(&mut self) -> Result<Option<(usize, RecordBatch)>> {
+        let Some(mut share) = self.current.take().map_or_else(|| self.next_share(), |share| Ok(Some(share)))? else {
+            return Ok(None);
+        };
+        let (file, batch) = (share.file, share.next_batch(&self.scan.job)?);
+        match batch {
+            Some(_) => self.current = Some(share),
+            None => self.scan.leave(share),
         }
+        // An empty batch ends each file, so that a reader can stop even if a filter drops every sample.
+        Ok(Some((file, batch.unwrap_or_else(|| RecordBatch::new_empty(self.scan.selection.schema())))))
     }
 }
 
 impl Iterator for Partition {
-    type Item = Result<RecordBatch>;
+    type Item = Result<(usize, RecordBatch)>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.next_batch().transpose()

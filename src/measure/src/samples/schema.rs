@@ -61,7 +61,7 @@ const COLUMNS: [(Column, &str); 22] = [
 
 const TEXT: DataType = DataType::Utf8View;
 
-pub(super) fn fields<const N: usize>(fields: [(&str, DataType); N]) -> Fields {
+fn fields<const N: usize>(fields: [(&str, DataType); N]) -> Fields {
     fields.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect()
 }
 
@@ -144,6 +144,11 @@ impl Selection {
 
     pub(super) fn has(&self, columns: &[Column]) -> bool {
         columns.iter().any(|column| self.columns.contains(column))
+    }
+
+    /// Whether the query, if there are several events, can only be adding them together. Counting samples is fine.
+    pub fn mixes_events(&self) -> bool {
+        !self.columns.is_empty() && !self.has(&[Column::Event])
     }
 
     pub(super) fn depth(&self) -> Depth {

@@ -171,7 +171,7 @@ impl Measurement for Sampling {
         for event in &recorder.events {
             events.add(Attr::parse(attr_bytes(&event.attr)), Some(event.name.clone()), event.ids.iter().copied());
         }
-        let (origin, names) = (Arc::new(self.origin(name)), Arc::new(Names::new(None, job.clone())));
+        let (origin, names) = (Arc::new(self.origin(name)), Arc::new(Names::new(job.clone())));
         let path = save.as_ref().map(|path| path.to_string_lossy());
         let decoder = Decoder::new(&selection, path.as_deref(), &events, names, origin.clone());
         let mut rounds = Rounds::new(events, decoder);
@@ -216,11 +216,11 @@ impl Measurement for Sampling {
         quality::report_losses(job, name, &rounds.losses, rounds.sample_records);
         emitted?;
         rounds.decoder.quality.report(job, name);
-        quality::report_mixed_events(
-            job,
-            &selection,
-            &rounds.decoder.quality.sampled_events(&rounds.events).map(str::to_owned).collect(),
-        );
+        if selection.mixes_events() {
+            let events = quality::MixedEvents::default();
+            events.add(rounds.decoder.quality.sampled_events(&rounds.events));
+            events.notice().inspect(|notice| job.notice(notice));
+        }
         Ok(())
     }
 }

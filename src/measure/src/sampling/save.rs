@@ -12,7 +12,7 @@ use perfql_linux::files::PendingFile;
 use perfql_perfdata::{BuildId, Image, ImageKind, Timeline, Tracepoint, Writer, tracing_data};
 
 use super::recorder::Sampled;
-use crate::samples::names::{Origin, is_recorded_file, read_elf, this_machine};
+use crate::samples::names::{Origin, Places, is_recorded_file, this_machine};
 use crate::{Error, Result, failure};
 
 /// perf refuses an attribute that is longer than its own, so the file has the shortest that holds what is set.
@@ -88,8 +88,10 @@ fn build_id(origin: &Origin, image: &Image) -> Option<BuildId> {
         ImageKind::Vdso => this_machine::vdso()?.build_id?,
         ImageKind::File => {
             let path = Path::new(image.file());
-            let mut files =
-                [path.to_owned()].into_iter().chain(origin.own_files(path)).filter_map(|path| read_elf(&path).ok());
+            let mut files = [path.to_owned()]
+                .into_iter()
+                .chain(origin.own_files(path))
+                .filter_map(|path| Places::default().read_elf(&path).ok());
             files.find(|(_, file)| image.inode.is_some_and(|inode| is_recorded_file(inode, file)))?.0.build_id?
         }
         _ => return None,

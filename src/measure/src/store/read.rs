@@ -1,134 +1,140 @@
-//! `runs`: saved runs and other tools' results, as one table.
+//! `runs`: saved runs, saved samples and other tools' results.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::io::{self, Read};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Fields, Schema, SchemaRef};
+use arrow::datatypes::{Fields, SchemaRef};
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use rayon::prelude::*;
 
 use super::unite::{conformed, united};
-use super::{CHECKSUM_KEY, FORMAT_VERSION, VERSION_KEY, checksum, import};
-use crate::{Error, Job, Measurement, Output, Result, fail, failure, matching_files};
+use super::{CHECKSUM_KEY, FORMAT_VERSION, PARQUET_MAGIC, VERSION_KEY, checksum, import};
+use crate::dataset::{Access, Batches, Entry};
+use crate::{Error, Job, Result, fail, failure, lock};
 
-pub struct Runs {
-    parts: Vec<Part>,
-    schema: SchemaRef,
-    notices: Vec<String>,
-}
+/// What came through pipes, by name. They can be read only once, and planning reads them for their columns.
+#[derive(Clone, Debug, Default)]
+pub struct Pipes(Arc<Mutex<HashMap<String, Arc<Vec<u8>>>>>);
 
-enum Part {
-    Saved(PathBuf),
+enum Opened {
+    Parquet(Box<ParquetRecordBatchReaderBuilder<File>>),
     Imported(RecordBatch),
+    PassedOver,
 }
 
-fn damaged(path: &Path, cause: impl Display) -> Error {
-    failure!("{} is damaged ({cause}); move it away to read the rest", path.display())
+fn damaged(file: &Entry, cause: impl Display) -> Error {
+    failure!("{} is damaged ({cause}); move it away to read the rest", file.name)
 }
 
-impl Runs {
-    /// Reads what it takes to know the columns: the footers of saved runs, and other files whole.
-    pub fn open(patterns: &[String]) -> Result<Self> {
-        let mut runs = Self { parts: Vec::new(), schema: Arc::new(Schema::empty()), notices: Vec::new() };
-        for pattern in patterns {
-            let before = runs.parts.len();
-            matching_files(pattern)?.iter().try_for_each(|path| runs.add(path, true))?;
-            if runs.parts.len() == before {
-                fail!("{pattern} holds no runs; save some there with save => '{pattern}'");
+/// The columns of all the files. It reads the footers of Parquet, and other files whole.
+pub fn columns_of(files: &[Entry], access: &Access, pipes: &Pipes) -> Result<Fields> {
+    let (mut all, mut postponed) = (Fields::empty(), None);
+    let columns = |file: &Entry| {
+        Ok(match open(file, access, pipes, &Job::default())? {
+            Opened::Parquet(reader) => reader.schema().fields().clone(),
+            Opened::Imported(batch) => batch.schema().fields().clone(),
+            Opened::PassedOver => Fields::empty(),
+        })
+    };
+    for files in files.chunks(256) {
+        for (file, columns) in files.iter().zip(files.par_iter().map(columns).collect::<Vec<Result<Fields>>>()) {
+            match columns {
+                Ok(columns) => all = united(&all, &columns),
+                // The query may prune it. If it does not, reading fails in the same way.
+                Err(error) if file.folders().next().is_some() => postponed = postponed.or(Some(error)),
+                Err(error) => return Err(error),
             }
         }
-        Ok(runs)
     }
+    postponed.filter(|_| all.is_empty()).map_or(Ok(all), Err)
+}
 
-    /// In a folder, a file of no known kind is passed over with a notice.
-    fn add(&mut self, path: &Path, was_named: bool) -> Result<()> {
-        let unreadable = |error| failure!("cannot read {}: {error}", path.display());
-        if path.is_dir() {
-            let entries = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-            let mut entries: Vec<PathBuf> = entries.map_err(unreadable)?;
-            entries.retain(|entry| !entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
-            entries.retain(|entry| entry.is_file() || entry.is_dir() && !entry.is_symlink());
-            entries.sort();
-            return entries.iter().try_for_each(|entry| self.add(entry, false));
+/// These columns of one file's rows.
+pub fn read(file: &Entry, columns: &SchemaRef, access: &Access, pipes: &Pipes, job: &Job) -> Result<Batches> {
+    job.check_cancelled()?;
+    let reader = match open(file, access, pipes, job)? {
+        Opened::Parquet(reader) => reader,
+        Opened::Imported(batch) => return Ok(Box::new(std::iter::once(conformed(batch, columns)))),
+        Opened::PassedOver => return Ok(Box::new(std::iter::empty())),
+    };
+    verify(&reader, file, access)?;
+    let positions = columns.fields().iter().filter_map(|field| reader.schema().index_of(field.name()).ok());
+    let projection = ProjectionMask::roots(reader.parquet_schema(), positions);
+    let batches = reader.with_projection(projection).with_batch_size(8192).build().map_err(|e| damaged(file, e))?;
+    let (file, columns) = (file.clone(), Arc::clone(columns));
+    Ok(Box::new(batches.map(move |batch| conformed(batch.map_err(|error| damaged(&file, error))?, &columns))))
+}
+
+/// In a folder, a file of no known kind is passed over with a notice.
+fn open(file: &Entry, access: &Access, pipes: &Pipes, job: &Job) -> Result<Opened> {
+    let unreadable = |error: io::Error| failure!("cannot read {}: {error}", file.name);
+    if file.has_extension("parquet") || file.first_bytes(access).map_err(unreadable)?.starts_with(PARQUET_MAGIC) {
+        return open_parquet(file, access.open(&file.path).map_err(unreadable)?, access);
+    }
+    let mut notices = Vec::new();
+    let imported = import::read(&file.path, &contents(file, access, pipes).map_err(unreadable)?, &mut notices)?;
+    notices.iter().for_each(|notice| job.notice(notice));
+    let unknown = || format!("{} is not a saved run, nor the output of {}", file.name, import::KINDS);
+    match imported {
+        Some(batch) => Ok(Opened::Imported(batch)),
+        None if file.was_named => fail!("{}", unknown()),
+        None => {
+            job.notice(unknown());
+            Ok(Opened::PassedOver)
         }
-        let mut file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        file.by_ref().take(4).read_to_end(&mut bytes).map_err(unreadable)?;
-        let (part, fields): (Part, Fields) =
-            if bytes == b"PAR1" || path.extension().is_some_and(|extension| extension == "parquet") {
-                (Part::Saved(path.to_owned()), open_saved(path, false)?.schema().fields().clone())
-            } else {
-                file.take(import::MAX_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
-                let Some(batch) = import::read(path, &bytes, &mut self.notices)? else {
-                    let message = format!("{} is not a saved run, nor the output of {}", path.display(), import::KINDS);
-                    if was_named {
-                        fail!("{message}");
-                    }
-                    self.notices.push(message);
-                    return Ok(());
-                };
-                (Part::Imported(batch.clone()), batch.schema().fields().clone())
-            };
-        self.parts.push(part);
-        self.schema = Arc::new(Schema::new(united(self.schema.fields(), &fields)));
-        Ok(())
     }
 }
 
-fn open_saved(path: &Path, verify: bool) -> Result<ParquetRecordBatchReaderBuilder<File>> {
-    let open = || File::open(path).map_err(|error| failure!("cannot read {}: {error}", path.display()));
-    let reader = ParquetRecordBatchReaderBuilder::try_new(open()?).map_err(|error| damaged(path, error))?;
-    let metadata = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
-    let value = |key: &str| metadata.clone().find(|entry| entry.key == key).and_then(|entry| entry.value.clone());
-    match value(VERSION_KEY) {
-        Some(version) if !version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION) => {
-            fail!(
-                "{} has format version {version}, and this perfql reads up to {FORMAT_VERSION}; use a newer perfql",
-                path.display()
-            )
-        }
-        None if reader.schema().index_of("name").is_err() => {
-            fail!("{} is Parquet, but not a saved run; query it with FROM '{0}'", path.display())
-        }
-        _ => {}
+fn contents(file: &Entry, access: &Access, pipes: &Pipes) -> io::Result<Arc<Vec<u8>>> {
+    if let Some(bytes) = lock(&pipes.0).get(&file.name) {
+        return Ok(Arc::clone(bytes));
     }
+    let mut bytes = Vec::new();
+    // A recording beside the runs may be huge.
+    if !perfql_perfdata::has_magic(&file.first_bytes(access)?) {
+        access.open(&file.path)?.take(import::MAX_BYTES).read_to_end(&mut bytes)?;
+    }
+    let bytes = Arc::new(bytes);
+    if !file.path.is_file() {
+        lock(&pipes.0).insert(file.name.clone(), Arc::clone(&bytes));
+    }
+    Ok(bytes)
+}
+
+fn metadata<'a>(reader: &'a ParquetRecordBatchReaderBuilder<File>, key: &str) -> Option<&'a str> {
+    reader.metadata().file_metadata().key_value_metadata()?.iter().find(|entry| entry.key == key)?.value.as_deref()
+}
+
+fn open_parquet(file: &Entry, handle: File, access: &Access) -> Result<Opened> {
+    let reader = ParquetRecordBatchReaderBuilder::try_new(handle).map_err(|error| damaged(file, error))?;
+    // In `key=value` folders and on a worker, `FROM 'path'` comes here too, whatever the columns are.
+    let may_be_any = file.folders().next().is_some() || access.root().is_some();
+    let has = |column| reader.schema().index_of(column).is_ok();
+    match metadata(&reader, VERSION_KEY) {
+        Some(version) if !version.parse().is_ok_and(|version: u32| version <= FORMAT_VERSION) => fail!(
+            "{} has format version {version}, and this perfql reads up to {FORMAT_VERSION}; use a newer perfql",
+            file.name
+        ),
+        None if !(may_be_any || has("name") || has("period")) => {
+            fail!("{} is Parquet, but not a saved run; query it with FROM '{0}'", file.name)
+        }
+        _ => Ok(Opened::Parquet(Box::new(reader))),
+    }
+}
+
+fn verify(reader: &ParquetRecordBatchReaderBuilder<File>, file: &Entry, access: &Access) -> Result<()> {
     // A tool that rewrote the file may have kept the metadata, and then it is not perfql's writer that made it.
     let is_original = reader.metadata().file_metadata().created_by().is_some_and(|writer| writer.starts_with("perfql"));
-    if let Some(stored) = value(CHECKSUM_KEY).filter(|_| verify && is_original) {
-        let length = stored.split(':').next().and_then(|length| length.parse().ok()).unwrap_or(0);
-        if checksum(&open()?, length).map_err(|error| damaged(path, error))? != stored {
-            return Err(damaged(path, "its checksum does not match"));
-        }
-    }
-    Ok(reader)
-}
-
-impl Measurement for Runs {
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        self.notices.iter().for_each(|notice| job.notice(notice));
-        for part in &self.parts {
-            match part {
-                Part::Imported(batch) => output.emit(conformed(batch.clone(), &self.schema)?)?,
-                Part::Saved(path) => {
-                    for batch in
-                        open_saved(path, true)?.with_batch_size(8192).build().map_err(|error| damaged(path, error))?
-                    {
-                        output.emit(
-                            batch
-                                .and_then(|batch| conformed(batch, &self.schema))
-                                .map_err(|error| damaged(path, error))?,
-                        )?;
-                    }
-                }
-            }
-        }
-        Ok(())
+    let Some(stored) = metadata(reader, CHECKSUM_KEY).filter(|_| is_original) else { return Ok(()) };
+    let length = stored.split(':').next().and_then(|length| length.parse().ok()).unwrap_or(0);
+    match access.open(&file.path).and_then(|handle| checksum(&handle, length)) {
+        Ok(found) if found == stored => Ok(()),
+        Ok(_) => Err(damaged(file, "its checksum does not match")),
+        Err(error) => Err(damaged(file, error)),
     }
 }

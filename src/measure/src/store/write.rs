@@ -8,12 +8,11 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use perfql_linux::files::PendingFile;
 
-use super::{CHECKSUM_KEY, FORMAT_VERSION, FUNCTION_KEY, VERSION_KEY, checksum};
+use super::{CHECKSUM_KEY, FORMAT_VERSION, FUNCTION_KEY, VERSION_KEY, checksum, writer_properties};
 use crate::columns::Provenance;
 use crate::{Error, Job, Measurement, Output, Result, failure};
 
@@ -54,10 +53,8 @@ impl Saving {
 
     fn properties(&self) -> WriterProperties {
         let metadata = [(VERSION_KEY, FORMAT_VERSION.to_string()), (FUNCTION_KEY, self.function.to_owned())];
-        WriterProperties::builder()
+        writer_properties()
             .set_created_by(format!("perfql version {}", env!("CARGO_PKG_VERSION")))
-            .set_compression(Compression::ZSTD(Default::default()))
-            .set_max_row_group_row_count(Some(1 << 17))
             .set_key_value_metadata(Some(metadata.map(|(key, value)| KeyValue::new(key.into(), value)).into()))
             .build()
     }

@@ -16,11 +16,11 @@ use perfql_explore::{Budget, Request, explore};
 use perfql_linux::events::Catalog;
 use perfql_linux::files::MemoryFile;
 use perfql_linux::topology::Model;
+use perfql_measure::Job;
 use perfql_measure::command::Launch;
+use perfql_measure::dataset::{Access, Dataset, Format, Question, Wanted};
 use perfql_measure::event_set::EventSet;
-use perfql_measure::store::Runs;
 use perfql_measure::target::{Target, TargetSpelling};
-use perfql_measure::{Job, Measurement};
 use perfql_perfdata::{CallFrames, Recording, Sample, Section, Step, Unwinder};
 
 const BUDGET: Budget = Budget { paths: 4, steps: 100, conflicts: 10, time: Duration::from_millis(20) };
@@ -76,10 +76,14 @@ pub fn imports(input: &[u8]) -> bool {
     if input.starts_with(b"PAR1") {
         return false;
     }
-    let (file, mut batches) = (MemoryFile::new("results", input).unwrap(), Vec::new());
-    let Ok(runs) = Runs::open(&[file.path().to_string_lossy().into_owned()]) else { return false };
-    runs.run(&Job::default(), &mut batches).unwrap();
-    let schema = runs.schema();
+    let file = MemoryFile::new("results", input).unwrap();
+    let runs = Dataset::new(Format::Runs, vec![file.path().to_string_lossy().into_owned()], Access::default());
+    let Ok(layout) = runs.survey(Question::Columns).map(|survey| survey.layout) else { return false };
+    let schema = layout.schema();
+    let wanted =
+        Wanted { layout, columns: schema.clone(), filter: Default::default(), mixed_events: Default::default() };
+    let partitions = runs.read(runs.files().unwrap(), &wanted, 1, &Job::default()).unwrap();
+    let batches: Vec<_> = partitions.into_iter().flatten().map(Result::unwrap).collect();
     let columns: HashSet<&String> = schema.fields().iter().map(|field| field.name()).collect();
     assert!(columns.len() == schema.fields().len() && batches.iter().all(|batch| batch.schema() == schema));
     true

@@ -1,6 +1,7 @@
 //! `COPY ... TO`: pictures and profile files, and CSV that is safe to open.
 
 mod csv;
+mod partitioned;
 mod picture;
 
 use std::path::Path;
@@ -42,6 +43,7 @@ pub fn prepare(statement: &mut Statement, state: &SessionState) -> Result<Option
         }
         "jsonl" | "ndjson" => "json",
         known if state.get_file_format_factory(known).is_some() => known,
+        _ if copy.stored_as.is_none() && !copy.partitioned_by.is_empty() => "parquet",
         _ => {
             return plan_err!(
                 "cannot tell what to write to {}. End its name in one of these, or name one after STORED AS: csv, tsv, \
@@ -63,6 +65,9 @@ pub fn complete(plan: LogicalPlan, picture: Option<Format>, host: &Arc<Host>) ->
         let LogicalPlan::Copy(mut copy) = node else { return Ok(Transformed::no(node)) };
         if let Some(format) = picture {
             return picture::plan(&copy, format, host).map(Transformed::yes);
+        }
+        if partitioned::is_meant(&copy) {
+            return partitioned::plan(&copy, host).map(Transformed::yes);
         }
         if copy.file_type.get_ext() == "csv" {
             csv::flatten_and_guard(&mut copy)?;

@@ -19,12 +19,12 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType}
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use perfql_measure::{expand_home, failure};
+use perfql_measure::{expand_home, failure, lock};
 use perfql_pictures::{Format, Options, Picture};
 
 use crate::binding::unique_scan_name;
 use crate::error::external;
-use crate::host::{Host, lock};
+use crate::host::Host;
 use crate::provider::{OpenPartition, projected, scan_of};
 
 #[derive(Clone, Debug)]
@@ -39,7 +39,7 @@ struct Export {
     host: Arc<Host>,
 }
 
-fn failed(path: &Path, cause: impl std::fmt::Display) -> DataFusionError {
+pub(super) fn failed(path: &Path, cause: impl std::fmt::Display) -> DataFusionError {
     external(failure!("cannot write {}: {cause}", path.display()))
 }
 

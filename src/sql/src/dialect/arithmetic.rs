@@ -20,11 +20,15 @@ pub struct Arithmetic {
 
 impl Arithmetic {
     pub fn new() -> Self {
-        let coerce = |types: &[DataType]| doubles(types, 2);
-        let divide =
-            Scalar { name: "divide", takes: "two numbers", coerce, returns: DataType::Float64, evaluate: divide };
-        Self { divide: Arc::new(divide.build()) }
+        Self { divide: division() }
     }
+}
+
+pub fn division() -> Arc<ScalarUDF> {
+    let coerce = |types: &[DataType]| doubles(types, 2);
+    Arc::new(
+        Scalar { name: "divide", takes: "two numbers", coerce, returns: DataType::Float64, evaluate: divide }.build(),
+    )
 }
 
 fn divide(operands: &[ArrayRef]) -> Result<ArrayRef> {

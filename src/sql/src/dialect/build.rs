@@ -1,8 +1,8 @@
 //! Small pieces of syntax tree.
 
 use sqlparser::ast::{
-    AccessExpr, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, Query, Select, Subscript, TableAlias,
-    TableFactor, TableFunctionArgs, Value,
+    AccessExpr, Expr, FunctionArg, Ident, ObjectName, Query, Select, Subscript, TableAlias, TableFactor,
+    TableFunctionArgs, Value,
 };
 use sqlparser::parser::{Parser, ParserError};
 
@@ -23,10 +23,6 @@ pub fn table(name: ObjectName, args: Option<Vec<FunctionArg>>) -> TableFactor {
         sample: None,
         index_hints: Vec::new(),
     }
-}
-
-pub fn call(function: &str, argument: Expr) -> TableFactor {
-    table(vec![Ident::new(function)].into(), Some(vec![FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))]))
 }
 
 pub fn derived(subquery: Box<Query>) -> TableFactor {

@@ -1,38 +1,24 @@
 //! A quoted path as a table.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use perfql_measure::{expand_home, matching_files};
-use sqlparser::ast::{Expr, Ident, TableAlias, TableFactor, VisitorMut};
+use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
 
-use super::{build, visit};
+use super::{paths, visit};
 use crate::binding::unique_scan_name;
 use crate::error::{error_message, external};
-
-/// The source call for a path that is given as `rows`. `first` is the path, or the first of a list of them.
-pub fn rows_at(first: &Expr, paths: &Expr) -> TableFactor {
-    let function = if build::text_of(first).is_some_and(is_recording) { "samples" } else { "runs" };
-    build::call(function, paths.clone())
-}
-
-/// Whether a path, or the first match of a pattern, is perf.data by its content. `-` is standard input.
-fn is_recording(path: &str) -> bool {
-    let has_magic = |file: &Path| perfql_measure::samples::has_magic(&first_bytes(file, 8));
-    // `perf record --threads` writes a folder, with its header in `data`.
-    let first = || matching_files(path).ok()?.into_iter().next();
-    path == "-" || first().is_some_and(|file| has_magic(&file) || has_magic(&file.join("data")))
-}
+use crate::host::Host;
 
 /// Reading a pipe would use it up, so only regular files are looked at.
 fn first_bytes(file: &Path, count: u64) -> Vec<u8> {
@@ -49,14 +35,14 @@ fn quoted_path(relation: &TableFactor) -> Option<(&str, &Option<TableAlias>)> {
     part.as_ident().filter(|name| name.quote_style == Some('\'')).map(|name| (name.value.as_str(), alias))
 }
 
-/// Turns recordings into `samples` calls, and opens other files ahead of planning, which cannot wait for them.
+/// Turns recordings and partitioned folders into source calls, and opens other files ahead of planning, which cannot wait for them.
 pub async fn open_quoted_paths(
     statement: &mut Statement,
     context: &SessionContext,
     state: &mut SessionState,
 ) -> Result<()> {
-    let mut found = FindPaths::default();
-    let _ = visit(statement, &mut found);
+    let mut found = FindPaths { host: state.config().get_extension(), paths: Vec::new() };
+    visit(statement, &mut found).break_value().map_or(Ok(()), Err)?;
     let mut tables = HashMap::new();
     for path in found.paths {
         let files = matching_files(&path).map_err(external)?;
@@ -69,18 +55,19 @@ pub async fn open_quoted_paths(
     state.register_relation_planner(Arc::new(OpenedFiles(tables)))
 }
 
-#[derive(Default)]
 struct FindPaths {
+    host: Option<Arc<Host>>,
     paths: Vec<String>,
 }
 
 impl VisitorMut for FindPaths {
-    type Break = Infallible;
+    type Break = DataFusionError;
 
-    fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<Infallible> {
+    fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<DataFusionError> {
         if let Some((path, alias)) = quoted_path(relation) {
-            if is_recording(path) {
-                let (kept, mut call) = (alias.clone(), build::call("samples", build::text(path)));
+            let call = paths::source_for(path, self.host.as_deref());
+            if let Some(mut call) = call.map_or_else(ControlFlow::Break, ControlFlow::Continue)? {
+                let kept = alias.clone();
                 if let TableFactor::Table { alias, .. } = &mut call {
                     *alias = kept;
                 }

@@ -5,6 +5,7 @@ mod array_has;
 pub mod build;
 mod column_names;
 mod files;
+mod paths;
 mod rewrite;
 mod struct_casts;
 mod struct_stars;
@@ -20,7 +21,9 @@ use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement};
 use sqlparser::ast::{VisitMut, VisitorMut};
 use sqlparser::dialect::GenericDialect;
 
-pub use files::{file_url, rows_at};
+pub use arithmetic::division;
+pub use files::file_url;
+pub use paths::rows_at;
 pub use tokens::{Parameters, Piece, split_statements};
 
 const DIALECT: GenericDialect = GenericDialect;

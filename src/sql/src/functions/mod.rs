@@ -6,4 +6,5 @@ pub mod counters;
 pub mod scalar;
 pub mod stacks;
 pub mod statistics;
+pub mod summary;
 pub mod text;

@@ -12,9 +12,9 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::physical_plan::{ExecutionPlan, collect_partitioned};
 use futures::{FutureExt, StreamExt};
-use perfql_measure::{Error, Job, failure};
+use perfql_measure::{Error, Job};
 
 use super::{OpenPartition, projected, scan_of};
 use crate::error::external;
@@ -66,12 +66,13 @@ impl TableProvider for ComputedTable {
             let rows = async move {
                 let mut inputs = Vec::new();
                 for plan in plans {
-                    let batches = collect(reset_plan_states(Arc::clone(&plan))?, Arc::clone(&context)).await?;
-                    inputs.push(concat_batches(&plan.schema(), &batches)?);
+                    let batches =
+                        collect_partitioned(reset_plan_states(Arc::clone(&plan))?, Arc::clone(&context)).await?;
+                    inputs.push(concat_batches(&plan.schema(), batches.iter().flatten())?);
                 }
                 let computed = tokio::task::spawn_blocking(move || compute(&inputs, &host.job())).await;
                 let computed = computed.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?;
-                computed.map_err(|error| external(failure!("{function}: {error}")))
+                computed.map_err(|error| external(error.within(function)))
             };
             rows.into_stream().boxed()
         });

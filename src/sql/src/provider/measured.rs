@@ -9,12 +9,12 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use perfql_measure::Measurement;
+use perfql_measure::{Measurement, lock};
 
 use super::run::{Run, Work};
 use super::{projected, scan_of};
 use crate::declaration::Source;
-use crate::host::{Host, lock};
+use crate::host::Host;
 
 pub struct MeasuredTable {
     schema: SchemaRef,

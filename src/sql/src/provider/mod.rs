@@ -1,14 +1,15 @@
 //! The tables that calls stand for.
 
 mod computed;
+mod files;
 mod measured;
+mod pushdown;
 mod run;
-mod samples;
 
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -17,10 +18,12 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use perfql_measure::columns::batch_of;
 
 pub use computed::ComputedTable;
+pub use files::{FileScan, FilesTable};
 pub use measured::MeasuredTable;
-pub use samples::{SamplesTable, with_names_only};
+pub use pushdown::with_names_only;
 
 /// Opens the rows of one partition. Nothing may start until the stream is polled.
 pub type OpenPartition = Box<dyn Fn(Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> + Send + Sync>;
@@ -67,6 +70,5 @@ fn select_columns(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch
     let column =
         |name: &String| batch.column_by_name(name).cloned().ok_or_else(|| internal_datafusion_err!("no column {name}"));
     let columns = schema.fields().iter().map(|field| column(field.name())).collect::<Result<_>>()?;
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(RecordBatch::try_new_with_options(Arc::clone(schema), columns, &options)?)
+    Ok(batch_of(Arc::clone(schema), columns, batch.num_rows())?)
 }

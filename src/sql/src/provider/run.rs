@@ -12,11 +12,11 @@ use arrow::datatypes::Schema;
 use datafusion::common::Result;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use perfql_measure::{Cancel, Error, Job, Measurement, Output, failure};
+use perfql_measure::{Cancel, Error, Job, Measurement, Output, failure, lock};
 
 use crate::declaration::{Effect, Source};
 use crate::error::external;
-use crate::host::{Host, lock};
+use crate::host::Host;
 
 /// With a single scan, the log holds about this much that is unread, and as much that is read.
 const LOG_BYTES: usize = 32 << 20;
@@ -122,10 +122,7 @@ impl Run {
             let result = catch_unwind(AssertUnwindSafe(|| work.run(&shared)));
             let result = result.unwrap_or_else(|_| Err(failure!("an internal error; please report it")));
             let mut log = lock(&shared.log);
-            log.end = Some(result.map_err(|error| match error {
-                Error::Failed(cause) => failure!("{}: {cause}", work.source.name),
-                Error::Cancelled => Error::Cancelled,
-            }));
+            log.end = Some(result.map_err(|error| error.within(work.source.name)));
             log.readers.drain(..).for_each(Waker::wake);
         };
         let thread =

@@ -14,13 +14,14 @@ use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::logical_expr::{Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use perfql_measure::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
 use perfql_measure::benchmark::Sweep;
-use perfql_measure::samples::{declared_events, recorded_events};
+use perfql_measure::dataset::{Format, Question};
+use perfql_measure::samples::declared_events;
 
 use crate::arguments::{Argument, Arguments};
 use crate::binding::unique_scan_name;
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
-use crate::provider::{MeasuredTable, SamplesTable};
+use crate::provider::{FilesTable, MeasuredTable};
 
 const TARGET: Parameter = Parameter::required(
     "target",
@@ -144,8 +145,10 @@ fn events_of(samples: &LogicalPlan) -> Result<Vec<String>> {
             return Ok(TreeNodeRecursion::Continue);
         };
         events.extend(declared_events(&field));
-        if let Some(recordings) = table.downcast_ref::<SamplesTable>() {
-            events.extend(recorded_events(&recordings.patterns).map_err(external)?);
+        if let Some(recordings) = table.downcast_ref::<FilesTable>()
+            && matches!(recordings.dataset.format, Format::Samples { .. })
+        {
+            events.extend(recordings.survey(Question::Events)?.events);
         }
         let partitions = table.downcast_ref::<MemTable>().into_iter().flat_map(|stored| &stored.batches);
         for batch in partitions.filter_map(|partition| partition.try_read().ok()).flat_map(|batches| batches.clone()) {

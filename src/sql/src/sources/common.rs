@@ -1,10 +1,14 @@
 //! Parameters and columns that several functions share.
 
+use std::sync::Arc;
+
 use datafusion::common::Result;
 use perfql_measure::command::{Launch, Stream};
+use perfql_measure::dataset::{Access, Dataset, Format};
 
 use crate::arguments::{Argument, Arguments};
-use crate::declaration::{Offer, Parameter};
+use crate::declaration::{Bound, Offer, Parameter};
+use crate::provider::FilesTable;
 
 const STREAMS: Offer = Offer::Choices(|| vec!["null", "inherit"]);
 
@@ -25,6 +29,22 @@ pub const PROVENANCE: &[(&str, &str)] = &[
     ("measurement_id", "Unique to one run of the call."),
     ("measured_at, host, cpu_model", "When and where it was measured."),
 ];
+
+pub const LOCAL: Parameter =
+    Parameter::optional("local", "With `--workers`, `true` reads the path on this machine and not on them.");
+
+pub const FOLDERS: &[(&str, &str)] = &[(
+    "KEY",
+    "Text, from each folder in the path that is named `key=value`. A condition on these columns alone skips files.",
+)];
+
+/// The table of the files that `path` and `local` mean.
+pub fn files(format: Format, arguments: &Arguments) -> Result<Bound> {
+    let dataset = Dataset::new(format, arguments.required("path")?.texts()?, Access::default());
+    let is_local = arguments.read(LOCAL.name, Argument::boolean)? == Some(true);
+    let fleet = arguments.host.fleet().filter(|_| !is_local);
+    Ok(Bound::Table(Arc::new(FilesTable::new(dataset, fleet, Arc::clone(&arguments.host))?)))
+}
 
 pub fn launch(arguments: &Arguments) -> Result<Launch> {
     let env = |env: &Argument| env.fields()?.iter().map(|(name, value)| Ok(((*name).into(), value.text()?))).collect();

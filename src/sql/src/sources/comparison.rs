@@ -6,9 +6,10 @@ use arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::logical_expr::LogicalPlanBuilder;
 use perfql_measure::comparison::{Compare, columns_read, event_columns, summarize};
-use perfql_measure::store::Runs;
+use perfql_measure::dataset::Format;
 use perfql_measure::{Error, Job};
 
+use super::common::{FOLDERS, LOCAL, files};
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
@@ -25,11 +26,11 @@ pub static RUNS: Source = Source {
     name: "runs",
     description: "The rows that `save` wrote, with columns united by name. It also reads `perf stat -x` and `-j`, and the \
                   JSON of Google Benchmark and hyperfine.",
-    parameters: &[&[Parameter::required("path", "A file, folder or pattern, or a list of them.")]],
-    columns: &[&[("SAVED", "Every column of any of the files; NULL in the rows of those that lack it.")]],
+    parameters: &[&[Parameter::required("path", "A file, folder or pattern, or a list of them."), LOCAL]],
+    columns: &[&[("SAVED", "Every column of any of the files; NULL in the rows of those that lack it.")], FOLDERS],
     example: "SELECT name, measured_at, p50(cycles / operations) FROM runs('saved') GROUP BY ALL",
     effect: Effect::Reads,
-    bind: |arguments| Bound::measurement(Runs::open(&arguments.required("path")?.texts()?).map_err(external)?),
+    bind: |arguments| files(Format::Runs, arguments),
 };
 
 pub static SUMMARY: Source = Source {

@@ -1,16 +1,14 @@
 //! perf.data files.
 
-use std::sync::Arc;
+use perfql_measure::dataset::Format;
 
-use perfql_measure::samples::Overview;
-
+use super::common::{FOLDERS, LOCAL, files};
 use crate::arguments::Argument;
-use crate::declaration::{Bound, Effect, Parameter, Source};
-use crate::provider::SamplesTable;
+use crate::declaration::{Effect, Parameter, Source};
 
 const PATH: Parameter = Parameter::required(
     "path",
-    "A perf.data file, a folder from `perf record --threads`, a glob, a list of those, or `'-'` for standard input.",
+    "A perf.data file, a folder of them or from `perf record --threads`, a glob, a list of those, or `'-'` for standard input.",
 );
 
 pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
@@ -46,36 +44,35 @@ pub static SAMPLES: Source = Source {
     parameters: &[&[
         PATH,
         Parameter::optional("symfs", "A folder with the recorded machine's binaries, under their paths or base names."),
+        LOCAL,
     ]],
-    columns: &[SAMPLE_COLUMNS],
+    columns: &[SAMPLE_COLUMNS, FOLDERS],
     example: "SELECT event, dso, symbol, sum(period) AS cost FROM samples('perf.data') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
     effect: Effect::Reads,
     bind: |arguments| {
-        Ok(Bound::Table(Arc::new(SamplesTable {
-            patterns: arguments.required("path")?.texts()?,
-            symfs: arguments.read("symfs", Argument::path)?,
-            names_only: false,
-            host: Arc::clone(&arguments.host),
-        })))
+        files(Format::Samples { symfs: arguments.read("symfs", Argument::text)?, names_only: false }, arguments)
     },
 };
 
 pub static RECORDING: Source = Source {
     name: "recording",
     description: "One row for each event of a perf.data file, with where and how it was recorded.",
-    parameters: &[&[PATH]],
-    columns: &[&[
-        ("event", "Its name."),
-        ("samples, period", "How many samples it has, and the sum of their periods."),
-        ("lost", "Samples that the kernel dropped."),
-        ("throttled", "How often the kernel paused it for sampling too fast."),
-        ("frequency", "The samples a second that were asked for; NULL with a fixed period."),
-        ("host, cpu_model, architecture, kernel", "The machine."),
-        ("command_line, perf_version", "The recorder."),
-        ("truncated", "Whether the file is cut short or unfinished."),
-        ("recording", "The file's path."),
-    ]],
+    parameters: &[&[PATH, LOCAL]],
+    columns: &[
+        &[
+            ("event", "Its name."),
+            ("samples, period", "How many samples it has, and the sum of their periods."),
+            ("lost", "Samples that the kernel dropped."),
+            ("throttled", "How often the kernel paused it for sampling too fast."),
+            ("frequency", "The samples a second that were asked for; NULL with a fixed period."),
+            ("host, cpu_model, architecture, kernel", "The machine."),
+            ("command_line, perf_version", "The recorder."),
+            ("truncated", "Whether the file is cut short or unfinished."),
+            ("recording", "The file's path."),
+        ],
+        FOLDERS,
+    ],
     example: "SELECT event, samples, period, lost FROM recording('perf.data')",
     effect: Effect::Reads,
-    bind: |arguments| Bound::measurement(Overview { patterns: arguments.required("path")?.texts()? }),
+    bind: |arguments| files(Format::Overview, arguments),
 };

@@ -2,19 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Fields, Schema};
-use datafusion::common::utils::SingleRowListArrayBuilder;
-use datafusion::common::{Result, ScalarValue, plan_datafusion_err};
-use datafusion::logical_expr::function::AccumulatorArgs;
-use datafusion::logical_expr::{
-    Accumulator, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Volatility, cast, create_udaf, ident, lit,
-};
+use datafusion::common::{Result, plan_datafusion_err};
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
 use perfql_measure::Job;
 use perfql_measure::samples::summaries::{DiffSummary, FunctionSummary, Summary, TreeSummary};
 
 use crate::arguments::Arguments;
 use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::functions::summary::aggregate;
 use crate::provider::{ComputedTable, with_names_only};
 
 const ROWS: Parameter =
@@ -39,7 +36,7 @@ pub static FUNCTIONS: Source = Source {
         if columns[2] == ident("symbol") {
             columns.extend(column_of(&rows, &["dso", "file"]).ok());
         }
-        summarize::<FunctionSummary>(&FUNCTIONS, arguments, FunctionSummary::fields(), rows, columns, |_, _| {})
+        summarize::<FunctionSummary>(&FUNCTIONS, arguments, rows, columns, |_, _| {})
     },
 };
 
@@ -62,7 +59,7 @@ pub static CALL_TREE: Source = Source {
     bind: |arguments| {
         let rows = arguments.rows("rows")?.clone();
         let columns = sample_columns(&rows, &["stack", "frames", "symbol"])?;
-        summarize::<TreeSummary>(&CALL_TREE, arguments, TreeSummary::fields(), rows, columns, |_, _| {})
+        summarize::<TreeSummary>(&CALL_TREE, arguments, rows, columns, |_, _| {})
     },
 };
 
@@ -102,7 +99,7 @@ fn bind_diff(arguments: &Arguments) -> Result<Bound> {
         LogicalPlanBuilder::from(rows.clone()).project(columns.zip(NAMES).map(|(column, name)| column.alias(name)))
     };
     let both = side("before")?.union(side("after")?.build()?)?.build()?;
-    summarize::<DiffSummary>(&DIFF, arguments, DiffSummary::fields(), both, NAMES.map(ident).into(), |table, job| {
+    summarize::<DiffSummary>(&DIFF, arguments, both, NAMES.map(ident).into(), |table, job| {
         let (events, deltas) = (table.column(0).as_string::<i32>(), table.column(4));
         for event in (0..table.num_rows()).filter(|&row| deltas.is_null(row)).map(|row| events.value(row)) {
             job.notice(format!(
@@ -127,25 +124,23 @@ fn sample_columns(rows: &LogicalPlan, functions: &[&str]) -> Result<Vec<Expr>> {
     [&["event"], &["period"], functions].into_iter().map(|names| column_of(rows, names)).collect()
 }
 
+/// For a worker, which finds them by name.
+pub fn aggregates() -> [AggregateUDF; 3] {
+    [
+        aggregate::<FunctionSummary>(FUNCTIONS.name),
+        aggregate::<TreeSummary>(CALL_TREE.name),
+        aggregate::<DiffSummary>(DIFF.name),
+    ]
+}
+
 fn summarize<S: Summary + Default + 'static>(
     source: &'static Source,
     arguments: &Arguments,
-    fields: Fields,
     rows: LogicalPlan,
     columns: Vec<Expr>,
     comment: fn(&RecordBatch, &Job),
 ) -> Result<Bound> {
-    let types = columns.iter().map(|column| column.get_type(rows.schema())).collect::<Result<_>>()?;
-    let table = DataType::new_list(DataType::Struct(fields.clone()), true);
-    let accumulator = Arc::new(|_: AccumulatorArgs| Ok(Box::new(Adapter(S::default())) as _));
-    let aggregate = create_udaf(
-        source.name,
-        types,
-        Arc::new(table.clone()),
-        Volatility::Immutable,
-        accumulator,
-        Arc::new(vec![table]),
-    );
+    let (fields, aggregate) = (S::default().table().as_struct().fields().clone(), aggregate::<S>(source.name));
     let summary = LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [aggregate.call(columns)])?.build()?;
     let is_declared =
         |name: &str| source.columns[0].iter().any(|(names, _)| names.split(", ").any(|declared| declared == name));
@@ -162,30 +157,4 @@ fn summarize<S: Summary + Default + 'static>(
         }),
         host: Arc::clone(&arguments.host),
     })))
-}
-
-#[derive(Debug)]
-struct Adapter<S>(S);
-
-impl<S: Summary + 'static> Accumulator for Adapter<S> {
-    fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        Ok(self.0.add(columns)?)
-    }
-
-    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        let mut tables = states[0].as_list::<i32>().iter().flatten();
-        Ok(tables.try_for_each(|table| self.0.merge(table.as_struct().columns()))?)
-    }
-
-    fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        Ok(vec![self.evaluate()?])
-    }
-
-    fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(SingleRowListArrayBuilder::new(Arc::new(self.0.table())).build_list_scalar())
-    }
-
-    fn size(&self) -> usize {
-        self.0.size()
-    }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use perfql_binary::{DebugInfo, Elf, ElfAddress, FileOffset, SymbolMap, demangle};
 use perfql_perfdata::{CallFrames, FrameRule, Mapping, Section};
 
-use super::places::{Places, read_elf};
+use super::places::Places;
 
 /// Each part is read when it is first asked for, once, whichever thread asks.
 pub struct Binary {
@@ -26,7 +26,7 @@ pub struct Binary {
 
 impl Binary {
     pub fn open(path: &Path, places: Places) -> Result<Self, String> {
-        let (elf, file) = read_elf(path)?;
+        let (elf, file) = places.read_elf(path)?;
         Ok(Self { file: Some(file), ..Self::new(elf, path, places) })
     }
 
@@ -48,6 +48,15 @@ impl Binary {
         self.elf.build_id.as_deref()
     }
 
+    pub fn size(&self) -> u64 {
+        self.elf.bytes().len() as u64
+    }
+
+    /// Whether it, or its debug file, names local functions too.
+    pub fn has_full_symbols(&self) -> bool {
+        self.symbols().has_full_symbols()
+    }
+
     pub fn address_of(&self, mapping: &Mapping, ip: u64) -> Option<ElfAddress> {
         let distance = ip.wrapping_sub(mapping.start);
         self.elf.address_of(FileOffset(mapping.offset.wrapping_add(distance))).or_else(|| {
@@ -65,7 +74,7 @@ impl Binary {
     fn separate(&self) -> Option<&Arc<Elf>> {
         let find = || {
             let candidates = self.places.debug_files(&self.path, &self.elf);
-            let mut files = candidates.iter().filter_map(|path| Some(read_elf(path).ok()?.0));
+            let mut files = candidates.iter().filter_map(|path| Some(self.places.read_elf(path).ok()?.0));
             let is_richer =
                 |file: &Elf| file.has_debug_info() || file.has_full_symbols() && !self.elf.has_full_symbols();
             files.find(|file| is_richer(file) && self.elf.is_described_by(file)).map(Arc::new)
@@ -114,7 +123,7 @@ impl Binary {
             let main = self.file_with(Elf::has_debug_info);
             let shared = main.shared_debug_link().and_then(|(link, build_id)| {
                 let candidates = self.places.shared_debug_files(&self.path, &link, &build_id);
-                let mut files = candidates.iter().filter_map(|path| Some(read_elf(path).ok()?.0));
+                let mut files = candidates.iter().filter_map(|path| Some(self.places.read_elf(path).ok()?.0));
                 files.find(|file| file.build_id.as_ref() == Some(&build_id))
             });
             DebugInfo::new(main, shared)

@@ -11,7 +11,8 @@ use perfql_perfdata::Image;
 use perfql_udf::stacks::Function;
 use rustc_hash::FxHashMap;
 
-type Result<T> = std::result::Result<T, ArrowError>;
+use super::Result;
+
 pub(super) type Name = Option<Box<str>>;
 
 pub(super) fn texts(column: &ArrayRef) -> Result<StringViewArray> {

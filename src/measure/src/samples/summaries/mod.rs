@@ -2,20 +2,21 @@
 //!
 //! That table is also the partial state, so partitions summarize their own samples and merge the tables.
 
+mod callers;
 mod input;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int32Array, Int64Array, StringArray, StructArray};
-use arrow::datatypes::DataType::{Float64, Int64, Utf8};
-use arrow::datatypes::{Fields, Float64Type};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow::datatypes::Float64Type;
 use arrow::error::ArrowError;
+pub use callers::callers_of;
 use input::{Functions, Numbering, integers};
 use perfql_udf::stacks::{CallTree, Cost, Estimate, Function, FunctionCosts, Node};
 use rustc_hash::FxHashMap;
 
-use super::schema::fields;
+use crate::columns::Columns;
 
 type Result<T> = std::result::Result<T, ArrowError>;
 
@@ -24,7 +25,7 @@ pub trait Summary: Debug + Send + Sync {
     fn add(&mut self, columns: &[ArrayRef]) -> Result<()>;
     /// Takes in what `table` gave for other samples.
     fn merge(&mut self, table: &[ArrayRef]) -> Result<()>;
-    fn table(&self) -> StructArray;
+    fn table(&self) -> ArrayRef;
     /// Roughly, in bytes.
     fn size(&self) -> usize;
 }
@@ -66,18 +67,6 @@ impl<T: Default> PerEvent<T> {
     }
 }
 
-fn text_column<'a, R>(rows: &'a [R], value: impl Fn(&'a R) -> Option<&'a str>) -> ArrayRef {
-    Arc::new(rows.iter().map(value).collect::<StringArray>())
-}
-
-fn integer_column<R>(rows: &[R], value: impl Fn(&R) -> Option<i64>) -> ArrayRef {
-    Arc::new(rows.iter().map(value).collect::<Int64Array>())
-}
-
-fn float_column<R>(rows: &[R], value: impl Fn(&R) -> Option<f64>) -> ArrayRef {
-    Arc::new(rows.iter().map(value).collect::<Float64Array>())
-}
-
 fn costs(own: &ArrayRef, total: &ArrayRef) -> Result<Vec<Cost>> {
     let (own, total) = (integers(own)?, integers(total)?);
     Ok(own.values().iter().zip(total.values()).map(|(&own, &total)| Cost { own, total }).collect())
@@ -85,12 +74,6 @@ fn costs(own: &ArrayRef, total: &ArrayRef) -> Result<Vec<Cost>> {
 
 /// Takes `dso` as a fourth column, beside a `symbol`.
 pub type FunctionSummary = PerEvent<FunctionCosts>;
-
-impl FunctionSummary {
-    pub fn fields() -> Fields {
-        fields([("event", Utf8), ("dso", Utf8), ("symbol", Utf8), ("self", Int64), ("total", Int64)])
-    }
-}
 
 impl Summary for FunctionSummary {
     fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
@@ -105,7 +88,7 @@ impl Summary for FunctionSummary {
         Ok(())
     }
 
-    fn table(&self) -> StructArray {
+    fn table(&self) -> ArrayRef {
         let mut rows = Vec::new();
         for (event, costs) in self.by_event() {
             let names = &self.functions;
@@ -116,14 +99,13 @@ impl Summary for FunctionSummary {
         rows.sort_unstable_by_key(|&(event, dso, symbol, cost)| {
             (event, std::cmp::Reverse((cost.own, cost.total)), symbol, dso)
         });
-        let columns = vec![
-            text_column(&rows, |row| row.0),
-            text_column(&rows, |row| row.1),
-            text_column(&rows, |row| row.2),
-            integer_column(&rows, |row| Some(row.3.own)),
-            integer_column(&rows, |row| Some(row.3.total)),
-        ];
-        StructArray::new(Self::fields(), columns, None)
+        Columns::of(&rows)
+            .column("event", |row| row.0)
+            .column("dso", |row| row.1)
+            .column("symbol", |row| row.2)
+            .column("self", |row| row.3.own)
+            .column("total", |row| row.3.total)
+            .into_struct()
     }
 
     fn size(&self) -> usize {
@@ -132,20 +114,6 @@ impl Summary for FunctionSummary {
 }
 
 pub type TreeSummary = PerEvent<CallTree>;
-
-impl TreeSummary {
-    pub fn fields() -> Fields {
-        fields([
-            ("event", Utf8),
-            ("id", Int64),
-            ("parent_id", Int64),
-            ("depth", Int64),
-            ("symbol", Utf8),
-            ("self", Int64),
-            ("total", Int64),
-        ])
-    }
-}
 
 impl Summary for TreeSummary {
     fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
@@ -163,23 +131,22 @@ impl Summary for TreeSummary {
         Ok(())
     }
 
-    fn table(&self) -> StructArray {
+    fn table(&self) -> ArrayRef {
         let mut rows = Vec::new();
         for (event, tree) in self.by_event() {
             let first_id = rows.len() as i64;
             let nodes = tree.in_order(|function| self.functions.symbol(function));
             rows.extend(nodes.into_iter().map(|(node, depth)| (event, first_id, node, depth)));
         }
-        let columns = vec![
-            text_column(&rows, |row| row.0),
-            Arc::new(Int64Array::from_iter_values(0..rows.len() as i64)),
-            integer_column(&rows, |row| row.2.parent.map(|parent| row.1 + i64::from(parent))),
-            integer_column(&rows, |row| Some(row.3.into())),
-            text_column(&rows, |row| self.functions.symbol(row.2.function)),
-            integer_column(&rows, |row| Some(row.2.cost.own)),
-            integer_column(&rows, |row| Some(row.2.cost.total)),
-        ];
-        StructArray::new(Self::fields(), columns, None)
+        Columns::of(&rows)
+            .column("event", |row| row.0)
+            .array("id", Arc::new(Int64Array::from_iter_values(0..rows.len() as i64)))
+            .column("parent_id", |row| row.2.parent.map(|parent| row.1 + i64::from(parent)))
+            .column("depth", |row| i64::from(row.3))
+            .column("symbol", |row| self.functions.symbol(row.2.function))
+            .column("self", |row| row.2.cost.own)
+            .column("total", |row| row.2.cost.total)
+            .into_struct()
     }
 
     fn size(&self) -> usize {
@@ -205,23 +172,6 @@ impl Sides {
 /// Takes a fourth column, which is true for the samples of the later recording.
 pub type DiffSummary = PerEvent<Sides>;
 
-impl DiffSummary {
-    /// The last two serve only for merging.
-    pub fn fields() -> Fields {
-        fields([
-            ("event", Utf8),
-            ("symbol", Utf8),
-            ("before", Int64),
-            ("after", Int64),
-            ("delta", Int64),
-            ("ci_low", Float64),
-            ("ci_high", Float64),
-            ("variance_before", Float64),
-            ("variance_after", Float64),
-        ])
-    }
-}
-
 impl Summary for DiffSummary {
     fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
         let is_after = columns[3].as_boolean();
@@ -244,7 +194,7 @@ impl Summary for DiffSummary {
         Ok(())
     }
 
-    fn table(&self) -> StructArray {
+    fn table(&self) -> ArrayRef {
         let mut rows = Vec::new();
         for (event, sides) in self.by_event() {
             for (&function, counts) in &sides.counts {
@@ -256,34 +206,21 @@ impl Summary for DiffSummary {
         rows.sort_unstable_by_key(|row| {
             (row.0, std::cmp::Reverse(row.3.map(|(delta, _)| delta.unsigned_abs())), row.1)
         });
-        let columns = vec![
-            text_column(&rows, |row| row.0),
-            text_column(&rows, |row| row.1),
-            integer_column(&rows, |row| Some(row.2[0]?.count)),
-            integer_column(&rows, |row| Some(row.2[1]?.count)),
-            integer_column(&rows, |row| Some(row.3?.0)),
-            float_column(&rows, |row| Some(row.3?.1[0])),
-            float_column(&rows, |row| Some(row.3?.1[1])),
-            float_column(&rows, |row| Some(row.2[0]?.variance)),
-            float_column(&rows, |row| Some(row.2[1]?.variance)),
-        ];
-        StructArray::new(Self::fields(), columns, None)
+        Columns::of(&rows)
+            .column("event", |row| row.0)
+            .column("symbol", |row| row.1)
+            .column("before", |row| row.2[0].map(|before| before.count))
+            .column("after", |row| row.2[1].map(|after| after.count))
+            .column("delta", |row| row.3.map(|(delta, _)| delta))
+            .column("ci_low", |row| row.3.map(|(_, [low, _])| low))
+            .column("ci_high", |row| row.3.map(|(_, [_, high])| high))
+            // These serve only for merging.
+            .column("variance_before", |row| row.2[0].map(|before| before.variance))
+            .column("variance_after", |row| row.2[1].map(|after| after.variance))
+            .into_struct()
     }
 
     fn size(&self) -> usize {
         self.functions.size() + self.parts.iter().map(|sides| sides.counts.capacity() * 48).sum::<usize>()
     }
-}
-
-/// For each stack, the function that called `name`.
-pub fn callers_of(stacks: &ArrayRef, names: &ArrayRef) -> Result<ArrayRef> {
-    let not_a_stack = || ArrowError::InvalidArgumentError("caller_of takes a stack: a list of function names".into());
-    let stacks = stacks.as_list_opt::<i32>().ok_or_else(not_a_stack)?;
-    let (symbols, names) = (input::texts(stacks.values())?, input::texts(names)?);
-    let symbol = |at: i32| symbols.is_valid(at as usize).then(|| symbols.value(at as usize));
-    let caller = |(ends, name): (&[i32], Option<&str>)| {
-        Some(ends[0] + perfql_udf::stacks::caller_of((ends[0]..ends[1]).map(symbol), name?)? as i32)
-    };
-    let positions: Int32Array = stacks.value_offsets().windows(2).zip(&names).map(caller).collect();
-    arrow::compute::take(&symbols, &positions, None)
 }

@@ -38,14 +38,8 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
             SEPARATORS.iter().find_map(|separator| csv_line(line, *separator))
         };
         let Some(count) = count.filter(|_| !is_comment) else {
-            // A further metric of the event above has a line that starts with empty fields.
-            let is_metric = line.contains("\"metric")
-                || line.trim_start_matches(|c: char| !SEPARATORS.contains(&c) || c == ' ').starts_with(",,")
-                || line.contains(";;;")
-                || line.contains(",,,")
-                || line.contains("\t\t\t")
-                || line.contains("|||");
-            skipped = skipped.or((!is_comment && !is_metric && line.contains(char::is_alphanumeric)).then_some(number));
+            let is_foreign = !is_comment && !is_further_metric(line) && line.contains(char::is_alphanumeric);
+            skipped = skipped.or(is_foreign.then_some(number));
             continue;
         };
         // An event that comes again, as after --append, starts another run.
@@ -62,6 +56,12 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
         skipped.map(|line| format!("lines that are not perf stat's were skipped, the first being line {line}")),
     );
     Ok((!imported.rows.is_empty()).then_some(imported))
+}
+
+/// A further metric of the event above has a line that starts with empty fields.
+fn is_further_metric(line: &str) -> bool {
+    ["\"metric", ";;;", ",,,", "\t\t\t", "|||"].iter().any(|mark| line.contains(mark))
+        || line.trim_start_matches(|c: char| !SEPARATORS.contains(&c) || c == ' ').starts_with(",,")
 }
 
 /// Each interval and CPU has a row. Cores, sockets and threads are added up.

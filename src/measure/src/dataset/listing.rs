@@ -1,0 +1,142 @@
+//! From paths and patterns, as arguments give them, to files.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::access::{Access, is_refusal};
+use super::folders;
+use crate::{Result, expand_home, fail, failure};
+
+pub(crate) const STANDARD_INPUT: &str = "-";
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub(crate) path: PathBuf,
+    /// The path as rows and messages show it: on a worker, relative to the root.
+    pub(crate) name: String,
+    /// Otherwise it was met in a folder, and is passed over if it is of another kind.
+    pub(crate) was_named: bool,
+}
+
+impl Entry {
+    fn new(path: PathBuf, was_named: bool, access: &Access) -> Self {
+        Self { name: name_of(&path, access), path, was_named }
+    }
+
+    /// Reading a pipe would use it up, so only regular files are looked at.
+    pub(crate) fn first_bytes(&self, access: &Access) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        if self.path.is_file() {
+            access.open(&self.path)?.take(8).read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn has_extension(&self, extension: &str) -> bool {
+        self.path.extension().is_some_and(|own| own == extension)
+    }
+
+    /// `None` for a pipe or a folder.
+    pub(super) fn size(&self) -> Option<u64> {
+        self.path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len())
+    }
+}
+
+fn name_of(path: &Path, access: &Access) -> String {
+    access.root().and_then(|root| path.strip_prefix(root).ok()).unwrap_or(path).to_string_lossy().into_owned()
+}
+
+/// The path itself if it exists, or else what it matches as a pattern, sorted. It is never empty.
+pub fn matching_files(pattern: &str) -> Result<Vec<PathBuf>> {
+    let path = expand_home(pattern);
+    match path.metadata() {
+        Ok(_) => return Ok(vec![path]),
+        Err(_) if pattern.contains(WILDCARDS) => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => fail!("the file {pattern} does not exist"),
+        Err(error) => fail!("cannot open {pattern}: {error}"),
+    }
+    match matches(&path, pattern)?.collect::<Result<Vec<_>>>()? {
+        none if none.is_empty() => fail!("no file matches {pattern}"),
+        files => Ok(files),
+    }
+}
+
+fn matches<'a>(path: &Path, pattern: &'a str) -> Result<impl Iterator<Item = Result<PathBuf>> + use<'a>> {
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let paths =
+        glob::glob_with(&path.to_string_lossy(), options).map_err(|e| failure!("bad pattern {pattern}: {e}"))?;
+    Ok(paths.map(move |path| path.map_err(|error| failure!("cannot search for {pattern}: {error}"))))
+}
+
+/// The same under a worker's root. It may be empty, since other workers may have the files.
+fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<PathBuf>> {
+    if !Access::stays_below(pattern) {
+        fail!("{pattern} is outside the root; write paths relative to it, without '..'");
+    }
+    if !root.is_dir() {
+        fail!("its root is gone");
+    }
+    let checked = |path: PathBuf| match access.check(&path) {
+        Err(error) if is_refusal(&error) => fail!("cannot read {}: {error}", name_of(&path, access)),
+        _ => Ok(path),
+    };
+    match checked(root.join(pattern))?.metadata() {
+        Ok(_) => return Ok(vec![root.join(pattern)]),
+        Err(_) if pattern.contains(WILDCARDS) => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) => fail!("cannot open {pattern}: {error}"),
+    }
+    // One level at a time, so that a link that leads outside is refused before anything behind it is matched.
+    let (mut prefix, mut found) = (PathBuf::from(glob::Pattern::escape(&root.to_string_lossy())), Vec::new());
+    let mut parts = Path::new(pattern).components().peekable();
+    while let Some(part) = parts.next() {
+        prefix.push(part);
+        let leads_on = |path: &Result<PathBuf>| parts.peek().is_none() || path.as_ref().map_or(true, |p| p.is_dir());
+        found = matches(&prefix, pattern)?.filter(leads_on).map(|path| checked(path?)).collect::<Result<_>>()?;
+    }
+    Ok(found)
+}
+
+/// What a pattern matches, and the files in the folders among that. `is_whole` tells a folder that is one input.
+pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) -> Result<Vec<Entry>> {
+    let paths = match access.root() {
+        Some(root) => matching_below(root, pattern, access)?,
+        None if pattern == STANDARD_INPUT => vec![pattern.into()],
+        None => matching_files(pattern)?,
+    };
+    let mut entries = Vec::new();
+    let mut pending: Vec<_> = paths.into_iter().rev().map(|path| (path, true)).collect();
+    while let Some((path, was_named)) = pending.pop() {
+        if path.is_dir() && !is_whole(&path) {
+            let inside = access.check(&path).and_then(|()| inside(&path));
+            let inside = inside.map_err(|error| failure!("cannot read {}: {error}", name_of(&path, access)))?;
+            pending.extend(inside.into_iter().rev().map(|path| (path, false)));
+        } else {
+            entries.push(Entry::new(path, was_named, access));
+        }
+    }
+    Ok(entries)
+}
+
+/// Sorted, without what is hidden. A link to a folder, such as `latest`, would give its files twice, unless it is
+/// named as a column's value.
+fn inside(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let is_wanted = match entry.file_type()? {
+            _ if name.starts_with('.') => false,
+            kind if kind.is_symlink() && path.is_dir() => {
+                folders::parse(&name).is_some() && !folder.canonicalize()?.starts_with(path.canonicalize()?)
+            }
+            // A broken link that is named like data must not pass unnoticed.
+            kind if kind.is_symlink() && !path.exists() => name.contains(['=', '.']),
+            kind => kind.is_dir() || kind.is_file() || path.is_file(),
+        };
+        paths.extend(is_wanted.then_some(path));
+    }
+    paths.sort();
+    Ok(paths)
+}

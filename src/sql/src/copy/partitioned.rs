@@ -1,0 +1,114 @@
+//! `COPY ... PARTITIONED BY` to Parquet. DataFusion's own writer keeps a file open and a row group in memory for each
+//! value, and leaves what it wrote if the query fails.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, UInt64Array};
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::runtime::JoinSet;
+use datafusion::common::{DataFusionError, Result, plan_err};
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::dml::CopyTo;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType};
+use datafusion::physical_plan::{ExecutionPlan, execute_stream_partitioned};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use perfql_measure::dataset::is_folder_key;
+use perfql_measure::expand_home;
+use perfql_measure::store::{PartitionedWriter, Staged};
+
+use super::picture::failed;
+use crate::binding::unique_scan_name;
+use crate::host::Host;
+use crate::provider::{OpenPartition, projected, scan_of};
+
+#[derive(Clone, Debug)]
+struct Partitioned {
+    folder: PathBuf,
+    keys: Vec<String>,
+    input: Arc<LogicalPlan>,
+    schema: SchemaRef,
+    host: Arc<Host>,
+}
+
+/// With options, it is left to DataFusion, whose options they are.
+pub fn is_meant(copy: &CopyTo) -> bool {
+    let is_plain = copy.options.is_empty() && !copy.output_url.contains("://");
+    is_plain && !copy.partition_by.is_empty() && copy.file_type.get_ext() == "parquet"
+}
+
+pub fn plan(copy: &CopyTo, host: &Arc<Host>) -> Result<LogicalPlan> {
+    if let Some(key) = copy.partition_by.iter().find(|key| !is_folder_key(key)) {
+        return plan_err!("the column {key} cannot name a folder; give it a plain name with AS");
+    }
+    if copy.partition_by.len() >= copy.input.schema().fields().len() {
+        return plan_err!("PARTITIONED BY takes every column, which leaves none for the files");
+    }
+    let table = Partitioned {
+        folder: expand_home(&copy.output_url),
+        keys: copy.partition_by.clone(),
+        input: Arc::clone(&copy.input),
+        schema: Arc::clone(copy.output_schema.inner()),
+        host: Arc::clone(host),
+    };
+    LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(table)), None)?.build()
+}
+
+#[async_trait]
+impl TableProvider for Partitioned {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let (rows, table) = (session.create_physical_plan(&self.input).await?, self.clone());
+        let open: OpenPartition =
+            Box::new(move |context| table.clone().write(Arc::clone(&rows), context).into_stream().boxed());
+        scan_of(projected(&self.schema, projection)?, vec![open], limit)
+    }
+}
+
+impl Partitioned {
+    async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<RecordBatch> {
+        let (mut writers, mut staged, mut count) = (JoinSet::new(), Vec::new(), 0);
+        for partition in execute_stream_partitioned(rows, context)? {
+            writers.spawn(self.clone().stage(partition));
+        }
+        while let Some(written) = writers.join_next().await {
+            let (files, rows) = written.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+            staged.push(files);
+            count += rows;
+        }
+        if let Some(used) = Staged::publish(&staged).map_err(|error| failed(&self.folder, error))? {
+            self.host.job().notice(format!(
+                "{} held files already, and the new ones were added to them. If they are the same rows, they now \
+                 count twice; remove the older files",
+                used.display()
+            ));
+        }
+        Ok(RecordBatch::try_new(self.schema, vec![Arc::new(UInt64Array::from(vec![count]))])?)
+    }
+
+    async fn stage(self, mut batches: SendableRecordBatchStream) -> Result<(Staged, u64)> {
+        let cannot_write = |error| failed(&self.folder, error);
+        let (mut writer, mut count) = (PartitionedWriter::new(&self.folder, &self.keys).map_err(cannot_write)?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            writer.add(&batch).map_err(cannot_write)?;
+            count += batch.num_rows() as u64;
+        }
+        Ok((writer.finish().map_err(cannot_write)?, count))
+    }
+}
