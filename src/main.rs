@@ -1,5 +1,6 @@
 //! The `perfql` command.
 
+mod fleet;
 mod shell;
 
 use std::ffi::OsStr;
@@ -48,6 +49,9 @@ struct Cli {
     #[arg(long, global = true, value_name = "SIZE", value_parser = byte_count)]
     memory_limit: Option<usize>,
 
+    #[command(flatten)]
+    fleet: fleet::FleetOptions,
+
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -69,6 +73,8 @@ enum Action {
     Man,
     /// Prints the reference of all SQL functions, as Markdown
     Reference,
+    /// Serves the recordings under a folder to `perfql --workers`
+    Worker(fleet::WorkerOptions),
 }
 
 const EXAMPLE: &str = "Example:
@@ -129,6 +135,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         (Some(_), _) if cli.file.is_some() || !cli.command.is_empty() => {
             return Err("give only one of -c, a file and a subcommand".into());
         }
+        (Some(Action::Worker(worker)), _) => return fleet::serve(worker, &cli.fleet, cli.memory_limit).map(Ok),
         (Some(Action::Reference), _) => return Ok(print(perfql_sql::reference_page())),
         (Some(Action::Completions { shell }), _) => {
             let mut script = Vec::new();
@@ -147,6 +154,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         parameters: cli.parameters.iter().cloned().collect(),
         may_run: !cli.no_run,
         memory_limit: cli.memory_limit,
+        fleet: cli.fleet,
         interactive,
     };
     let mut shell = Shell::new(settings, Output::new(cli.format, !cli.no_formula_guard, interactive))?;

@@ -5,11 +5,14 @@ mod analyze;
 #[cfg(target_arch = "x86_64")]
 mod benchmark;
 mod changing_files;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod command_line;
 mod counting;
 mod docs;
 mod embedding;
 mod events;
+mod fleet;
 mod inventory;
 mod labels;
 mod limits;

@@ -100,6 +100,7 @@ impl Engine {
         let context = SessionContext::new_with_config_rt(config, environment);
         let host = Host::new(Arc::new(Terminal), settings.may_run);
         perfql_sql::register(&context, Arc::clone(&host)).map_err(|error| error_message(&error))?;
+        crate::fleet::attach(&settings.fleet, &context, &host)?;
 
         let interrupts = Arc::new(Interrupts::default());
         let _inside = runtime.enter();

@@ -34,6 +34,7 @@ pub struct Settings {
     pub parameters: Parameters,
     pub may_run: bool,
     pub memory_limit: Option<usize>,
+    pub fleet: crate::fleet::FleetOptions,
     pub interactive: bool,
 }
 

@@ -2,6 +2,8 @@
 
 pub mod recording;
 pub mod terminal;
+#[cfg(feature = "cluster")]
+pub mod workers;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
