@@ -63,6 +63,7 @@ const QUERIES: &[&str] = &[
     "CREATE VIEW v AS FROM 'host=*'; CREATE TABLE t AS FROM v WHERE host = 'b'; FROM diff(v, t)",
     "FROM functions('host=*')",
     "FROM call_tree('host=*')",
+    "COPY (SELECT stack, period FROM 'host=*') TO '/dev/stdout' STORED AS folded",
     "FROM diff('host=a', 'host=b')",
     "FROM recording('host=*') ORDER BY recording",
     "FROM runs('saved') ORDER BY measured_at, run",
@@ -113,6 +114,7 @@ fn aggregates_send_their_answer_and_not_their_input() {
         "FROM diff('PATH', 'PATH')",
         "SELECT time, symbol FROM 'PATH' ORDER BY time LIMIT 3",
         "FROM 'PATH' LIMIT 3",
+        "COPY (SELECT stack, period FROM 'PATH') TO 'flame.svg'",
     ] {
         let [one, hundred] = ["many/n=1", "many"].map(|path| {
             sandbox.across(&relay.address, &sql.replace("PATH", path)).rows();

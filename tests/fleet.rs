@@ -144,10 +144,14 @@ fn samples_in_partitioned_parquet_need_no_binaries() {
 #[test]
 fn a_partitioned_copy_keeps_any_value_and_leaves_nothing_if_it_fails() {
     let sandbox = Sandbox::new();
-    let rows = "SELECT value, CASE value % 3 WHEN 0 THEN '../a b%' WHEN 1 THEN '' END AS k, value % 500 AS m FROM range(3000)";
+    let rows =
+        "SELECT value, CASE value % 3 WHEN 0 THEN '../a b%' WHEN 1 THEN '' END AS k, value % 500 AS m FROM range(3000)";
     let copy = format!("COPY ({rows}) TO 'out' STORED AS PARQUET PARTITIONED BY (k, m)");
     sandbox.sh(&format!("ulimit -n 64; {PERFQL} -c \"{copy}\""));
-    assert_eq!(sandbox.rows("SELECT value, k, m::bigint AS m FROM 'out' ORDER BY 1"), sandbox.rows(&format!("{rows} ORDER BY 1")));
+    assert_eq!(
+        sandbox.rows("SELECT value, k, m::bigint AS m FROM 'out' ORDER BY 1"),
+        sandbox.rows(&format!("{rows} ORDER BY 1"))
+    );
 
     let failing = "SELECT value % 2 AS k, assert(value < 90000, 'too far') AS fine FROM range(100000)";
     sandbox.fails(&format!("COPY ({failing}) TO 'failed' STORED AS PARQUET PARTITIONED BY (k)"), &["too far"]);

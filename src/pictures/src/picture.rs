@@ -99,6 +99,10 @@ impl Picture {
         }
     }
 
+    pub fn only_sums_periods(&self) -> bool {
+        matches!(&self.content, Content::Stacks(stacks) if stacks.only_sums_periods())
+    }
+
     /// The bytes that it holds.
     pub fn size(&self) -> usize {
         match &self.content {

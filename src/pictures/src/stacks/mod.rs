@@ -160,6 +160,11 @@ impl Stacks {
             || self.detail == Detail::Samples && ["time", "pid", "tid", "comm"].contains(&column)
     }
 
+    /// Whether rows that differ only in `period` could come as one.
+    pub fn only_sums_periods(&self) -> bool {
+        self.detail == Detail::Names && self.weight_name() == "period" && self.series_columns.is_empty()
+    }
+
     pub fn size(&self) -> usize {
         self.nodes.len() * 80 + self.texts.len() * 128 + self.samples.len() * size_of::<Sample>()
     }

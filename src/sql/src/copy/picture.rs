@@ -14,8 +14,10 @@ use datafusion::common::{Column, DataFusionError, Result, plan_err};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SessionState, TaskContext};
+use datafusion::functions::math::expr_fn::random;
+use datafusion::functions_aggregate::expr_fn::sum;
 use datafusion::logical_expr::dml::CopyTo;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType, ident, when};
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -66,10 +68,23 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
     let picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
     let read = rows.schema().iter().filter(|(_, field)| picture.reads(field.name(), field.data_type()));
     let columns: Vec<Expr> = read.map(Expr::from).collect();
-    let input = LogicalPlanBuilder::from(rows).project(columns)?.build()?;
+    let mut input = LogicalPlanBuilder::from(rows).project(columns)?.build()?;
+    if host.fleet().is_some() && picture.only_sums_periods() {
+        input = summed(input)?;
+    }
     let schema = Arc::clone(copy.output_schema.inner());
     let export = Export { path, format, options, selected, input, schema, host: Arc::clone(host) };
     LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(export)), None)?.build()
+}
+
+/// So that workers send each distinct stack, and not each sample. Rows without a period stay apart, to be counted.
+fn summed(rows: LogicalPlan) -> Result<LogicalPlan> {
+    let others: Vec<Expr> =
+        rows.schema().iter().filter(|(_, field)| field.name() != "period").map(Expr::from).collect();
+    let apart = when(ident("period").is_null(), random()).end()?;
+    let sums = LogicalPlanBuilder::from(rows)
+        .aggregate(others.iter().cloned().chain([apart.alias("apart")]), [sum(ident("period")).alias("period")])?;
+    sums.project(others.into_iter().chain([ident("period")]))?.build()
 }
 
 /// The same rows with the `event` that their SELECT left out, so that `SELECT stack, period` never adds unlike events.
