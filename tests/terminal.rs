@@ -105,6 +105,8 @@ fn a_tall_result_is_limited_and_paged() {
     let paged = std::fs::read_to_string(sandbox.path("paged")).unwrap();
     assert!(paged.contains(" 1000 ") && !paged.contains("1001") && paged.contains("of 5000 rows"));
     assert!(terminal.enter("SELECT sum(value) FROM _;").contains("12502500"));
+    let mut without = Terminal::start(sandbox.command(PERFQL).env("PERFQL_PAGER", "false"));
+    assert!(without.enter("FROM generate_series(1, 77);").contains(" 77 │"));
 }
 
 #[test]

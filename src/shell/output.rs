@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use perfql_linux::files::find_in_path;
 use perfql_linux::terminal::{self, Size};
 use perfql_sql::Units;
 
@@ -14,9 +15,11 @@ use super::engine::{Outcome, Sink};
 use super::format::{Format, Look, ResultWriter, Screen};
 use super::messages;
 use super::page::Page;
-use super::style::Palette;
+use super::style::{Palette, moves_cursor};
 
 const DEFAULT_ROWS: usize = 1000;
+/// A terminal that does not know its size is most often a program's.
+const UNBOUNDED: Size = Size { columns: 10_000, lines: 10_000 };
 
 pub struct Output {
     pub format: Format,
@@ -58,7 +61,7 @@ impl Output {
 
     pub fn screen(&self) -> Option<Screen> {
         self.is_terminal.then(|| Screen {
-            size: terminal::size_of(io::stdout()).unwrap_or(Size { columns: 80, lines: 24 }),
+            size: terminal::size_of(io::stdout()).unwrap_or(UNBOUNDED),
             rows: self.rows,
             palette: Palette::of(&io::stdout()),
             may_wrap: true,
@@ -79,7 +82,7 @@ impl Output {
             return self.add_to_page(&format!("<pre>{}</pre>\n", perfql_pictures::escape_html(text)));
         }
         let is_tall = self.screen().is_some_and(|screen| text.lines().count() >= screen.size.lines);
-        if self.uses_pager && is_tall && page_through(text) { Ok(()) } else { self.write(text) }
+        if self.uses_pager && is_tall && moves_cursor(&io::stdout()) && page_through(text) { Ok(()) } else { self.write(text) }
     }
 
     pub fn write(&mut self, text: &str) -> io::Result<()> {
@@ -108,15 +111,15 @@ fn buffered(stream: impl Write + 'static) -> BufWriter<Box<dyn Write>> {
 /// It says whether a pager took the text.
 fn page_through(text: &str) -> bool {
     let chosen = ["PERFQL_PAGER", "PAGER"].into_iter().find_map(|name| std::env::var(name).ok());
-    let pager = chosen.unwrap_or_else(|| "less".into());
-    let mut command = Command::new("sh");
-    // As git does: leave at once if it fits, and keep the text on the screen.
-    command.args(["-c", &pager]).stdin(Stdio::piped()).stderr(Stdio::null());
-    command.env("LESS", std::env::var("LESS").unwrap_or_else(|_| "FXK".into()) + " -R");
-    let Some(mut child) = (!pager.trim().is_empty()).then(|| command.spawn().ok()).flatten() else { return false };
-    // The user may leave before the end.
+    let pager = chosen.or_else(|| find_in_path(Path::new("less")).map(|_| "less".into()));
+    let Some(pager) = pager.filter(|pager| !pager.trim().is_empty()) else { return false };
+    // Leave at once if it fits, or at Ctrl-C, and keep the text on the screen.
+    let less = std::env::var("LESS").unwrap_or_else(|_| "FXK".into()) + " -R";
+    let started = Command::new("sh").args(["-c", &pager]).env("LESS", less).stdin(Stdio::piped()).spawn();
+    let Ok(mut child) = started else { return false };
+    // The user may leave before the end, which less reports as 2 after Ctrl-C.
     let _ = child.stdin.take().map(|mut input| input.write_all(text.as_bytes()));
-    child.wait().is_ok_and(|status| !matches!(status.code(), Some(126 | 127)))
+    child.wait().is_ok_and(|status| matches!(status.code(), None | Some(0 | 2 | 130)))
 }
 
 /// Writes the result of one statement.

@@ -11,6 +11,7 @@ use super::{Failed, Shell, messages};
 /// A comment that begins so, above a query, gives the options of its chart.
 pub const DIRECTIVE: &str = "plot:";
 const WIDTH_OFF_SCREEN: usize = 100;
+const MOST_COLUMNS: usize = 160;
 const MOST_LINES: usize = 24;
 
 /// Reads `[CHART] [KEY=VALUE ...]`, and gives the query that may follow.
@@ -65,7 +66,7 @@ impl Shell {
             keeper.into_result()
         };
         let (width, height) = screen.map_or((WIDTH_OFF_SCREEN, MOST_LINES), |screen| {
-            (screen.size.columns, screen.size.lines.saturating_sub(3).clamp(8, MOST_LINES))
+            (screen.size.columns.min(MOST_COLUMNS), screen.size.lines.saturating_sub(3).clamp(8, MOST_LINES))
         });
         let (is_page, rows) = (self.output.is_page(), whole(result, &mut options));
         let draw = |rows: RecordBatch| match is_page {
