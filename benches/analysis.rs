@@ -65,7 +65,7 @@ fn main() {
         }
     }
 
-    for library in ["libc.so.6", "libz.so.1"] {
+    for library in ["libc.so.6", "libz.so.1", "libm.so.6"] {
         let coverage = format!(
             "CREATE TABLE p AS SELECT name, complete, reason, exhaustive FROM paths('{library}', budget => '20ms');
              SELECT '{library}' AS library, count(*) AS functions, avg(exhaustive::INT) AS exhaustive,
