@@ -3,12 +3,14 @@
 //! `cargo bench --bench samples` records what it needs once, and keeps it under `target/tmp`.
 //! `-- --large` also runs perfql on recordings ten times the size (3 GB), to show how time and memory grow.
 
-use std::fmt::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Instant;
+mod support;
 
-const PERFQL: &str = env!("CARGO_BIN_EXE_perfql");
+use std::fmt::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use support::{Bench, PERFQL, medians};
+
 const LAYERS: usize = 8;
 const WIDTH: usize = 500;
 const ROUNDS: usize = 5;
@@ -66,89 +68,49 @@ fn source() -> String {
     )
 }
 
-/// Its output, and the seconds that it took.
-fn run(command: &mut Command) -> (String, f64) {
-    let start = Instant::now();
-    let output = command.env("DEBUGINFOD_URLS", "").stdin(Stdio::null()).output().expect("the command should start");
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    (String::from_utf8_lossy(&output.stdout).into_owned(), start.elapsed().as_secs_f64())
-}
-
-fn perfql(sql: &str) -> (String, f64) {
-    run(Command::new(PERFQL).args(["--format", "csv", "-c", sql]))
-}
-
-fn number(sql: &str) -> f64 {
-    perfql(sql).0.lines().last().and_then(|value| value.parse().ok()).expect("the query should give a number")
-}
-
-fn record(folder: &Path, recording: &Recording, scale: u64) -> PathBuf {
-    let (program, path) = (folder.join("layers"), folder.join(format!("{}-{scale}.data", recording.name)));
-    if !program.exists() {
-        std::fs::write(folder.join("layers.c"), source()).unwrap();
-        run(Command::new("cc").current_dir(folder).args([
-            "-O1",
-            "-g",
-            "-fno-omit-frame-pointer",
-            "layers.c",
-            "-o",
-            "layers",
-        ]));
+/// The path of the recording, which is kept for the next run.
+fn record(bench: &Bench, recording: &Recording, scale: u64) -> String {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/samples");
+    let (program, path) = (format!("{folder}/layers"), format!("{folder}/{}-{scale}.data", recording.name));
+    if !Path::new(&program).exists() {
+        std::fs::create_dir_all(folder).unwrap();
+        std::fs::write(format!("{program}.c"), source()).unwrap();
+        bench.run(&["cc", "-O1", "-g", "-fno-omit-frame-pointer", &format!("{program}.c"), "-o", &program]);
     }
-    if !path.exists() {
+    if !Path::new(&path).exists() {
         let seconds = (recording.samples * scale) as f64 / recording.frequency as f64;
-        let mut perf = Command::new("perf");
-        perf.args(["record", "-e", "cpu-clock", "-m", "1024", "-F", &recording.frequency.to_string(), "-o"]).arg(&path);
-        perf.args(recording.call_graph.map(|method| format!("--call-graph={method}")));
         // Two processes halve the wait for a large recording.
         let (script, seconds) =
             if scale == 1 { (r#"exec "$0" $1"#, seconds) } else { (r#""$0" $1 & "$0" $1; wait"#, seconds / 2.0) };
-        run(perf.args(["sh", "-c", script]).arg(program).arg(seconds.to_string()));
+        let (frequency, seconds) = (recording.frequency.to_string(), seconds.to_string());
+        let mut perf = vec!["perf", "record", "-e", "cpu-clock", "-m", "1024", "-F", &frequency, "-o", &path];
+        perf.extend(recording.call_graph.into_iter().flat_map(|method| ["--call-graph", method]));
+        bench.run(&[&perf[..], &["sh", "-c", script, &program, &seconds]].concat());
     }
     path
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-/// The sample count, and perfql's peak resident memory in MB.
-fn size(path: &Path, sql: &str) -> (f64, f64) {
-    let command = format!("'{PERFQL}', args => ['-c', '{}']", sql.replace('\'', "''"));
-    (
-        number(&format!("SELECT count(*) FROM '{}'", path.display())),
-        number(&format!("SELECT max_rss / 1e6 FROM counting({command})")),
-    )
-}
-
-fn main() {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("samples");
-    std::fs::create_dir_all(&folder).unwrap();
+fn main() -> ExitCode {
+    let mut bench = Bench::new();
     let is_large = std::env::args().any(|argument| argument == "--large");
-    println!(
-        "{:<32}{:>10}{:>11}{:>9}{:>8}{:>8}{:>8}",
-        "question", "samples", "perfql ms", "perf ms", "ratio", "floor", "RSS MB"
-    );
-    let mut all_met = true;
     for (question, recording, query, option, floor) in CASES {
-        let path = record(&folder, &recording, 1);
-        let sql = query.replace("{}", &path.to_string_lossy());
-        let report = || {
-            run(Command::new("perf").args(["report", "--stdio", "-g", "none", "--no-inline", option, "-i"]).arg(&path))
-        };
-        let (ours, theirs): (Vec<_>, Vec<_>) = (0..ROUNDS).map(|_| (perfql(&sql).1 * 1e3, report().1 * 1e3)).unzip();
-        let (ours, theirs, (samples, memory)) = (median(ours), median(theirs), size(&path, &sql));
-        println!("{question:<32}{samples:>10}{ours:>11.0}{theirs:>9.0}{:>8.1}{floor:>8}{memory:>8.0}", theirs / ours);
-        all_met &= theirs / ours >= floor;
-        if is_large {
-            let path = record(&folder, &recording, 10);
-            let sql = query.replace("{}", &path.to_string_lossy());
-            let (ours, (samples, memory)) =
-                (median((0..ROUNDS).map(|_| perfql(&sql).1 * 1e3).collect()), size(&path, &sql));
-            println!("{:<32}{samples:>10}{ours:>11.0}{memory:>33.0}", "  at ten times the size");
-            all_met &= memory < 300.0;
+        for scale in [1].into_iter().chain(is_large.then_some(10)) {
+            let path = record(&bench, &recording, scale);
+            let sql = query.replace("{}", &path);
+            let perfql = || bench.seconds(&[PERFQL, "--format", "csv", "-c", &sql]) * 1e3;
+            let report = ["perf", "report", "--stdio", "-g", "none", "--no-inline", option, "-i", &path];
+            let (samples, memory) = (bench.number(&format!("SELECT count(*) FROM '{path}'")), bench.megabytes(&sql));
+            let what = format!("{question}, {samples} samples");
+            if scale == 1 {
+                let [ours, theirs] = medians(ROUNDS, [&perfql, &|| bench.seconds(&report) * 1e3]);
+                let ratio = theirs / ours;
+                let figure = format!("{ours:.0} ms, {memory:.0} MB; perf {theirs:.0} ms: {ratio:.1} ({floor} or more)");
+                bench.target(&what, figure, ratio >= floor);
+            } else {
+                let [ours] = medians(ROUNDS, [&perfql]);
+                bench.target(&what, format!("{ours:.0} ms, {memory:.0} MB (under 300)"), memory < 300.0);
+            }
         }
     }
-    assert!(all_met, "a target was missed");
+    bench.finish()
 }

@@ -30,9 +30,15 @@ impl Bench {
     pub fn run(&self, words: &[&str]) -> String {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(self.folder()).env("REPOSITORY", REPOSITORY);
+        // Otherwise perf may be timed while it waits for a server of symbols.
+        command.env("DEBUGINFOD_URLS", "");
         let output = command.output().unwrap_or_else(|error| panic!("cannot run {}: {error}", words[0]));
         assert!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    pub fn write(&self, name: &str, contents: &str) {
+        std::fs::write(self.folder().join(name), contents).unwrap();
     }
 
     /// `$REPOSITORY` names the checkout.
@@ -51,11 +57,22 @@ impl Bench {
         output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
+    /// The only value of a query.
+    pub fn number(&self, sql: &str) -> f64 {
+        let rows = self.rows(sql);
+        let value = rows[0].as_object().and_then(|row| row.values().next()?.as_f64());
+        value.unwrap_or_else(|| panic!("{sql} gave {rows:?}"))
+    }
+
+    /// perfql's peak resident memory while it runs a statement.
+    pub fn megabytes(&self, sql: &str) -> f64 {
+        let command = format!("'{PERFQL}', args => ['-c', '{}']", sql.replace('\'', "''"));
+        self.number(&format!("SELECT max_rss / 1e6 FROM counting({command}, events => 'task-clock')"))
+    }
+
     /// The median for one operation of a benchmark with one series.
     pub fn each(&self, event: &str, arguments: &str) -> f64 {
-        self.rows(&format!("SELECT p50({event} / operations) AS each FROM benchmark({arguments})"))[0]["each"]
-            .as_f64()
-            .unwrap()
+        self.number(&format!("SELECT p50({event} / operations) AS each FROM benchmark({arguments})"))
     }
 
     pub fn target(&mut self, what: &str, figure: String, is_met: bool) {
@@ -78,4 +95,10 @@ impl Bench {
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+/// Takes the measures in turn, so that a busy spell falls on all alike, and gives the median of each.
+pub fn medians<const N: usize>(rounds: usize, measures: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| measures.map(|measure| measure())).collect();
+    std::array::from_fn(|at| median(rounds.iter().map(|round| round[at]).collect()))
 }
