@@ -4,6 +4,7 @@
 mod analyze;
 #[cfg(target_arch = "x86_64")]
 mod benchmark;
+mod bounds;
 mod changing_files;
 #[cfg(feature = "cluster")]
 mod cluster;
@@ -16,6 +17,7 @@ mod fleet;
 mod inventory;
 mod labels;
 mod limits;
+mod ordinary_input;
 #[cfg(target_arch = "x86_64")]
 mod paths;
 mod pictures;

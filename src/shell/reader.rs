@@ -1,6 +1,8 @@
 //! Cuts lines of input into dot-commands and statements, each as soon as it is whole.
 
-use perfql_sql::{Piece, split_statements};
+use std::io::{self, BufRead, Read};
+
+use perfql_sql::{MAX_STATEMENT_BYTES, Piece, split_statements};
 
 #[derive(Debug, PartialEq)]
 pub struct Entry {
@@ -18,7 +20,21 @@ pub struct Reader {
     lines_before_pending: usize,
 }
 
+/// As `lines` gives them, but a line that never ends is an error before it fills the memory.
+pub fn next_line(input: &mut impl BufRead) -> Option<io::Result<String>> {
+    let line = input.take(MAX_STATEMENT_BYTES as u64 + 2).lines().next()?;
+    Some(line.and_then(|line| match line.len() {
+        ..=MAX_STATEMENT_BYTES => Ok(line),
+        _ => Err(io::Error::other(format!("a line is longer than the limit of {} MiB", MAX_STATEMENT_BYTES >> 20))),
+    }))
+}
+
 impl Reader {
+    /// What has been read of a statement that is not yet whole.
+    pub fn pending(&self) -> &str {
+        &self.pending
+    }
+
     pub fn push(&mut self, line: &str) -> Vec<Entry> {
         let line = line.trim_start_matches('\u{feff}');
         if line.trim_start().starts_with('.') && !self.is_within_statement() {

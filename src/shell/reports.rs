@@ -69,12 +69,22 @@ pub fn named(name: &str) -> Result<Script, String> {
 }
 
 pub fn from_file(path: &Path) -> Result<Script, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
-        std::io::ErrorKind::InvalidData => {
-            format!("{} is not SQL in UTF-8. To query a file, use -c \"FROM 'FILE'\"", path.display())
-        }
-        _ => format!("cannot read {}: {error}", path.display()),
-    })?;
+    const MAX_BYTES: u64 = 256 << 20;
+    let text = std::fs::File::open(path)
+        .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MAX_BYTES + 1)))
+        .map_err(|error| match error.kind() {
+            std::io::ErrorKind::InvalidData => {
+                format!("{} is not SQL in UTF-8. To query a file, use -c \"FROM 'FILE'\"", path.display())
+            }
+            _ => format!("cannot read {}: {error}", path.display()),
+        })?;
+    if text.len() as u64 > MAX_BYTES {
+        return Err(format!(
+            "{} is over the limit of {} MiB for a script; pipe it in",
+            path.display(),
+            MAX_BYTES >> 20
+        ));
+    }
     Ok(Script { name: path.display().to_string(), text })
 }
 

@@ -20,7 +20,15 @@ pub enum ElfError {
     Script,
     #[error("it is a damaged ELF file ({0})")]
     Damaged(#[from] object::Error),
+    #[error(
+        "its compressed sections would take {0} MiB, which is over the limit for its size, so it is taken as damaged"
+    )]
+    Inflated(u64),
 }
+
+/// Sections may decompress to this much, and `MAX_EXPANSION` times the file's size on top. DWARF shrinks 3 to 10 times.
+const FREE_EXPANSION_BYTES: u64 = 64 << 20;
+const MAX_EXPANSION: u64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
@@ -82,6 +90,12 @@ impl Elf {
             object::File::Elf64(elf) => Linking::of(elf),
             _ => return Err(ElfError::NotElf),
         };
+        let ranges = file.sections().filter_map(|section| section.compressed_file_range().ok());
+        let compressed = ranges.filter(|range| range.format != object::CompressionFormat::None);
+        let inflated = compressed.map(|range| range.uncompressed_size).fold(0, u64::saturating_add);
+        if inflated > FREE_EXPANSION_BYTES + MAX_EXPANSION * data.len() as u64 {
+            return Err(ElfError::Inflated(inflated >> 20));
+        }
         let kind = match file.kind() {
             object::ObjectKind::Executable => FileKind::Executable,
             object::ObjectKind::Dynamic if linking.is_program() => FileKind::Executable,

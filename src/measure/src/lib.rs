@@ -16,6 +16,7 @@ mod job;
 pub mod profile;
 pub mod samples;
 pub mod sampling;
+pub mod spreadsheet;
 pub mod store;
 pub mod subject;
 pub mod target;

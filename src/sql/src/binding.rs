@@ -222,11 +222,39 @@ fn constant(parameter: &Parameter, expr: &ast::Expr, context: &mut dyn RelationP
                 return not_constant();
             }
             let simplifier = ExprSimplifier::new(SimplifyContext::default());
-            match simplifier.simplify(simplifier.coerce(planned, &schema)?)?.unalias() {
+            let simplify = |expr: Expr| simplifier.simplify(simplifier.coerce(expr, &schema)?);
+            check_ranges(parameter, &planned, simplify)?;
+            match simplify(planned)?.unalias() {
                 Expr::Literal(value, _) => value_of(&value),
                 _ => not_constant(),
             }
         }
+    }
+}
+
+/// A slip of a digit in `range(1, 1000000000)` would fill the memory before any source could count its items.
+fn check_ranges(parameter: &Parameter, expr: &Expr, simplify: impl Fn(Expr) -> Result<Expr>) -> Result<()> {
+    const MAX_ITEMS: f64 = 1e6;
+    let number = |expr: &Expr| match simplify(expr.clone()).ok()?.as_literal()?.cast_to(&DataType::Float64) {
+        Ok(ScalarValue::Float64(number)) => number,
+        _ => None,
+    };
+    let is_too_long = |expr: &Expr| {
+        let Expr::ScalarFunction(call) = expr else { return Ok(false) };
+        let bounds = || call.args.iter().map(number).collect::<Option<Vec<_>>>();
+        Ok(match ["range", "generate_series"].contains(&call.name()).then(bounds).flatten().as_deref() {
+            Some([stop]) => *stop > MAX_ITEMS,
+            Some([start, stop]) => stop - start > MAX_ITEMS,
+            Some([start, stop, step]) => *step != 0.0 && (stop - start) / step > MAX_ITEMS,
+            _ => false,
+        })
+    };
+    match expr.exists(is_too_long)? {
+        true => plan_err!(
+            "{} has a range of over {MAX_ITEMS} items, which is the limit; take a larger step",
+            parameter.name
+        ),
+        false => Ok(()),
     }
 }
 

@@ -19,6 +19,10 @@ pub fn error_message(error: &DataFusionError) -> String {
             ParserError::ParserError(message) | ParserError::TokenizerError(message) => format!("syntax: {message}"),
             ParserError::RecursionLimitExceeded => "the statement is nested too deeply; flatten it with WITH".into(),
         },
+        DataFusionError::ResourcesExhausted(detail) => {
+            let detail = detail.rsplit("Error: ").next().unwrap_or_default();
+            format!("out of memory: raise --memory-limit, or filter and aggregate the rows sooner. {detail}")
+        }
         DataFusionError::SchemaError(cause, _) => cause.to_string(),
         DataFusionError::Collection(errors) => errors.first().map(error_message).unwrap_or_default(),
         other => other.strip_backtrace(),

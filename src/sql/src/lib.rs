@@ -20,7 +20,7 @@ mod units;
 pub use arguments::parse_duration;
 pub use copy::{guard_formula, json_texts};
 pub use datafusion;
-pub use dialect::{Parameters, Piece, split_statements};
+pub use dialect::{MAX_STATEMENT_BYTES, Parameters, Piece, check_length, split_statements};
 pub use error::error_message;
 pub use host::{Host, Listener};
 pub use perfql_measure::expand_home;

@@ -70,6 +70,7 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     let mut statement = dialect::parse(text, parameters, context, &mut state).await?;
     let picture = copy::prepare(&mut statement, &state)?;
     let plan = state.statement_to_plan(statement).await?;
+    dialect::check_plan(&plan)?;
     let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
     if !host.may_run {
         if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan

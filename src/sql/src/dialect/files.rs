@@ -12,7 +12,8 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, SessionContext};
 use datafusion::sql::parser::Statement;
-use perfql_measure::{expand_home, matching_files};
+use perfql_measure::spreadsheet::{self, Csv};
+use perfql_measure::{Job, expand_home, matching_files};
 use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
 
 use super::{paths, visit};
@@ -44,9 +45,10 @@ pub async fn open_quoted_paths(
     let mut found = FindPaths { host: state.config().get_extension(), paths: Vec::new() };
     visit(statement, &mut found).break_value().map_or(Ok(()), Err)?;
     let mut tables = HashMap::new();
+    let job = state.config().get_extension::<Host>().map(|host| host.job()).unwrap_or_default();
     for path in found.paths {
         let files = matching_files(&path).map_err(external)?;
-        let plan = open(&path, &files[0], context).await;
+        let plan = open(&path, &files, context, &job).await;
         tables.insert(
             path.clone(),
             plan.map_err(|error| plan_datafusion_err!("cannot read {path}: {}", error_message(&error)))?,
@@ -80,7 +82,8 @@ impl VisitorMut for FindPaths {
     }
 }
 
-async fn open(path: &str, first: &Path, context: &SessionContext) -> Result<LogicalPlan> {
+async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job) -> Result<LogicalPlan> {
+    let first = &files[0];
     let location = if expand_home(path).exists() {
         file_url(&first.canonicalize()?, first.is_dir())?
     } else {
@@ -93,13 +96,13 @@ async fn open(path: &str, first: &Path, context: &SessionContext) -> Result<Logi
         _ if start.starts_with(b"PAR1") => {
             context.read_parquet(location, ParquetReadOptions::default().file_extension("")).await?
         }
-        "csv" | "tsv" => {
-            let header = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
-            let count = |delimiter: &u8| header.iter().filter(|byte| *byte == delimiter).count();
-            let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');
-            let options = CsvReadOptions::new().file_extension("").delimiter(delimiter).newlines_in_values(true);
-            context.read_csv(location, options.schema_infer_max_records(usize::MAX)).await?
-        }
+        "csv" | "tsv" if first.is_file() => match spreadsheet::read(files, job).map_err(external)? {
+            Csv::Tidied(rows) => context.read_batch(rows)?,
+            Csv::Plain { delimiter } => {
+                let options = CsvReadOptions::new().file_extension("").delimiter(delimiter).newlines_in_values(true);
+                context.read_csv(location, options.schema_infer_max_records(usize::MAX)).await?
+            }
+        },
         "json" | "jsonl" | "ndjson" => {
             let options = JsonReadOptions::default().file_extension("").schema_infer_max_records(usize::MAX);
             context.read_json(location, options.newline_delimited(!start.trim_ascii_start().starts_with(b"["))).await?

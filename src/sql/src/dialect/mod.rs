@@ -5,11 +5,15 @@ mod array_has;
 pub mod build;
 mod column_names;
 mod files;
+mod limits;
 mod paths;
+mod probe;
 mod rewrite;
 mod struct_casts;
 mod struct_stars;
+mod struct_unions;
 mod tokens;
+mod using;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -23,11 +27,11 @@ use sqlparser::dialect::GenericDialect;
 
 pub use arithmetic::division;
 pub use files::file_url;
+pub use limits::{MAX_STATEMENT_BYTES, check_length, check_plan};
 pub use paths::rows_at;
 pub use tokens::{Parameters, Piece, split_statements};
 
 const DIALECT: GenericDialect = GenericDialect;
-const NESTING_LIMIT: usize = 200;
 
 /// The parts that work inside DataFusion's planner, and so in `SessionContext::sql` too.
 pub fn register(state: &mut SessionState) -> Result<()> {
@@ -46,8 +50,9 @@ pub async fn parse(
     context: &SessionContext,
     state: &mut SessionState,
 ) -> Result<Statement> {
+    limits::check_length(text)?;
     let builder = DFParserBuilder::new(tokens::tokenize(text, parameters)?).with_dialect(&DIALECT);
-    let mut statements = builder.with_recursion_limit(NESTING_LIMIT).build()?.parse_statements()?;
+    let mut statements = builder.with_recursion_limit(limits::MAX_NESTING).build()?.parse_statements()?;
     let (Some(mut statement), true) = (statements.pop_front(), statements.is_empty()) else {
         return plan_err!("give exactly one statement");
     };
@@ -55,7 +60,11 @@ pub async fn parse(
     if let ControlFlow::Break(error) = visit(&mut statement, &mut rewrite::Rewrite { state }) {
         return Err(error);
     }
+    limits::check_copies(&mut statement)?;
     files::open_quoted_paths(&mut statement, context, state).await?;
+    struct_unions::wrap(&mut statement);
+    state.register_relation_planner(Arc::new(struct_unions::UnionPlanner))?;
+    using::spell_out(&mut statement, state).await?;
     struct_stars::expand(&mut statement, state).await?;
     Ok(statement)
 }

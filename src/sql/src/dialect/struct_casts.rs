@@ -1,4 +1,4 @@
-//! Refuses a plan that would drop a struct's field, as DataFusion does to make the two sides of a UNION alike.
+//! Refuses a plan that would drop a struct's field, as DataFusion does to make the items of a list alike.
 
 use arrow::datatypes::DataType;
 use datafusion::common::config::ConfigOptions;

@@ -7,19 +7,20 @@ use datafusion::common::{Result, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::Statement;
 use sqlparser::ast::{
-    self, Cte, Expr, Ident, Query, Select, SelectItem, SelectItemQualifiedWildcardKind as Qualifier, SetExpr,
-    VisitorMut, WildcardAdditionalOptions, With,
+    Expr, Ident, Query, Select, SelectItem, SelectItemQualifiedWildcardKind as Qualifier, VisitorMut,
+    WildcardAdditionalOptions,
 };
 
 use super::build::{self, normalized, relation_names};
+use super::probe::{self, Scopes};
 use super::visit;
 
 pub async fn expand(statement: &mut Statement, state: &SessionState) -> Result<()> {
     // Innermost first, so that whatever a star's FROM refers to is already expanded.
-    while let ControlFlow::Break(probe) = visit(statement, &mut FindStar::default()) {
-        let (probe, column) = probe?;
-        let plan = state.statement_to_plan(Statement::Statement(Box::new(ast::Statement::Query(probe)))).await?;
-        let DataType::Struct(fields) = plan.schema().field(0).data_type() else {
+    while let ControlFlow::Break(found) = visit(statement, &mut FindStar::default()) {
+        let (probe, column) = *found;
+        let columns = probe::columns(probe?, state).await?;
+        let DataType::Struct(fields) = columns.field(0).data_type() else {
             return plan_err!("{column}.* needs a table or a struct, and {column} is neither");
         };
         if let ControlFlow::Break(result) = visit(statement, &mut ReplaceStar { fields }) {
@@ -44,46 +45,26 @@ fn struct_star(select: &Select) -> Option<(usize, Expr)> {
 }
 
 #[derive(Default)]
-struct FindStar {
-    /// For each enclosing query, its WITH, and how many of its subqueries have been visited. Its CTEs come first.
-    scopes: Vec<(Option<With>, usize)>,
-}
-
-impl FindStar {
-    fn probe(&self, select: &Select, column: Expr) -> Result<(Box<Query>, Expr)> {
-        let mut probe = build::query("SELECT 1")?;
-        if let SetExpr::Select(probe) = &mut *probe.body {
-            probe.projection = vec![SelectItem::UnnamedExpr(column.clone())];
-            probe.from.clone_from(&select.from);
-        }
-        for (with, visited) in &self.scopes {
-            let Some(with) = with.as_ref().filter(|_| *visited > 0) else { continue };
-            let visible: Vec<Cte> = with.cte_tables.iter().take(*visited).cloned().collect();
-            let all = probe.with.get_or_insert_with(|| With { cte_tables: Vec::new(), ..with.clone() });
-            all.recursive |= with.recursive;
-            all.cte_tables.extend(visible);
-        }
-        Ok((probe, column))
-    }
-}
+struct FindStar(Scopes);
 
 impl VisitorMut for FindStar {
-    type Break = Result<(Box<Query>, Expr)>;
+    /// Boxed, since each frame of the visit has room for hundreds of these.
+    type Break = Box<(Result<Statement>, Expr)>;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Self::Break> {
-        self.scopes.push((query.with.clone(), 0));
+        self.0.enter(query);
         ControlFlow::Continue(())
     }
 
     fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Self::Break> {
-        self.scopes.pop();
-        self.scopes.last_mut().into_iter().for_each(|(_, visited)| *visited += 1);
+        self.0.leave();
         ControlFlow::Continue(())
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
-        struct_star(select)
-            .map_or(ControlFlow::Continue(()), |(_, column)| ControlFlow::Break(self.probe(select, column)))
+        let Some((_, column)) = struct_star(select) else { return ControlFlow::Continue(()) };
+        let probe = self.0.probe(SelectItem::UnnamedExpr(column.clone()), select.from.clone());
+        ControlFlow::Break(Box::new((probe, column)))
     }
 }
 

@@ -69,6 +69,7 @@ impl Cursor<'_> {
 pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
     let mut source = Tokenizer::new(&DIALECT, text).tokenize_with_location().map_err(ParserError::from)?;
     source.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    super::limits::check_shape(&source)?;
     let mut tokens: Vec<TokenWithSpan> = Vec::new();
     // For each open parenthesis, whether a second one was opened with it.
     let mut doubled = Vec::new();
