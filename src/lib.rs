@@ -25,6 +25,10 @@ use datafusion::prelude::SessionContext;
 pub use perfql_sql::datafusion;
 use perfql_sql::{Host, Listener, Parameters};
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/install.md")]
+struct TheDocumentedProgramRuns;
+
 /// How perfql behaves in a context.
 #[derive(Default)]
 pub struct Options {

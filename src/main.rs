@@ -69,6 +69,11 @@ enum Action {
     },
     /// Prints the script that makes a shell complete perfql's arguments
     Completions { shell: clap_complete::Shell },
+    /// Prints the header that defines labels, such as PERF_LABEL, to copy into a project
+    Header {
+        #[arg(ignore_case = true)]
+        language: shell::headers::Language,
+    },
     /// Prints the manual page, for `man -l -`
     Man,
     /// Prints the reference of all SQL functions, as Markdown
@@ -142,6 +147,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
             clap_complete::generate(*shell, &mut Cli::command(), "perfql", &mut script);
             return Ok(print(String::from_utf8_lossy(&script).into()));
         }
+        (Some(Action::Header { language }), _) => return Ok(print(language.header().into())),
         (Some(Action::Man), _) => return Ok(print(shell::manual::page(Cli::command()))),
         (Some(Action::Report { name: None, .. }), _) => return Ok(print(reports::listing())),
         (Some(Action::Report { name: Some(name), sql: true }), _) => return Ok(print(reports::named(name)?.text)),

@@ -53,6 +53,13 @@ fn is_x86() -> bool {
 }
 
 #[test]
+fn the_executable_prints_each_header() {
+    for (language, file) in [("c", "perf.h"), ("C++", "perf.h"), ("rust", "perf.rs"), ("zig", "perf.zig")] {
+        Sandbox::new().sh(&format!("{} header {language} | cmp - $LIB/perf/{file}", crate::support::PERFQL));
+    }
+}
+
+#[test]
 fn c_and_cpp_with_gcc_and_clang() {
     let compilers = [("gcc", "-x c -std=c99"), ("g++", "-no-pie"), ("clang", "-x c"), ("clang++", "-fuse-ld=lld")];
     for (compiler, flags) in compilers.into_iter().filter(|(compiler, _)| is_x86() && has_program(compiler)) {

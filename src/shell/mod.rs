@@ -4,6 +4,7 @@ pub mod commands;
 mod editor;
 mod engine;
 pub mod format;
+pub mod headers;
 mod last_result;
 pub mod manual;
 pub mod messages;
@@ -23,8 +24,8 @@ use std::time::Instant;
 use engine::{Engine, Outcome, Sink};
 use last_result::Keeper;
 use output::Output;
-use perfql_sql::Parameters;
 use perfql_sql::assist::{Kind, lexemes};
+use perfql_sql::{Parameters, check_length, error_message};
 use reader::{Entry, Reader};
 use reports::Script;
 
@@ -109,9 +110,9 @@ impl Shell {
         self.run_lines(input, on_failure)
     }
 
-    fn run_lines(&mut self, input: impl BufRead, on_failure: OnFailure) -> Result<(), Failed> {
+    fn run_lines(&mut self, mut input: impl BufRead, on_failure: OnFailure) -> Result<(), Failed> {
         let (mut reader, mut result) = (Reader::default(), Ok(()));
-        let mut lines = input.lines().map(Some).chain([None]);
+        let mut lines = std::iter::from_fn(|| reader::next_line(&mut input)).map(Some).chain([None]);
         while !self.finished
             && let Some(line) = lines.next()
         {
@@ -122,6 +123,7 @@ impl Shell {
                     return result;
                 }
             }
+            check_length(reader.pending()).or_else(|error| self.fail(&error_message(&error)))?;
         }
         result
     }
