@@ -94,6 +94,10 @@ impl Engine {
         }
         let environment = environment.build_arc().map_err(|error| error_message(&error))?;
         let mut config = SessionConfig::new().with_information_schema(true);
+        // Partitions starve one another of memory, and then fail where one alone would spill.
+        if settings.memory_limit.is_some() {
+            config = config.with_target_partitions(1);
+        }
         // A file may be rewritten between two statements.
         config.options_mut().execution.collect_statistics = false;
         config.options_mut().sql_parser.collect_spans = true;

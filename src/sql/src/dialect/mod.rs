@@ -39,6 +39,8 @@ pub fn register(state: &mut SessionState) -> Result<()> {
     if let Ok(builtin) = state.udf("array_has") {
         state.register_udf(Arc::new(array_has::with_mixed_integers(builtin)))?;
     }
+    // This rule takes a struct for the one of the same name that it was made from, and loses track of its fields.
+    state.config_mut().options_mut().optimizer.enable_leaf_expression_pushdown = false;
     state.add_analyzer_rule(Arc::new(struct_casts::KeepStructFields));
     Ok(())
 }
