@@ -97,7 +97,10 @@ fn contents(file: &Entry, access: &Access, pipes: &Pipes) -> io::Result<Arc<Vec<
     let mut bytes = Vec::new();
     // A recording beside the runs may be huge.
     if !perfql_perfdata::has_magic(&file.first_bytes(access)?) {
-        access.open(&file.path)?.take(import::MAX_BYTES).read_to_end(&mut bytes)?;
+        access.open(&file.path)?.take(import::MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    }
+    if bytes.len() as u64 > import::MAX_BYTES {
+        return Err(io::Error::other("it is not a saved run, and is over the limit of 1 GiB for an import"));
     }
     let bytes = Arc::new(bytes);
     if !file.path.is_file() {

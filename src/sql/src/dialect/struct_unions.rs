@@ -51,7 +51,8 @@ impl VisitorMut for Wrap {
         {
             std::mem::swap(&mut query.body, &mut union.body);
             if let SetExpr::Select(select) = &mut *query.body {
-                select.from[0].relation = build::call(CALL, ast::Expr::Subquery(union));
+                let rows = FunctionArg::Unnamed(FunctionArgExpr::Expr(ast::Expr::Subquery(union)));
+                select.from[0].relation = build::table(vec![ast::Ident::new(CALL)].into(), Some(vec![rows]));
             }
         }
         ControlFlow::Continue(())
