@@ -12,11 +12,11 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
-use datafusion_distributed::{DistributedExec, NetworkBoundary, NetworkCoalesceExec, Stage};
 use datafusion_proto::bytes::{
     physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
 };
 
+use super::on_workers::OnWorkers;
 use crate::codec::Codec;
 use crate::stage::{self, Plan};
 
@@ -32,7 +32,7 @@ impl Distribute {
         if stage::is_movable(&plan) {
             let stage = stage::for_worker(&plan, fetch)?;
             match self.try_sending(&stage) {
-                Ok(()) => return self.on_every_worker(stage),
+                Ok(()) => return OnWorkers::plan(stage, self.workers),
                 Err(error) if plan.children().is_empty() => return Err(error),
                 // This node stays here, and those below it may still go.
                 Err(_) => {}
@@ -47,15 +47,6 @@ impl Distribute {
         let codec = Codec::of_coordinator();
         let bytes = physical_plan_to_bytes_with_extension_codec(Arc::clone(stage), &codec)?;
         physical_plan_from_bytes_with_extension_codec(&bytes, &self.like_a_worker, &codec).map(drop)
-    }
-
-    fn on_every_worker(&self, stage: Plan) -> Result<Plan> {
-        let boundary = NetworkCoalesceExec::try_new(stage, self.workers, 1)?;
-        let mut stage = boundary.input_stage().clone();
-        if let Stage::Local(stage) = &mut stage {
-            (stage.query_id, stage.num) = (uuid::Uuid::new_v4(), 1);
-        }
-        Ok(Arc::new(DistributedExec::new(stage::gathered(boundary.with_input_stage(stage)?, None))))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod distribute;
 mod link;
+mod on_workers;
 mod tasks;
 
 use std::collections::HashMap;
