@@ -136,7 +136,7 @@ fn soak(warm_up_rounds: usize, rounds: usize) {
         repl.holdings()
     );
     assert_eq!(repl.holdings(), at_start);
-    assert!(after[0] < before[0] + (48 << 10) && after[1] <= before[1] + 4);
+    assert!(after[0] < before[0] + (24 << 10) && after[1] <= before[1] + 4);
 }
 
 #[test]

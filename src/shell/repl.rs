@@ -14,6 +14,7 @@ use super::{Failed, OnFailure, Shell};
 const HISTORY_ENTRIES: usize = 10_000;
 
 pub fn run(shell: &mut Shell) -> Result<(), Failed> {
+    perfql_linux::heap::keep_little_free_memory();
     let config = Config::builder().completion_type(CompletionType::List).completion_show_all_if_ambiguous(true);
     let editor = config.max_history_size(HISTORY_ENTRIES).and_then(|config| Editor::with_config(config.build()));
     let mut editor: Editor<Assistant, DefaultHistory> =

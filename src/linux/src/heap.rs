@@ -8,3 +8,13 @@ pub fn release_free_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// For a long session. The end of a thread's arena is given back only past a threshold, which glibc raises to 64 MiB.
+pub fn keep_little_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take only integers, and may be made at any time.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+    }
+}
