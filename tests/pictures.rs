@@ -382,7 +382,10 @@ fn csv_guards_text_but_never_numbers() {
     sandbox.rows(&format!("COPY {rows} TO 'a:b.csv'; COPY {rows} TO 'raw.tsv' OPTIONS (guard_formulas FALSE)"));
     assert_eq!(read(&sandbox, "a:b.csv"), "'@a,b,s.c,s.d,l,t,u\n'=1+1,-1,'-x,-0.5,\"[\"\"+y\"\"]\",\"q,\"\"r\",'\t\n");
     assert!(read(&sandbox, "raw.tsv").starts_with("@a\tb\ts.c\ts.d\tl\tt\tu\n=1+1\t-1\t-x\t"));
-    sandbox.rows("COPY (SELECT '-' || value AS v FROM range(30000) ORDER BY value DESC) TO 'sorted.csv'");
+    sandbox.rows(
+        "SET datafusion.execution.batch_size = 50;
+         COPY (SELECT '-' || value AS v FROM range(30000) ORDER BY value DESC) TO 'sorted.csv'",
+    );
     assert!(read(&sandbox, "sorted.csv").lines().skip(1).eq((0..30000).rev().map(|value| format!("'-{value}"))));
 }
 

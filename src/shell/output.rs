@@ -82,7 +82,11 @@ impl Output {
             return self.add_to_page(&format!("<pre>{}</pre>\n", perfql_pictures::escape_html(text)));
         }
         let is_tall = self.screen().is_some_and(|screen| text.lines().count() >= screen.size.lines);
-        if self.uses_pager && is_tall && moves_cursor(&io::stdout()) && page_through(text) { Ok(()) } else { self.write(text) }
+        if self.uses_pager && is_tall && moves_cursor(&io::stdout()) && page_through(text) {
+            Ok(())
+        } else {
+            self.write(text)
+        }
     }
 
     pub fn write(&mut self, text: &str) -> io::Result<()> {

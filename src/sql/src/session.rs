@@ -85,6 +85,8 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     }
     let units = lock(&host.units).follow(&plan);
     let only_writes = writes(&plan);
+    let is_copy = matches!(plan, LogicalPlan::Copy(_));
     let frame = context.execute_logical_plan(copy::complete(plan, picture, &host)?).await?;
+    let frame = if is_copy { copy::in_order(frame) } else { frame };
     Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units })
 }

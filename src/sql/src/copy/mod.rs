@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, plan_err};
+use datafusion::dataframe::DataFrame;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::{CopyToStatement, Statement};
@@ -78,4 +79,11 @@ pub fn complete(plan: LogicalPlan, picture: Option<Format>, host: &Arc<Host>) ->
         Ok(Transformed::yes(LogicalPlan::Copy(copy)))
     });
     Ok(completed?.data)
+}
+
+/// DataFusion would deal sorted batches out to threads for the last projection, and write them as they come back.
+pub fn in_order(frame: DataFrame) -> DataFrame {
+    let (mut state, plan) = frame.into_parts();
+    state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
+    DataFrame::new(state, plan)
 }
