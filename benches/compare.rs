@@ -45,8 +45,11 @@ fn judge(bench: &Bench, create: &str, tallies: &mut [Tally; 2]) {
             "SELECT z_test(cycles / operations, name = '{name}').significant FROM t WHERE name IN ('base', '{name}')"
         )
     };
-    let verdicts = "SELECT verdict, significant FROM compare(t, 'base', 'cycles') ORDER BY candidate DESC";
+    let verdicts = "SELECT verdict, significant, method, change, ci_low, ci_high FROM compare(t, 'base', 'cycles') ORDER BY candidate DESC";
     let rows = bench.rows(&format!("CREATE TABLE t AS {create}; {verdicts}; {}; {}", plain("same"), plain("more")));
+    if rows[0]["significant"] == true {
+        eprintln!("a false alarm: {}", rows[0]);
+    }
     tallies.iter_mut().enumerate().for_each(|(index, tally)| tally.add(&rows[index], &rows[2 + index]));
 }
 

@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::SessionState;
-use perfql_measure::nearest_names;
 use sqlparser::ast::{
     AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, OrderBy, OrderByExpr, OrderByKind,
     Query, Select, SelectItem, TableFactor, Value, VisitorMut,
 };
 
 use super::{build, column_names};
+use crate::assist::did_you_mean;
 use crate::binding::match_parameters;
 use crate::registry::{self, SOURCES};
 
@@ -84,8 +84,7 @@ impl Rewrite<'_> {
                 return Ok(());
             }
             let names = || SOURCES.iter().map(|source| source.name);
-            let nearest = nearest_names(&name, names()).into_iter().next();
-            let hint = nearest.map(|nearest| format!(" (did you mean {nearest}?)")).unwrap_or_default();
+            let hint = did_you_mean(&name, names());
             return plan_err!(
                 "unknown table function '{name}'{hint}. There are: {}",
                 names().collect::<Vec<_>>().join(", ")
