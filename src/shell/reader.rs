@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
+use perfql_sql::assist::{Kind, lexemes};
 use perfql_sql::{MAX_STATEMENT_BYTES, Piece, split_statements};
 
 #[derive(Debug, PartialEq)]
@@ -18,6 +19,10 @@ pub struct Entry {
 pub struct Reader {
     pending: String,
     lines_before_pending: usize,
+    /// A place in `pending` between two tokens, before which no statement ends.
+    searched: usize,
+    /// What would close the text or comment that the last search ended in.
+    awaited: Option<&'static str>,
 }
 
 /// As `lines` gives them, but a line that never ends is an error before it fills the memory.
@@ -40,6 +45,7 @@ impl Reader {
         if line.trim_start().starts_with('.') && !self.is_within_statement() {
             self.lines_before_pending += self.pending.matches('\n').count() + 1;
             let comment = last_comment(&std::mem::take(&mut self.pending));
+            self.searched = 0;
             return vec![Entry {
                 text: line.trim().into(),
                 is_command: true,
@@ -48,7 +54,23 @@ impl Reader {
             }];
         }
         self.pending.extend([line, "\n"]);
-        if line.contains(';') { self.take(false) } else { Vec::new() }
+        self.awaited = self.awaited.filter(|end| !line.contains(end));
+        if line.contains(';') && self.awaited.is_none() && self.finds_an_end() { self.take(false) } else { Vec::new() }
+    }
+
+    /// It reads only what is new, since every line of a long statement may have a semicolon in quotes.
+    fn finds_an_end(&mut self) -> bool {
+        let new = lexemes(&self.pending[self.searched..]);
+        if let Some(last) = new.last() {
+            self.searched += last.start;
+            self.awaited = match last.kind {
+                Kind::OpenText => Some("'"),
+                // A whole comment is followed by the line's end.
+                Kind::Comment if last.text.starts_with("/*") && last.text.ends_with('\n') => Some("*/"),
+                _ => None,
+            };
+        }
+        new.iter().any(|lexeme| lexeme.text == ";")
     }
 
     /// The last statement needs no semicolon.
@@ -75,6 +97,7 @@ impl Reader {
             taken = start + text.len();
         }
         self.lines_before_pending += self.pending.drain(..taken).filter(|c| *c == '\n').count();
+        self.searched = 0;
         entries
     }
 }
@@ -108,5 +131,34 @@ mod tests {
         let expected =
             [("SELECT\n.5", 4, "why; and how"), ("SELECT 2", 5, ""), (".mode csv", 6, ""), ("SELECT 3", 8, "last")];
         assert_eq!(seen, expected.map(|(text, line, comment)| (text, line, comment.to_owned())));
+    }
+
+    #[test]
+    fn a_statement_ends_on_the_line_of_its_own_semicolon() {
+        let lines = [
+            ("SELECT 'a;", 0),
+            ("b;'' -- c;", 0),
+            ("d', \"e;", 0),
+            ("f\" /* g; /* h;", 0),
+            ("*/ i;", 0),
+            ("*/ -- j;", 0),
+            ("; SELECT 'k;", 1),
+            ("l'; SELECT 1 /* ; */", 1),
+            ("; -- m;", 1),
+            (".mode csv", 1),
+            ("SELECT 2;", 1),
+        ];
+        let mut reader = Reader::default();
+        assert_eq!(lines.map(|(line, _)| (line, reader.push(line).len())), lines);
+    }
+
+    #[test]
+    fn many_lines_with_semicolons_in_quotes_are_one_statement() {
+        for (first, each, last) in [("VALUES", "('a;b'),", "('c');"), ("SELECT '", "a;b", "';"), ("/*", "a;", "*/ 1;")]
+        {
+            let mut reader = Reader::default();
+            let lines = [first].into_iter().chain(std::iter::repeat_n(each, 30_000)).chain([last]);
+            assert_eq!(lines.flat_map(|line| reader.push(line)).count(), 1);
+        }
     }
 }
