@@ -23,7 +23,7 @@ use datafusion::dataframe::DataFrame;
 use datafusion::prelude::SessionContext;
 /// The DataFusion that perfql is built on.
 pub use perfql_sql::datafusion;
-use perfql_sql::{Host, Listener, Parameters};
+use perfql_sql::{Host, Observer, Parameters};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/install.md")]
@@ -57,7 +57,7 @@ type Handler = Box<dyn Fn(&str) + Send + Sync>;
 #[derive(Default)]
 struct Notices(Option<Handler>);
 
-impl Listener for Notices {
+impl Observer for Notices {
     fn notice(&self, message: &str) {
         match &self.0 {
             Some(handler) => handler(message),

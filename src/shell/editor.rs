@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::rc::Rc;
 
 use perfql_sql::assist::{Completions, Kind, lexemes, paths_from};
-use perfql_sql::{Parameters, function_summaries};
+use perfql_sql::{Parameters, function_summaries, starts_query};
 use rustyline::completion::{Completer, Pair};
 use rustyline::highlight::{CmdKind, Highlighter};
 use rustyline::hint::Hinter;
@@ -87,8 +87,7 @@ impl Assistant {
         let owned = |all: &mut dyn Iterator<Item = &str>| all.map(String::from).collect::<Vec<_>>();
         let Some((command, argument)) = before.split_once(' ') else { return among(owned(&mut commands::names())) };
         let argument = argument.trim_start();
-        let has_query =
-            lexemes(argument).iter().any(|word| ["SELECT", "FROM", "WITH"].iter().any(|start| word.is(start)));
+        let has_query = lexemes(argument).iter().any(|word| starts_query(word.text));
         match (command, word.split_once('=')) {
             (".plot" | ".watch", _) if has_query => None,
             (".schema", _) => {

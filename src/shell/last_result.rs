@@ -31,7 +31,7 @@ impl LastResult {
 
     /// Makes it the table `_`, unless the user has one of that name, or the statement writes to it. It says whether it did.
     pub fn lend_to(&self, context: &SessionContext, statement: &str) -> bool {
-        let words = lexemes(statement);
+        let words = if statement.contains(NAME) { lexemes(statement) } else { Vec::new() };
         let is_writing = words.first().is_some_and(|first| WRITING.iter().any(|verb| first.is(verb)));
         let subject = words.iter().find(|word| word.kind == Kind::Name && !WRITING.iter().any(|verb| word.is(verb)));
         let writes_it = is_writing && subject.is_some_and(|name| name.value() == NAME);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use perfql_linux::terminal;
 use perfql_pictures::{fitted, printable};
-use perfql_sql::Listener;
+use perfql_sql::Observer;
 use unicode_width::UnicodeWidthStr;
 
 use super::style::{Color, Palette, moves_cursor};
@@ -39,7 +39,7 @@ impl State {
 
 pub struct Terminal;
 
-impl Listener for Terminal {
+impl Observer for Terminal {
     fn notice(&self, message: &str) {
         state().notices.push(message.into());
         if !state().holds_notices {

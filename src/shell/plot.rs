@@ -3,6 +3,7 @@
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use perfql_pictures::Options;
+use perfql_sql::starts_query;
 
 use super::engine::Outcome;
 use super::last_result::{Keeper, LastResult};
@@ -19,8 +20,7 @@ fn parse<'a>(mut text: &'a str, options: &mut Options) -> Result<&'a str, String
     loop {
         text = text.trim_start();
         let (key, rest) = text.split_at(text.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(text.len()));
-        let starts_query = ["select", "from", "with", "values"].contains(&key.to_lowercase().as_str());
-        if key.is_empty() || starts_query {
+        if key.is_empty() || starts_query(key) {
             return Ok(text);
         }
         let (key, (value, rest)) = match rest.strip_prefix('=') {

@@ -8,6 +8,10 @@ pub fn external(error: impl Into<perfql_measure::Error>) -> DataFusionError {
     DataFusionError::External(Box::new(error.into()))
 }
 
+pub fn lost_task(error: tokio::task::JoinError) -> DataFusionError {
+    DataFusionError::ExecutionJoin(Box::new(error))
+}
+
 /// The cause alone, without the stages of the engine that it passed through.
 pub fn error_message(error: &DataFusionError) -> String {
     match error.find_root() {

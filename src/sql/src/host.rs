@@ -7,13 +7,11 @@ use std::thread::JoinHandle;
 
 use perfql_measure::{Cancel, Job, Observer, lock};
 
-pub use perfql_measure::Observer as Listener;
-
 use crate::fleet::Fleet;
 use crate::units::{StoredUnits, Units};
 
 pub struct Host {
-    listener: Arc<dyn Listener>,
+    observer: Arc<dyn Observer>,
     /// Whether programs may be launched and files written.
     pub(crate) may_run: bool,
     statement: Mutex<Statement>,
@@ -29,9 +27,9 @@ struct Statement {
 }
 
 impl Host {
-    pub fn new(listener: Arc<dyn Listener>, may_run: bool) -> Arc<Self> {
+    pub fn new(observer: Arc<dyn Observer>, may_run: bool) -> Arc<Self> {
         Arc::new(Self {
-            listener,
+            observer,
             may_run,
             statement: Mutex::default(),
             units: Mutex::default(),
@@ -84,12 +82,12 @@ impl Host {
 impl Observer for Host {
     fn notice(&self, message: &str) {
         if lock(&self.statement).said.insert(message.to_owned()) {
-            self.listener.notice(message);
+            self.observer.notice(message);
         }
     }
 
     fn progress(&self, what: &str, done: u64, total: u64) {
-        self.listener.progress(what, done, total);
+        self.observer.progress(what, done, total);
     }
 }
 

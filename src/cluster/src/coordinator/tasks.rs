@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt};
 use http::HeaderMap;
 use perfql_measure::lock;
 use perfql_measure::samples::MixedEvents;
-use perfql_sql::Listener;
+use perfql_sql::Observer;
 use url::Url;
 use uuid::Uuid;
 
@@ -27,7 +27,7 @@ use crate::protocol::{REPORT, Report, TASK_HEADER};
 
 pub struct Tasks {
     links: Vec<Link>,
-    listener: Arc<dyn Listener>,
+    observer: Arc<dyn Observer>,
     heard: Mutex<Heard>,
 }
 
@@ -40,8 +40,8 @@ struct Heard {
 }
 
 impl Tasks {
-    pub fn new(links: Vec<Link>, listener: Arc<dyn Listener>) -> Arc<Self> {
-        Arc::new(Self { links, listener, heard: Mutex::default() })
+    pub fn new(links: Vec<Link>, observer: Arc<dyn Observer>) -> Arc<Self> {
+        Arc::new(Self { links, observer, heard: Mutex::default() })
     }
 
     pub fn links(&self) -> &[Link] {
@@ -84,7 +84,7 @@ impl Client {
     async fn hear(&self, task: TaskKey) -> Result<Report> {
         let report: Report = self.link.call(REPORT, task.query_id.to_string()).await?;
         for notice in report.notices.iter().filter(|notice| lock(&self.tasks.heard).notices.insert((*notice).clone())) {
-            self.tasks.listener.notice(&format!("worker {}: {notice}", self.link.name));
+            self.tasks.observer.notice(&format!("worker {}: {notice}", self.link.name));
         }
         Ok(report)
     }
@@ -100,7 +100,7 @@ impl Client {
         events.add(report.mixed_events);
         *finished += 1;
         if let Some(notice) = events.notice().filter(|_| *finished == self.tasks.links.len()) {
-            self.tasks.listener.notice(&notice);
+            self.tasks.observer.notice(&notice);
         }
         Ok(())
     }

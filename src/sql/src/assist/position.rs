@@ -2,6 +2,7 @@
 
 use super::lexemes::{Kind, Lexeme};
 use crate::declaration::{Parameter, Source};
+use crate::dialect::starts_query;
 use crate::registry;
 
 /// The innermost call of one of our table functions that is still open.
@@ -48,7 +49,7 @@ pub fn in_call(before: &[Lexeme]) -> Option<InCall> {
     let source = registry::source(before[parenthesis.checked_sub(1)?].text)?;
     let arguments = items(&before[parenthesis + 1..]);
     let current = *arguments.last()?;
-    if current.first().is_some_and(|first| ["SELECT", "FROM", "WITH"].iter().any(|word| first.is(word))) {
+    if current.first().is_some_and(|first| starts_query(first.text)) {
         return None;
     }
     let by_name = |argument: &[Lexeme]| match argument {

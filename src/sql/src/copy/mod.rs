@@ -7,20 +7,27 @@ mod picture;
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow::array::{RecordBatch, UInt64Array};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::SessionState;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::logical_expr::dml::CopyTo;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::sql::parser::{CopyToStatement, Statement};
-use perfql_measure::expand_home;
+use perfql_measure::{expand_home, failure};
 use perfql_pictures::Format;
 use sqlparser::ast::Value;
 
 pub use csv::{guard_formula, json_texts};
 
+use crate::binding::unique_scan_name;
 use crate::dialect::file_url;
+use crate::error::external;
 use crate::host::Host;
+use crate::provider::{DerivedTable, keep_order};
 
 fn copy_in(statement: &mut Statement) -> Option<&mut CopyToStatement> {
     match statement {
@@ -81,9 +88,25 @@ pub fn complete(plan: LogicalPlan, picture: Option<Format>, host: &Arc<Host>) ->
     Ok(completed?.data)
 }
 
-/// DataFusion would deal sorted batches out to threads for the last projection, and write them as they come back.
 pub fn in_order(frame: DataFrame) -> DataFrame {
-    let (mut state, plan) = frame.into_parts();
-    state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
-    DataFrame::new(state, plan)
+    let (state, plan) = frame.into_parts();
+    DataFrame::new(keep_order(state), plan)
+}
+
+/// A COPY that we carry out ourselves: a table whose scan runs `write`, and gives the number of rows that it wrote.
+fn written_by<F: Future<Output = Result<u64>> + Send + 'static>(
+    copy: &CopyTo,
+    input: LogicalPlan,
+    write: impl Fn(Arc<dyn ExecutionPlan>, Arc<TaskContext>) -> F + Send + Sync + 'static,
+) -> Result<LogicalPlan> {
+    let schema = Arc::clone(copy.output_schema.inner());
+    let table = DerivedTable::new(Arc::clone(&schema), input, move |rows, context| {
+        let (schema, count) = (Arc::clone(&schema), write(rows, context));
+        async move { Ok(RecordBatch::try_new(schema, vec![Arc::new(UInt64Array::from(vec![count.await?]))])?) }
+    });
+    LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(table)), None)?.build()
+}
+
+fn failed(path: &Path, cause: impl std::fmt::Display) -> DataFusionError {
+    external(failure!("cannot write {}: {cause}", path.display()))
 }

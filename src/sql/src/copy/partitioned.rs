@@ -4,33 +4,25 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, UInt64Array};
-use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::runtime::JoinSet;
-use datafusion::common::{DataFusionError, Result, plan_err};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::{Result, plan_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::logical_expr::dml::CopyTo;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream_partitioned};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use perfql_measure::dataset::is_folder_key;
 use perfql_measure::expand_home;
 use perfql_measure::store::{PartitionedWriter, Staged};
 
-use super::picture::failed;
-use crate::binding::unique_scan_name;
+use super::{failed, written_by};
+use crate::error::lost_task;
 use crate::host::Host;
-use crate::provider::{OpenPartition, projected, scan_of};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Partitioned {
     folder: PathBuf,
     keys: Vec<String>,
-    input: Arc<LogicalPlan>,
-    schema: SchemaRef,
     host: Arc<Host>,
 }
 
@@ -47,48 +39,19 @@ pub fn plan(copy: &CopyTo, host: &Arc<Host>) -> Result<LogicalPlan> {
     if copy.partition_by.len() >= copy.input.schema().fields().len() {
         return plan_err!("PARTITIONED BY takes every column, which leaves none for the files");
     }
-    let table = Partitioned {
-        folder: expand_home(&copy.output_url),
-        keys: copy.partition_by.clone(),
-        input: Arc::clone(&copy.input),
-        schema: Arc::clone(copy.output_schema.inner()),
-        host: Arc::clone(host),
-    };
-    LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(table)), None)?.build()
-}
-
-#[async_trait]
-impl TableProvider for Partitioned {
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Temporary
-    }
-
-    async fn scan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let (rows, table) = (session.create_physical_plan(&self.input).await?, self.clone());
-        let open: OpenPartition =
-            Box::new(move |context| table.clone().write(Arc::clone(&rows), context).into_stream().boxed());
-        scan_of(projected(&self.schema, projection)?, vec![open], limit)
-    }
+    let files =
+        Partitioned { folder: expand_home(&copy.output_url), keys: copy.partition_by.clone(), host: Arc::clone(host) };
+    written_by(copy, LogicalPlan::clone(&copy.input), move |rows, context| files.clone().write(rows, context))
 }
 
 impl Partitioned {
-    async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<RecordBatch> {
+    async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<u64> {
         let (mut writers, mut staged, mut count) = (JoinSet::new(), Vec::new(), 0);
         for partition in execute_stream_partitioned(rows, context)? {
             writers.spawn(self.clone().stage(partition));
         }
         while let Some(written) = writers.join_next().await {
-            let (files, rows) = written.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+            let (files, rows) = written.map_err(lost_task)??;
             staged.push(files);
             count += rows;
         }
@@ -99,7 +62,7 @@ impl Partitioned {
                 used.display()
             ));
         }
-        Ok(RecordBatch::try_new(self.schema, vec![Arc::new(UInt64Array::from(vec![count]))])?)
+        Ok(count)
     }
 
     async fn stage(self, mut batches: SendableRecordBatchStream) -> Result<(Staged, u64)> {

@@ -1,4 +1,4 @@
-//! A COPY to a picture or a profile, as a table whose scan writes the file and gives the number of rows.
+//! A COPY to a picture or a profile.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -6,43 +6,31 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, UInt64Array};
 use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{Column, DataFusionError, Result, plan_err};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::{Column, Result, plan_err};
+use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryConsumer;
-use datafusion::execution::{SessionState, TaskContext};
 use datafusion::functions::math::expr_fn::random;
 use datafusion::functions_aggregate::expr_fn::sum;
 use datafusion::logical_expr::dml::CopyTo;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableType, ident, when};
-use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident, when};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
-use futures::{FutureExt, StreamExt, TryStreamExt};
-use perfql_measure::{expand_home, failure, lock};
+use futures::TryStreamExt;
+use perfql_measure::{expand_home, lock};
 use perfql_pictures::{Format, Options, Picture};
 
-use crate::binding::unique_scan_name;
-use crate::error::external;
+use super::{failed, written_by};
+use crate::error::lost_task;
 use crate::host::Host;
-use crate::provider::{OpenPartition, projected, scan_of};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Export {
     path: PathBuf,
     format: Format,
     options: Options,
-    /// The rows as the user selected them, and only the columns of them that are read.
+    /// The columns as the user selected them. The batches hold only those that are read.
     selected: SchemaRef,
-    input: LogicalPlan,
-    schema: SchemaRef,
     host: Arc<Host>,
-}
-
-pub(super) fn failed(path: &Path, cause: impl std::fmt::Display) -> DataFusionError {
-    external(failure!("cannot write {}: {cause}", path.display()))
 }
 
 pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPlan> {
@@ -72,9 +60,8 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
     if host.fleet().is_some() && picture.only_sums_periods() {
         input = summed(input)?;
     }
-    let schema = Arc::clone(copy.output_schema.inner());
-    let export = Export { path, format, options, selected, input, schema, host: Arc::clone(host) };
-    LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(export)), None)?.build()
+    let export = Export { path, format, options, selected, host: Arc::clone(host) };
+    written_by(copy, input, move |rows, context| export.clone().write(rows, context))
 }
 
 /// So that workers send each distinct stack, and not each sample. Rows without a period stay apart, to be counted.
@@ -119,42 +106,12 @@ fn with_event(plan: &LogicalPlan) -> Option<LogicalPlan> {
     }
 }
 
-#[async_trait]
-impl TableProvider for Export {
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Temporary
-    }
-
-    async fn scan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        // Dealing batches out to threads would shuffle the legend and the bars.
-        let mut in_order = session.as_any().downcast_ref::<SessionState>().cloned();
-        if let Some(state) = &mut in_order {
-            state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
-        }
-        let rows = in_order.as_ref().map_or(session, |state| state).create_physical_plan(&self.input).await?;
-        let export = self.clone();
-        let open: OpenPartition =
-            Box::new(move |context| export.clone().write(Arc::clone(&rows), context).into_stream().boxed());
-        scan_of(projected(&self.schema, projection)?, vec![open], limit)
-    }
-}
-
 impl Export {
-    async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<RecordBatch> {
-        let Self { path, format, options, selected, schema, host, .. } = self;
+    async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<u64> {
+        let Self { path, format, options, selected, host } = self;
         let memory = MemoryConsumer::new("the picture").register(context.memory_pool());
         let mut picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
-        let (mut batches, mut count) = (execute_stream(reset_plan_states(rows)?, context)?, 0);
+        let (mut batches, mut count) = (execute_stream(rows, context)?, 0);
         while let Some(batch) = batches.try_next().await? {
             picture.add(&batch).map_err(|error| failed(&path, error))?;
             memory.try_resize(picture.size())?;
@@ -164,9 +121,9 @@ impl Export {
         picture.notes().into_iter().for_each(|note| host.job().notice(note));
         let is_gzipped = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
         let drawn = tokio::task::spawn_blocking(move || picture.finish(is_gzipped)).await;
-        let bytes = drawn.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?;
+        let bytes = drawn.map_err(lost_task)?;
         replace(&path, &bytes.map_err(|error| failed(&path, error))?).map_err(|error| failed(&path, error))?;
-        Ok(RecordBatch::try_new(schema, vec![Arc::new(UInt64Array::from(vec![count]))])?)
+        Ok(count)
     }
 }
 

@@ -92,7 +92,7 @@ pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenW
             }
             Token::Word(word) if index == 0 && matches!(word.keyword, Keyword::DESCRIBE | Keyword::DESC) => {
                 let is_source = matches!(ahead(1), Some(Token::SingleQuotedString(_) | Token::Placeholder(_)))
-                    || ahead(2) == Some(&Token::LParen) && !starts_query(ahead(1));
+                    || ahead(2) == Some(&Token::LParen) && !is_query_start(ahead(1));
                 [token.clone()].into_iter().chain(select_all_from().into_iter().filter(|_| is_source)).collect()
             }
             Token::Word(word) if word.keyword == Keyword::FROM && is_query_without_select(&source, index) => {
@@ -103,7 +103,7 @@ pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenW
                 let calls_source = matches!(behind, Some(Token::Word(word)) if registry::source(&word.value).is_some());
                 let is_table = index > 1
                     && matches!(&source[index - 2].token, Token::Word(w) if matches!(w.keyword, Keyword::FROM | Keyword::JOIN));
-                doubled.push(calls_source && is_table && starts_query(ahead(1)));
+                doubled.push(calls_source && is_table && is_query_start(ahead(1)));
                 vec![Token::LParen; if doubled.last() == Some(&true) { 2 } else { 1 }]
             }
             Token::RParen => vec![Token::RParen; if doubled.pop() == Some(true) { 2 } else { 1 }],
@@ -150,8 +150,12 @@ fn is_query_without_select(tokens: &[TokenWithSpan], index: usize) -> bool {
         && !own_keywords(tokens[index..].iter(), Token::LParen, Token::RParen).contains(&SELECT)
 }
 
-fn starts_query(token: Option<&Token>) -> bool {
-    matches!(token, Some(Token::Word(word)) if matches!(word.keyword, Keyword::SELECT | Keyword::FROM | Keyword::WITH))
+pub fn starts_query(word: &str) -> bool {
+    ["SELECT", "FROM", "WITH", "VALUES"].iter().any(|keyword| word.eq_ignore_ascii_case(keyword))
+}
+
+fn is_query_start(token: Option<&Token>) -> bool {
+    matches!(token, Some(Token::Word(word)) if word.quote_style.is_none() && starts_query(&word.value))
 }
 
 fn hex_number(digits: &str) -> Result<Token> {

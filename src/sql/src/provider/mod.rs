@@ -1,6 +1,6 @@
 //! The tables that calls stand for.
 
-mod computed;
+mod derived;
 mod files;
 mod measured;
 mod pushdown;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, internal_datafusion_err};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
@@ -20,7 +20,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use perfql_measure::columns::batch_of;
 
-pub use computed::ComputedTable;
+pub use derived::DerivedTable;
 pub use files::{FileScan, FilesTable};
 pub use measured::MeasuredTable;
 pub use pushdown::with_names_only;
@@ -31,6 +31,12 @@ pub type OpenPartition = Box<dyn Fn(Arc<TaskContext>) -> BoxStream<'static, Resu
 /// The part of a table's schema that a scan asks for.
 pub fn projected(schema: &SchemaRef, projection: Option<&Vec<usize>>) -> Result<SchemaRef> {
     datafusion::common::project_schema(schema, projection)
+}
+
+/// Otherwise DataFusion deals batches out to threads, even sorted ones, and takes them as they come back.
+pub fn keep_order(mut state: SessionState) -> SessionState {
+    state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
+    state
 }
 
 /// A plan over these partitions. Their batches need only hold the columns of `schema`, by name.

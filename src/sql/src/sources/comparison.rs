@@ -14,7 +14,7 @@ use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
 use crate::functions::statistics::DEFAULT_ALPHA;
-use crate::provider::ComputedTable;
+use crate::provider::DerivedTable;
 
 const ROWS: Parameter =
     Parameter::required("rows", "A table's name, a subquery, a source call, or the path of saved runs.").rows();
@@ -110,12 +110,5 @@ fn computed(
     let schema = compute(&RecordBatch::new_empty(Arc::clone(input.schema().inner())), &Job::default())
         .map_err(external)?
         .schema();
-    let compute = Arc::new(move |inputs: &[RecordBatch], job: &Job| compute(&inputs[0], job));
-    Ok(Bound::Table(Arc::new(ComputedTable {
-        function,
-        schema,
-        inputs: vec![input],
-        compute,
-        host: Arc::clone(&arguments.host),
-    })))
+    Ok(Bound::Table(Arc::new(DerivedTable::computed(function, schema, input, &arguments.host, compute))))
 }

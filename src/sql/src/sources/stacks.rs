@@ -12,7 +12,7 @@ use perfql_measure::samples::summaries::{DiffSummary, FunctionSummary, Summary, 
 use crate::arguments::Arguments;
 use crate::declaration::{Bound, Effect, Parameter, Source};
 use crate::functions::summary::aggregate;
-use crate::provider::{ComputedTable, with_names_only};
+use crate::provider::{DerivedTable, with_names_only};
 
 const ROWS: Parameter =
     Parameter::required("rows", "Samples: a table's name, a subquery, a source call or a path.").rows();
@@ -144,17 +144,11 @@ fn summarize<S: Summary + Default + 'static>(
     let summary = LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [aggregate.call(columns)])?.build()?;
     let is_declared =
         |name: &str| source.columns[0].iter().any(|(names, _)| names.split(", ").any(|declared| declared == name));
-    Ok(Bound::Table(Arc::new(ComputedTable {
-        function: source.name,
-        schema: Arc::new(Schema::new(
-            fields.iter().filter(|field| is_declared(field.name())).cloned().collect::<Fields>(),
-        )),
-        inputs: vec![summary],
-        compute: Arc::new(move |inputs, job| {
-            let table = RecordBatch::from(inputs[0].column(0).as_list::<i32>().value(0).as_struct());
-            comment(&table, job);
-            Ok(table)
-        }),
-        host: Arc::clone(&arguments.host),
-    })))
+    let schema = Schema::new(fields.iter().filter(|field| is_declared(field.name())).cloned().collect::<Fields>());
+    let table = DerivedTable::computed(source.name, Arc::new(schema), summary, &arguments.host, move |rows, job| {
+        let table = RecordBatch::from(rows.column(0).as_list::<i32>().value(0).as_struct());
+        comment(&table, job);
+        Ok(table)
+    });
+    Ok(Bound::Table(Arc::new(table)))
 }
