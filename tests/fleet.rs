@@ -51,6 +51,15 @@ fn folders_are_columns_that_prune_files() {
 }
 
 #[test]
+fn a_pattern_of_any_depth_gives_each_file_once() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("mkdir -p all/a/b; for folder in all all/a all/a/b; do echo 5,,faults,9,100.00,, > $folder/stat; done");
+    for pattern in ["all", "all/*", "all/**", "all/**/*", "all/**/stat"] {
+        assert_eq!(sandbox.value(&format!("SELECT count(*) FROM runs('{pattern}')")), 3, "{pattern}");
+    }
+}
+
+#[test]
 fn a_folder_never_hides_what_a_file_says() {
     let Some(sandbox) = with_fleet() else { return };
     sandbox.sh("mkdir -p odd/event=x odd/Zone=a%2Fb; for to in odd odd/*; do cp all/host=b/*/perf.data $to; done

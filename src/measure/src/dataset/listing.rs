@@ -1,5 +1,6 @@
 //! From paths and patterns, as arguments give them, to files.
 
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -38,7 +39,7 @@ impl Entry {
     }
 
     /// `None` for a pipe or a folder.
-    pub(super) fn size(&self) -> Option<u64> {
+    pub(crate) fn size(&self) -> Option<u64> {
         self.path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len())
     }
 }
@@ -100,13 +101,15 @@ fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<Pat
 
 /// What a pattern matches, and the files in the folders among that. `is_whole` tells a folder that is one input.
 pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) -> Result<Vec<Entry>> {
+    // By itself, `**` matches only folders, and would miss the files beside them.
+    let pattern = &if Path::new(pattern).ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
     let paths = match access.root() {
         Some(root) => matching_below(root, pattern, access)?,
         None if pattern == STANDARD_INPUT => vec![pattern.into()],
         None => matching_files(pattern)?,
     };
     let mut entries = Vec::new();
-    let mut pending: Vec<_> = paths.into_iter().rev().map(|path| (path, true)).collect();
+    let mut pending: Vec<_> = outermost(paths).into_iter().rev().map(|path| (path, true)).collect();
     while let Some((path, was_named)) = pending.pop() {
         if path.is_dir() && !is_whole(&path) {
             let inside = access.check(&path).and_then(|()| inside(&path));
@@ -117,6 +120,13 @@ pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) 
         }
     }
     Ok(entries)
+}
+
+/// A pattern with `**` can match both a folder and what is in it, which must not be read twice.
+fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    let matched: HashSet<PathBuf> = paths.iter().cloned().collect();
+    paths.retain(|path| !path.ancestors().skip(1).any(|folder| matched.contains(folder)));
+    paths
 }
 
 /// Sorted, without what is hidden. A link to a folder, such as `latest`, would give its files twice, unless it is
