@@ -21,6 +21,32 @@ struct Count {
     running: Option<f64>,
 }
 
+/// The invocation of perf that the lines are from. A file has several after `--append` or `2>>`.
+#[derive(Default)]
+struct Run {
+    number: i64,
+    /// The interval, place and event of each of its lines.
+    seen: HashSet<(Option<u64>, Option<String>, String)>,
+    last_seconds: Option<f64>,
+}
+
+impl Run {
+    fn end(&mut self) {
+        *self = Self { number: self.number + i64::from(!self.seen.is_empty()), ..Self::default() };
+    }
+
+    /// perf marks no start on standard error. There, an event that comes again or an interval out of turn shows one.
+    fn follow(&mut self, count: &Count) {
+        let key = (count.seconds.map(f64::to_bits), count.place.clone(), count.event.clone());
+        if self.seen.contains(&key) || count.seconds.is_some_and(|now| self.last_seconds.is_none_or(|last| now < last))
+        {
+            self.end();
+        }
+        self.seen.insert(key);
+        self.last_seconds = count.seconds.or(self.last_seconds);
+    }
+}
+
 const SEPARATORS: [char; 8] = [';', '\t', '|', ',', ' ', ':', '@', '#'];
 
 pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
@@ -28,10 +54,13 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
         return Err("it is perf stat's output for people; write it again with `perf stat -x ,` or `-j`".into());
     }
     let mut imported = Imported::default();
-    let (mut run, mut seen, mut last_seconds, mut skipped) = (0, HashSet::new(), None, None);
+    let (mut run, mut skipped) = (Run::default(), None);
     for (number, line) in (1..).zip(text.lines()) {
         let line = line.trim_end_matches('\r');
         let is_comment = line.trim_start().starts_with('#');
+        if line.starts_with("# started on") {
+            run.end();
+        }
         let count = if line.trim_start().starts_with('{') {
             json_line(line)
         } else {
@@ -42,15 +71,11 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
             skipped = skipped.or(is_foreign.then_some(number));
             continue;
         };
-        // An event that comes again, as after --append, starts another run.
-        let key = (count.seconds.map(f64::to_bits), count.place.clone(), count.event.clone());
-        if seen.contains(&key) || count.seconds.zip(last_seconds).is_some_and(|(now, last)| now < last) {
-            run += 1;
-            seen.clear();
+        run.follow(&count);
+        // `--summary` repeats the totals of the intervals.
+        if count.seconds.is_some() || run.last_seconds.is_none() {
+            add(&mut imported.rows, count, name, run.number);
         }
-        seen.insert(key);
-        last_seconds = count.seconds;
-        add(&mut imported.rows, count, name, run);
     }
     imported.notices.extend(
         skipped.map(|line| format!("lines that are not perf stat's were skipped, the first being line {line}")),
@@ -115,8 +140,8 @@ fn csv_line(line: &str, separator: char) -> Option<Count> {
             _ => (number(fields[at]), &fields[..at]),
         };
     let percent = if has_split_decimals { joined(percent, tail[2]) } else { number(percent) };
-    // `--summary` repeats the totals of the intervals.
-    (before.first() != Some(&"summary")).then(|| Count {
+    let before = before.strip_prefix(&["summary"]).unwrap_or(before);
+    Some(Count {
         seconds: before.first().and_then(|field| number(field)),
         place: before
             .iter()
@@ -183,6 +208,30 @@ mod tests {
             [("cpu_event_0x3c_umask_1_u".to_owned(), Some(5.0)), ("cycles".to_owned(), None)]
         );
         assert_eq!((imported.rows[0].running[0].1, imported.notices.len()), (Some(0.5), 0));
+    }
+
+    fn faults_by_run(lines: &[&str]) -> Vec<(i64, f64)> {
+        let imported = read(&lines.join("\n"), "x").unwrap().unwrap();
+        assert!(imported.notices.is_empty(), "{:?}", imported.notices);
+        imported.rows.iter().map(|row| (row.run, row.events[0].1.unwrap())).collect()
+    }
+
+    const INTERVALS: &str = "0.1,3,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,";
+    const TOTAL: &str = "7,,faults,18,100.00,,";
+
+    #[test]
+    fn a_summary_is_not_added_to_its_intervals() {
+        let json = r#"{"counter-value" : "7.0", "unit" : "", "event" : "faults", "pcnt-running" : 100.00}"#;
+        for summary in [TOTAL, json, "summary,CPU0,5,,faults,9,100.00,,\nsummary,CPU1,2,,faults,9,100.00,,"] {
+            assert_eq!(faults_by_run(&[INTERVALS, summary]), [(0, 3.0), (0, 4.0)], "{summary}");
+        }
+    }
+
+    #[test]
+    fn each_invocation_is_a_run() {
+        let start = "# started on Thu Jan  1 00:00:00 2026";
+        assert_eq!(faults_by_run(&[start, INTERVALS, start, TOTAL]), [(0, 3.0), (0, 4.0), (1, 7.0)]);
+        assert_eq!(faults_by_run(&[TOTAL, TOTAL, INTERVALS]), [(0, 7.0), (1, 7.0), (2, 3.0), (2, 4.0)]);
     }
 
     #[test]
