@@ -64,6 +64,16 @@ fn max_rss_is_the_programs_and_not_perfqls() {
 }
 
 #[test]
+fn max_rss_is_not_added_up_over_threads() {
+    let Some(sandbox) = with_programs() else { return };
+    let row = sandbox.row(
+        "CREATE TABLE t AS FROM counting('./touch 100 2', events => 'page-faults', per => 'thread');
+         SELECT mean, (SELECT max(max_rss) FROM t) AS peak FROM summary(t, 'max_rss')",
+    );
+    assert_eq!(row["mean"].as_f64(), row["peak"].as_f64());
+}
+
+#[test]
 fn commands_are_interleaved_after_their_warm_up() {
     let Some(sandbox) = with_programs() else { return };
     let rows = sandbox.rows(

@@ -199,6 +199,7 @@ impl Observations<'_> {
             operations: self.operations(),
             is_part: (0..self.0.num_rows()).map(|row| running.is_some_and(|running| running.is_valid(row))).collect(),
             is_elapsed: name == "duration_time",
+            is_peak: name == "max_rss",
             measurements: self.texts("measurement_id"),
             runs: self.numbers("run"),
             times: self.numbers("time"),
@@ -224,6 +225,8 @@ pub struct EventValues {
     /// A row of `counting`, where intervals, threads and CPUs are parts of one run.
     is_part: Vec<bool>,
     is_elapsed: bool,
+    /// Every part of a run repeats the value of the whole.
+    is_peak: bool,
     measurements: StringArray,
     runs: Float64Array,
     times: Float64Array,
@@ -254,6 +257,7 @@ impl EventValues {
                 continue;
             }
             match observed.get_mut(place) {
+                Some(whole) if self.is_peak => whole.value = whole.value.max(value),
                 Some(whole) => whole.value += value,
                 None => observed.push(Observation { row, value }),
             }
