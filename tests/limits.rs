@@ -1,4 +1,4 @@
-//! `counting` and `sampling` as a user without privileges, and under a container's limits.
+//! `counting` and `sampling` as a user without privileges, and under a container's limits; and files that are too large.
 
 use crate::support::recording::{assert_near, with_programs};
 use crate::support::{PERFQL, Ran, Sandbox, has_program, skip};
@@ -91,4 +91,17 @@ fn a_seccomp_filter_is_named() {
     assert!(counted.contains("seccomp") && counted.contains(r#"{"task_clock":null,"exit_code":0}"#), "{counted}");
     let sampled = run("FROM sampling('true')");
     assert!(sampled.contains("seccomp") && sampled.ends_with("failed\n"), "{sampled}");
+}
+
+#[test]
+fn a_file_that_is_too_large_to_import_or_repair_is_refused() {
+    let sandbox = Sandbox::new();
+    let write_sparse = |name: &str, start: &str, size: u64| {
+        sandbox.write(name, start);
+        std::fs::File::options().write(true).open(sandbox.path(name)).unwrap().set_len(size).unwrap();
+    };
+    write_sparse("stat.txt", "5,,faults,9,100.00,,\n", (1 << 30) + 1);
+    sandbox.fails("FROM runs('stat.txt')", &["stat.txt", "limit of 1 GiB"]);
+    write_sparse("costs.csv", "name;cost\na;1,5\n", (64 << 20) + 1);
+    sandbox.fails("FROM 'costs.csv'", &["costs.csv", "over 64 MiB", "must be plain"]);
 }

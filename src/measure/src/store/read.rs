@@ -94,13 +94,17 @@ fn contents(file: &Entry, access: &Access, pipes: &Pipes) -> io::Result<Arc<Vec<
     if let Some(bytes) = lock(&pipes.0).get(&file.name) {
         return Ok(Arc::clone(bytes));
     }
+    let too_large = || io::Error::other("it is not a saved run, and is over the limit of 1 GiB for an import");
     let mut bytes = Vec::new();
     // A recording beside the runs may be huge.
     if !perfql_perfdata::has_magic(&file.first_bytes(access)?) {
+        if file.size().is_some_and(|size| size > import::MAX_BYTES) {
+            return Err(too_large());
+        }
         access.open(&file.path)?.take(import::MAX_BYTES + 1).read_to_end(&mut bytes)?;
     }
     if bytes.len() as u64 > import::MAX_BYTES {
-        return Err(io::Error::other("it is not a saved run, and is over the limit of 1 GiB for an import"));
+        return Err(too_large());
     }
     let bytes = Arc::new(bytes);
     if !file.path.is_file() {
