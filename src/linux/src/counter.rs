@@ -70,7 +70,7 @@ pub fn attr_bytes(attr: &Attr) -> &[u8] {
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(attr).cast(), size_of::<Attr>()) }
 }
 
-pub fn is_denied(errno: Errno) -> bool {
+pub(crate) fn is_denied(errno: Errno) -> bool {
     matches!(errno, Errno::EACCES | Errno::EPERM)
 }
 

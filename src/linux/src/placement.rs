@@ -4,7 +4,7 @@ use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// In the calls of this module, the calling thread.
+/// The calling thread, wherever the kernel takes the id of one.
 pub const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The CPUs that the calling thread may use.

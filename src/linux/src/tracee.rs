@@ -5,7 +5,7 @@ mod family;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use nix::unistd::Pid;
 
 use crate::cancel::Cancel;
 use crate::launch::{Child, Exit, LaunchError, Program};
+use crate::wait::open_pidfd;
 use crate::watchdog::Watchdog;
 pub use family::{Change, Family};
 
@@ -278,13 +279,9 @@ fn call_result(value: u64) -> std::result::Result<u64, Errno> {
 
 /// A copy of a descriptor of a traced process. It needs Linux 5.6.
 pub fn copy_descriptor(process: Pid, descriptor: u64) -> std::result::Result<OwnedFd, Errno> {
-    use std::os::fd::AsRawFd;
-    let own = |result: libc::c_long| {
-        // SAFETY: both calls return a new descriptor that nothing else owns.
-        Errno::result(result).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
-    };
+    let process = open_pidfd(process)?;
     // SAFETY: the call takes only integers.
-    let process = own(unsafe { libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0) })?;
-    // SAFETY: the call takes only integers.
-    own(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0) })
+    let copy = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy as i32) })
 }

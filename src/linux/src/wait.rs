@@ -19,12 +19,16 @@ pub struct Watched {
     descriptor: Option<OwnedFd>,
 }
 
+pub(crate) fn open_pidfd(process: Pid) -> Result<OwnedFd, Errno> {
+    // SAFETY: the call takes only integers.
+    let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
+
 impl Watched {
     pub fn new(pid: Pid) -> Self {
-        // SAFETY: the call takes no pointer.
-        let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) }).ok();
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        Self { pid, descriptor: descriptor.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) }) }
+        Self { pid, descriptor: open_pidfd(pid).ok() }
     }
 
     fn seems_ended(&self) -> bool {

@@ -174,7 +174,7 @@ impl Event {
     }
 
     /// Narrowed to user space, such an event would read a false 0.
-    pub fn counts_only_in_kernel(&self) -> bool {
+    fn counts_only_in_kernel(&self) -> bool {
         let scheduler = [
             bindings::PERF_COUNT_SW_CONTEXT_SWITCHES,
             bindings::PERF_COUNT_SW_CPU_MIGRATIONS,

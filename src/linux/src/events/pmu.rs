@@ -121,7 +121,7 @@ impl Pmu {
 
     /// The config word of a field, and its ranges of bits from the lowest.
     fn bit_field(&self, field: &str) -> Option<(usize, Vec<(u32, u32)>)> {
-        let position = |word| WORDS.iter().position(|name| *name == word);
+        let position = |word: &str| WORDS.iter().position(|name| *name == word);
         if let Some(word) = position(field) {
             return Some((word, vec![(0, 63)]));
         }
@@ -131,7 +131,7 @@ impl Pmu {
             let (low, high) = range.split_once('-').unwrap_or((range, range));
             Some((low.parse().ok()?, high.parse().ok()?)).filter(|(low, high)| low <= high && *high < 64)
         };
-        Some((WORDS.iter().position(|name| *name == word)?, ranges.split(',').map(range).collect::<Option<_>>()?))
+        Some((position(word)?, ranges.split(',').map(range).collect::<Option<_>>()?))
     }
 }
 

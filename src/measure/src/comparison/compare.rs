@@ -195,23 +195,16 @@ impl<'a> Comparer<'a> {
             processes[0].iter().filter(|((measurement, run, _), _)| measurement.is_some() && run.is_some());
         let pairs: Vec<(f64, f64)> =
             in_lockstep.filter_map(|(key, own)| self.pair(own, processes[1].get(key)?)).collect();
-        let mut row = if pairs.is_empty() {
+        let (runs, judged, drift) = if pairs.is_empty() {
             context.known_drift = self.known_drift(&observed, unit_of(event), all(&self.methods, &observed).len() > 1);
             let [before, after] =
                 processes.each_ref().map(|side| side.values().filter_map(|own| self.centre(own)).collect::<Vec<_>>());
             let (judged, drift) = judge_apart(&before, &after, context);
-            Row { groups, event, source: None, runs: [before.len(), after.len()], judged, drift: Some(drift) }
+            ([before.len(), after.len()], judged, Some(drift))
         } else {
-            Row {
-                groups,
-                event,
-                source: None,
-                runs: [pairs.len(); 2],
-                judged: judge_pairs(pairs, context),
-                drift: None,
-            }
+            ([pairs.len(); 2], judge_pairs(pairs, context), None)
         };
-        row.source = sources.into_iter().next();
+        let mut row = Row { groups, event, source: sources.into_iter().next(), runs, judged, drift };
         let cpus = all(&self.cpu_models, &observed);
         match row.judged.verdict {
             _ if cpus.len() > 1 => {

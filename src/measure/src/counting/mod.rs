@@ -159,8 +159,7 @@ impl Counting {
         }
         let mut running = ready.start()?;
         let mut report = |counters: &mut Counters, from, to, finished| {
-            let readings = counters.read();
-            let rows = readings?.into_iter().map(|(place, counted): (Place, Vec<_>)| Row {
+            let rows = counters.read()?.into_iter().map(|(place, counted): (Place, Vec<_>)| Row {
                 name,
                 run,
                 from,

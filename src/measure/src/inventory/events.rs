@@ -21,17 +21,20 @@ fn columns(rows: &[(Listed, bool)]) -> Columns<'_, (Listed, bool)> {
 }
 
 /// Some events can be opened only behind a leader, which then answers for them.
+fn opens(set: &EventSet, group: &[Member]) -> bool {
+    let (leader, encoding) = group[0];
+    set.counted[leader].probe(encoding).is_ok()
+}
+
 fn can_count(set: &EventSet) -> bool {
-    set.shown.iter().all(|event| event.kind == EventKind::Tool)
-        || set.groups().iter().any(|members| set.counted[members[0].0].probe(members[0].1).is_ok())
+    set.shown.iter().all(|event| event.kind == EventKind::Tool) || set.groups().iter().any(|group| opens(set, group))
 }
 
 /// Whether every event of a list is known, and can be counted here.
 pub fn can_count_all(list: &str) -> bool {
     let Ok(set) = EventSet::resolve(&Catalog::system(), &[list]) else { return false };
-    let opens = |members: &Vec<Member>| set.counted[members[0].0].probe(members[0].1).is_ok();
     let is_encoded = |event: &Event| event.kind == EventKind::Tool || !event.encodings.is_empty();
-    set.counted.iter().all(is_encoded) && set.groups().iter().all(opens)
+    set.counted.iter().all(is_encoded) && set.groups().iter().all(|group| opens(&set, group))
 }
 
 impl Measurement for Events {

@@ -79,7 +79,7 @@ pub struct Pages {
 }
 
 impl Pages {
-    /// `Some(None)` if nothing is known to be mapped there.
+    /// `None` if it has yet to be worked out, and `Some(None)` if nothing is mapped there.
     #[inline]
     pub fn get(&self, key: Key, moment: u64) -> Option<Option<LocationId>> {
         let page = self.of_processes.get(&key.page()).filter(|page| page.covers(moment, key.address))?;
