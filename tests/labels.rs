@@ -89,6 +89,16 @@ fn a_label_in_an_inline_function_links_once() {
 }
 
 #[test]
+fn an_assembly_label_at_the_start_of_a_function_does_not_stand_in_for_it() {
+    if is_x86() {
+        let sandbox = Sandbox::new();
+        sandbox.write("a.s", ".globl top\n.type work, @function\nwork: top: nop; nop; ret\n.size work, . - work\n");
+        sandbox.sh("cc -shared -nostdlib a.s -o a.so");
+        assert_eq!(sandbox.rows("SELECT symbol FROM analyze('a.so:work')"), vec![json!({"symbol": "work"}); 3]);
+    }
+}
+
+#[test]
 fn rust() {
     if is_x86() {
         let sandbox = Sandbox::new();

@@ -38,7 +38,7 @@ pub fn cold_parent(name: &str) -> Option<&str> {
 }
 
 impl Listing {
-    pub fn successors(&self, instruction: &Instruction) -> impl Iterator<Item = u64> {
+    fn successors(&self, instruction: &Instruction) -> impl Iterator<Item = u64> {
         let table = self.jump_tables.get(&instruction.ip()).into_iter().flatten().copied();
         falls_through(instruction)
             .then(|| instruction.next_ip())
@@ -48,7 +48,7 @@ impl Listing {
     }
 
     /// Every address that one of the instructions jumps to.
-    pub fn jump_targets(&self) -> impl Iterator<Item = u64> {
+    fn jump_targets(&self) -> impl Iterator<Item = u64> {
         self.instructions.iter().filter_map(jump_target).chain(self.jump_tables.values().flatten().copied())
     }
 
@@ -105,7 +105,7 @@ impl<'a> Disassembler<'a> {
     }
 
     fn sized_symbol(&self, address: u64) -> Option<&'a Symbol> {
-        self.image.elf()?.function_at(ElfAddress(address)).filter(|symbol| symbol.size > 0)
+        self.image.elf()?.function_at(ElfAddress(address))
     }
 
     /// The function around `address`, by its symbol or else its unwind entry.

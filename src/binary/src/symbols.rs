@@ -45,8 +45,8 @@ impl Symbol {
         self.kind != SymbolKind::Variable
     }
 
-    pub fn contains(&self, address: ElfAddress) -> bool {
-        address.0.wrapping_sub(self.address.0) < self.size.max(1)
+    fn contains(&self, address: ElfAddress) -> bool {
+        address.0.wrapping_sub(self.address.0) < self.size
     }
 }
 
@@ -56,7 +56,7 @@ impl Elf {
         self.symbols.get_or_init(|| self.object().map(|file| read_symbols(&file)).unwrap_or_default())
     }
 
-    /// The function that holds `address`.
+    /// The function that holds `address`. A symbol without a size holds nothing, even where it marks a function's start.
     pub fn function_at(&self, address: ElfAddress) -> Option<&Symbol> {
         let symbols = self.symbols();
         let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
