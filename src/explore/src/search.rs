@@ -53,7 +53,7 @@ pub fn explore(image: &Image, request: &Request, is_cancelled: &dyn Fn() -> bool
     search.enter(if request.setup.is_some() { SETUP } else { TARGET });
 
     let (mut found, mut seen) = (Exploration::default(), FxHashSet::default());
-    for _ in 0..budget.paths.saturating_mul(RUNS_PER_PATH) {
+    for runs_left in (0..budget.paths.saturating_mul(RUNS_PER_PATH)).rev() {
         if let Err(cut) = search.run() {
             search.machine.spoil(&cut.0);
         }
@@ -63,7 +63,8 @@ pub fn explore(image: &Image, request: &Request, is_cancelled: &dyn Fn() -> bool
         if counts && seen.insert((path.addresses.clone(), selections, path.reason.is_some())) {
             found.paths.push(path);
         }
-        if found.paths.len() >= budget.paths || !search.resume_fork(&mut found.undecided) {
+        // A fork that will not be run stays among the others, where it shows that the search was bounded.
+        if found.paths.len() >= budget.paths || runs_left == 0 || !search.resume_fork(&mut found.undecided) {
             break;
         }
     }
@@ -252,5 +253,27 @@ impl Search<'_> {
             }
         }
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use perfql_binary::{ElfAddress, Region};
+
+    use super::*;
+    use crate::Budget;
+
+    #[test]
+    fn a_search_that_runs_out_of_runs_is_bounded() {
+        // `cmp edi, n; je` to the `ret`, for n from 1 to 4. Only a fifth run reaches the region, the first `nop`.
+        let exits = (1..=4).flat_map(|n| [0x83, 0xff, n, 0x74, 22 - 5 * n]);
+        let code: Vec<u8> = exits.chain([0x90, 0x90, 0xc3]).collect();
+        let found = |paths| {
+            let region = Some(Region { begins: vec![ElfAddress(20)], ends: vec![ElfAddress(21)] });
+            let budget = Budget { paths, time: MAX_TIME, ..Budget::default() };
+            let found = explore(&Image::of_code(&code), &Request { region, budget, ..Request::default() }, &|| false);
+            (found.paths.len(), found.bounded)
+        };
+        assert_eq!([found(1), found(2)], [(0, true), (1, false)]);
     }
 }
