@@ -257,6 +257,13 @@ fn boxes_have_sqls_quartiles_and_bars_their_units() {
 }
 
 #[test]
+fn a_list_names_bars_however_its_column_is_spelled() {
+    let sandbox = Sandbox::new();
+    sandbox.rows("COPY (SELECT [1, 2] AS \"Input Sizes\", 3 AS cost) TO 'x.svg' OPTIONS (x 'Input Sizes')");
+    assert!(read(&sandbox, "x.svg").contains("<title>[1, 2]: 3</title>"));
+}
+
+#[test]
 fn a_png_decodes_and_shows_its_text_and_bars() {
     let sandbox = Sandbox::new();
     if !has_program("pngtopnm") {

@@ -68,6 +68,11 @@ pub fn is_value(field: &Field) -> bool {
     is_number && !IDENTIFIERS.contains(&field.name().as_str())
 }
 
+/// A column's name without what a user need not get right: case and spaces.
+pub fn loose(name: &str) -> String {
+    name.to_lowercase().replace(' ', "")
+}
+
 pub fn texts(array: &ArrayRef) -> Result<StringViewArray> {
     Ok(cast(array, &DataType::Utf8View)?.as_string_view().clone())
 }
@@ -116,7 +121,7 @@ impl Column {
         self.array.data_type().is_numeric() || matches!(self.array.data_type(), DataType::Duration(_)) || self.is_date()
     }
 
-    pub fn is_date(&self) -> bool {
+    fn is_date(&self) -> bool {
         self.unit() == Unit::Date
     }
 
@@ -210,7 +215,6 @@ impl Table {
 
     /// The column that a user means: case and spaces may differ, and a field needs no struct's name.
     pub fn find(&self, name: &str) -> Result<&Column> {
-        let loose = |name: &str| name.to_lowercase().replace(' ', "");
         let (whole, field) = (loose(name), format!(".{}", loose(name)));
         let by = |test: &dyn Fn(String) -> bool| self.columns.iter().find(|column| test(loose(&column.name)));
         match self.get(name).or_else(|| by(&|name| name == whole)).or_else(|| by(&|name| name.ends_with(&field))) {

@@ -9,7 +9,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 
 use crate::canvas::{MOST_SERIES, Point};
-use crate::columns::{Column, Table};
+use crate::columns::{Column, Table, loose};
 use crate::options::{AxisOptions, Kind, Log};
 use crate::units::Unit;
 use crate::{Options, Result};
@@ -77,7 +77,7 @@ pub fn check(table: &Table, options: &Options) -> Result<()> {
 
 /// A list is drawn only if it is asked for, as a name.
 pub fn may_read(column: &str, data_type: &DataType, options: &Options) -> bool {
-    let is_named = |names: &Option<String>| names.as_ref().is_some_and(|names| names.to_lowercase().contains(column));
+    let is_named = |names: &Option<String>| names.as_ref().is_some_and(|names| loose(names).contains(&loose(column)));
     !matches!(data_type, DataType::List(_) | DataType::LargeList(_))
         || is_named(&options.x)
         || is_named(&options.series)
