@@ -362,6 +362,43 @@ fn odd_numbers_give_a_picture_or_an_error() {
 }
 
 #[test]
+fn a_chart_takes_20_series_and_draws_100_bars_or_boxes() {
+    let sandbox = Sandbox::new();
+    let copy = |names: usize, chart: &str| {
+        format!("COPY (SELECT 'n' || value AS name, 1 AS v FROM range({names})) TO 'x.svg' OPTIONS (chart {chart})")
+    };
+    // Each series of the legend has a tip, as has each bar and box.
+    let tips_and_note = |names, chart| {
+        sandbox.rows(&copy(names, chart));
+        let svg = read(&sandbox, "x.svg");
+        (svg.matches("<title>").count(), svg.contains(&format!("Only the first 100 of {names} are shown")))
+    };
+    assert_eq!(tips_and_note(20, "ecdf"), (20, false));
+    sandbox.fails(&copy(21, "ecdf"), &["21 series", "only 20", "chart 'box'"]);
+    for chart in ["bar", "box"] {
+        assert_eq!([tips_and_note(100, chart), tips_and_note(101, chart)], [(100, false), (100, true)], "{chart}");
+    }
+}
+
+#[test]
+fn a_flame_graph_is_cut_at_256_frames_except_in_html_and_a_huge_png_is_refused() {
+    let sandbox = Sandbox::new();
+    let drawn = |depth: usize, file: &str| {
+        sandbox
+            .rows(&format!("COPY (SELECT array_prepend('leaf', array_repeat('f', {depth} - 1)) AS stack) TO '{file}'"));
+        let text = read(&sandbox, file);
+        (text.contains("leaf"), text.contains(&format!("Only the outermost 256 of {depth} frames")))
+    };
+    assert_eq!([drawn(256, "x.svg"), drawn(257, "x.svg")], [(true, false), (false, true)]);
+    assert_eq!(drawn(257, "x.html"), (true, false));
+    assert!(read(&sandbox, "x.html").contains(",257,1.0]"), "no span at that depth");
+    // Two graphs of 256 frames make about 141 million pixels.
+    let two = "SELECT 'e' || value AS event, array_repeat('f', 256) AS stack FROM range(2)";
+    sandbox.fails(&format!("COPY ({two}) TO 'x.png' OPTIONS (width 4000)"), &["128 million", ".svg or .html"]);
+    assert!(!sandbox.path("x.png").exists());
+}
+
+#[test]
 fn a_failed_copy_measures_nothing_and_leaves_the_old_file() {
     let sandbox = Sandbox::new();
     sandbox.write("x.svg", "old");

@@ -15,7 +15,10 @@ pub fn write(scene: &Scene) -> Result<Vec<u8>> {
     let (width, height) = (scene.width as f32 * DENSITY, scene.height.ceil() as f32 * DENSITY);
     let Some(mut image) = (width * height <= MOST_PIXELS).then(|| Pixmap::new(width as u32, height as u32)).flatten()
     else {
-        fail!("{width} by {height} pixels is too large for a PNG; draw less, or write .svg or .html");
+        fail!(
+            "{width} by {height} pixels is too large for a PNG, which may have {} million; draw less, or write .svg or .html",
+            MOST_PIXELS / 1e6
+        );
     };
     image.fill(tiny_skia::Color::WHITE);
     for shape in &scene.shapes {
