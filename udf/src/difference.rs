@@ -92,12 +92,12 @@ pub fn z_test(baseline: &Series, candidate: &Series, alpha: f64) -> Difference {
 }
 
 /// The same with Student's t, as Welch's test.
-pub fn unpaired_test(baseline: &[f64], candidate: &[f64], alpha: f64) -> Difference {
+pub(crate) fn unpaired_test(baseline: &[f64], candidate: &[f64], alpha: f64) -> Difference {
     independent(&Series::of(baseline), &Series::of(candidate), alpha, true)
 }
 
 /// The same on the differences within pairs of a baseline's and a candidate's value.
-pub fn paired_test(pairs: &[(f64, f64)], alpha: f64) -> Difference {
+pub(crate) fn paired_test(pairs: &[(f64, f64)], alpha: f64) -> Difference {
     let moments = |of: &dyn Fn(f64, f64) -> f64| Moments::of(pairs.iter().map(|(a, b)| of(*a, *b)));
     let are_positive = pairs.iter().all(|(a, b)| *a > 0.0 && *b > 0.0);
     let on_logarithms = Estimate::of_mean(moments(&|a, b| (b / a).ln())).filter(|_| are_positive);

@@ -38,7 +38,7 @@ impl Moments {
     }
 
     /// The square of the mean's standard error.
-    pub fn variance_of_mean(&self) -> Option<f64> {
+    pub(crate) fn variance_of_mean(&self) -> Option<f64> {
         Some(self.variance()? / self.count)
     }
 }
@@ -75,7 +75,7 @@ impl Series {
     }
 
     /// `None` unless every value is positive.
-    pub fn all_logarithms(&self) -> Option<Moments> {
+    pub(crate) fn all_logarithms(&self) -> Option<Moments> {
         Some(self.logarithms).filter(|logarithms| logarithms.count > 0.0 && logarithms.count == self.values.count)
     }
 

@@ -6,9 +6,11 @@ use crate::robust::{mean, median, spread};
 
 const FEWEST_RUNS: usize = 3;
 /// The same code at two addresses can differ by this much, however well it is measured.
-pub const RESOLUTION: f64 = 0.005;
+const RESOLUTION: f64 = 0.005;
+/// On a busy machine, small effects of the order of turns do not average out, so an interval must clear zero by this.
 const MARGIN: f64 = 0.003;
-pub const LEAST_DRIFT: f64 = 0.03;
+/// Two separate measurements may be this far apart, however steady each is.
+const LEAST_DRIFT: f64 = 0.03;
 /// Two separate measurements may be this many of their processes' standard deviations apart.
 const DRIFT_IN_DEVIATIONS: f64 = 3.0;
 
@@ -52,7 +54,6 @@ pub fn judge_pairs(mut pairs: Vec<(f64, f64)>, context: Context) -> Judgement {
     let difference = paired_test(&pairs, context.alpha);
     let judged =
         Judgement { baseline: mean(&baseline), candidate: mean(&candidate), difference, verdict: Verdict::TooFewRuns };
-    // On a busy machine, small effects of the order of turns do not average out, so the interval must clear zero by a margin.
     let reach = difference.interval.map_or(0.0, |(low, high)| (high - low) / 2.0);
     let verdict = direction(&judged, context, RESOLUTION.max(reach + MARGIN)).unwrap_or(Verdict::NoDifference);
     if pairs.len() < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }

@@ -7,7 +7,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 
-use crate::{Elf, ElfAddress, FileKind, SourceLine, demangle};
+use crate::{Elf, ElfAddress, FileKind, demangle};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceLine {
+    pub file: String,
+    pub line: Option<u32>,
+}
 
 /// One of the functions that an instruction belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +93,14 @@ impl DebugInfo {
             };
             std::iter::from_fn(|| frames.next().ok()?).map(convert).collect()
         })
+    }
+}
+
+impl Elf {
+    /// The source line of each address, where this file itself has the DWARF for it.
+    pub fn source_lines(&self, addresses: &[ElfAddress]) -> Vec<Option<SourceLine>> {
+        let debug_info = DebugInfo::new(self, None);
+        addresses.iter().map(|&address| debug_info.as_ref()?.line(address)).collect()
     }
 }
 

@@ -45,8 +45,8 @@ impl<'a> Frames<'a> {
                 if let CieOrFde::Fde(partial) = entry
                     && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)
                     && entry.len() > 0
-                    // It is no function, and starts a byte early, in the middle of the padding.
- && !entry.is_signal_trampoline()
+                    // A signal trampoline is no function, and its entry starts a byte early, in the padding.
+                    && !entry.is_signal_trampoline()
                 {
                     entries.push((entry.initial_address()..entry.end_address(), entry.offset()));
                 }
@@ -71,12 +71,12 @@ impl<'a> Frames<'a> {
     }
 
     /// The function, or the part of one, that holds `address`.
-    pub fn around(&self, address: ElfAddress) -> Option<Range<u64>> {
+    pub(crate) fn around(&self, address: ElfAddress) -> Option<Range<u64>> {
         self.find(address).map(|(code, _)| code.clone())
     }
 
     /// Whether the entry for `second` was written straight after that for `first`.
-    pub fn are_consecutive(&self, first: ElfAddress, second: ElfAddress) -> bool {
+    pub(crate) fn are_consecutive(&self, first: ElfAddress, second: ElfAddress) -> bool {
         const LENGTH_FIELD: usize = 4;
         let end = self.entry(first).map(|entry| entry.offset() + LENGTH_FIELD + entry.entry_len());
         end.is_some() && end == self.find(second).map(|(_, offset)| *offset)

@@ -10,6 +10,8 @@ use object::{
 };
 
 use crate::frames::Frames;
+use crate::labels::LABEL_SECTION;
+use crate::stubs::is_plt_section;
 use crate::{Elf, ElfAddress};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +63,7 @@ impl<'a> Image<'a> {
         let (mut ranges, mut stubs) = (Vec::new(), Vec::new());
         for section in elf.object().iter().flat_map(|file| file.sections()).filter(|s| s.kind() == SectionKind::Text) {
             ranges.push((section.address(), section.size()));
-            if section.name().is_ok_and(|name| name.starts_with(".plt") || name == ".iplt") {
+            if section.name().is_ok_and(is_plt_section) {
                 stubs.push(section.address()..section.address().saturating_add(section.size()));
             }
         }
@@ -102,7 +104,7 @@ impl<'a> Image<'a> {
     }
 
     /// The executable sections.
-    pub fn code_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+    pub(crate) fn code_ranges(&self) -> impl Iterator<Item = Range<u64>> {
         self.code.iter().map(|(start, bytes)| *start..start.saturating_add(bytes.len() as u64))
     }
 
@@ -134,7 +136,7 @@ impl<'a> Image<'a> {
     }
 
     /// The address in this binary that the word at `address` holds once it is loaded.
-    pub fn pointer_at(&self, address: ElfAddress) -> Option<ElfAddress> {
+    pub(crate) fn pointer_at(&self, address: ElfAddress) -> Option<ElfAddress> {
         match self.relocation_over(address, 8) {
             Some((start, Relocation::Address(target))) if start == address => Some(*target),
             None if !self.is_position_independent() => Some(ElfAddress(self.read(address, 8)?.0)),
@@ -147,7 +149,7 @@ impl<'a> Image<'a> {
         let (mut data, mut labels) = (Vec::new(), 0..0);
         for section in self.elf.and_then(Elf::object).iter().flat_map(|file| file.sections()) {
             let range = section.address()..section.address().saturating_add(section.size());
-            if section.name() == Ok(".perf.label") {
+            if section.name() == Ok(LABEL_SECTION) {
                 labels = range;
             } else if range.start != 0 && section.kind() != SectionKind::Text && section.file_range().is_some() {
                 // A damaged header may claim far more than the file holds.

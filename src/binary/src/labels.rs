@@ -7,6 +7,8 @@ use rustc_hash::FxHashMap;
 
 use crate::{Elf, ElfAddress, SymbolKind};
 
+pub const LABEL_SECTION: &str = ".perf.label";
+
 /// One copy of a label. The compiler may have made several.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label {
@@ -57,7 +59,7 @@ pub fn labelled_regions(labels: &[Label]) -> Vec<LabelledRegion> {
 fn read_labels(file: &object::File<'_>) -> Vec<Label> {
     let is_object = file.kind() == object::ObjectKind::Relocatable;
     let mut labels = Vec::new();
-    for section in file.sections().filter(|section| section.name() == Ok(".perf.label")) {
+    for section in file.sections().filter(|section| section.name() == Ok(LABEL_SECTION)) {
         let Ok(data) = section.uncompressed_data() else { continue };
         let relocated: FxHashMap<u64, u64> = if is_object {
             section.relocations().filter_map(|(at, r)| Some((at, value_of(&r, file.symbol_table())?))).collect()

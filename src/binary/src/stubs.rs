@@ -7,6 +7,10 @@ use rustc_hash::FxHashMap;
 
 use crate::{Elf, ElfAddress, Machine, Symbol, SymbolKind, SymbolMap};
 
+pub fn is_plt_section(name: &str) -> bool {
+    name.starts_with(".plt") || name == ".iplt"
+}
+
 impl Elf {
     /// Complements [`Elf::function_at`]. `symbols` is this file, or its debug file. A PLT entry is named `callee@plt`.
     pub fn stubs(&self, symbols: &Elf) -> SymbolMap {
@@ -16,7 +20,7 @@ impl Elf {
         let callees = slot_names(&file, &code);
         for section in file.sections().filter(|section| section.kind() == SectionKind::Text) {
             let (start, end) = (section.address(), section.address().saturating_add(section.size()));
-            if section.name().is_ok_and(|name| name.starts_with(".plt") || name == ".iplt") {
+            if section.name().is_ok_and(is_plt_section) {
                 let jumps = jumps_through_slots(self.machine, start, section.data().unwrap_or_default());
                 let ends = jumps.iter().skip(1).map(|(entry, _)| *entry).chain([end]);
                 for ((entry, slot), end) in jumps.iter().zip(ends) {

@@ -23,7 +23,7 @@ pub const KEEP_UNIT: [&str; 12] =
 
 impl Unit {
     /// A column that was not given a name is called by its expression, such as `p50(duration_time / operations)`.
-    pub fn of_column(name: &str, data_type: &DataType) -> Self {
+    pub(crate) fn of_column(name: &str, data_type: &DataType) -> Self {
         let name = name.to_lowercase().replace(' ', "");
         let call = name.strip_suffix(')').and_then(|name| name.split_once('('));
         let name = call.filter(|(function, _)| KEEP_UNIT.contains(function)).map_or(name.as_str(), |(_, inner)| inner);
@@ -43,7 +43,7 @@ impl Unit {
     }
 
     /// The unit of an event's periods.
-    pub fn of_event(event: &str) -> Self {
+    pub(crate) fn of_event(event: &str) -> Self {
         let is_clock = matches!(event.split([':', '/']).next(), Some("cpu-clock" | "task-clock"));
         if is_clock { Self::Nanoseconds } else { Self::Plain }
     }
@@ -73,7 +73,7 @@ impl Unit {
     }
 
     /// In the multiple that suits `size`, with the digits that tell values `step` apart.
-    pub fn write_tick(self, value: f64, size: f64, step: f64) -> String {
+    pub(crate) fn write_tick(self, value: f64, size: f64, step: f64) -> String {
         let (factor, suffix) = self.multiple_for(size);
         match self {
             Self::Address => format!("{:#x}", value as u64),
