@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use perfql_linux::placement::{THIS_THREAD, current_cpu};
 
 use super::calibrate::Plan;
-use super::disturbance::{Quietest, Round, least, mark_outliers, sensitivity};
+use super::disturbance::{Quietest, Round, is_immune, least, mark_outliers, sensitivity};
 use super::rig::Rig;
 use super::{Trial, placement};
 use crate::Result;
@@ -22,8 +22,6 @@ const PATIENCE: Duration = Duration::from_millis(70);
 const LOCKSTEP_PATIENCE: Duration = Duration::from_millis(500);
 /// After this long without a quiet sample, another CPU is tried.
 const MOVE_AFTER: Duration = Duration::from_millis(2);
-/// A target that shows less than this share of the canary's slowdown need not wait for a quiet core.
-const IMMUNE: f64 = 0.01;
 /// The canaries on either side of a longer sample say nothing about it.
 const LONGEST_GAUGED: Duration = Duration::from_millis(10);
 
@@ -76,7 +74,7 @@ pub fn collect(trial: &Trial, plans: &[Plan], quietest: &mut Quietest) -> Result
         runs.push(collector.run(waited + share)?);
         if runs.len() <= 2 * RUNS {
             let sensitivities: Vec<_> = (0..plans.len()).map(|target| sensitivity(&runs, target)).collect();
-            collector.is_immune = sensitivities.iter().all(|share| share.is_some_and(|share| share < IMMUNE));
+            collector.is_immune = sensitivities.iter().copied().all(is_immune);
             // A core whose sibling is busy all the time looks quiet, until another has been seen.
             if sensitivities[0].is_none() && [2, 3, 6, 7].contains(&runs.len()) {
                 collector.move_on(&[])?;

@@ -67,6 +67,7 @@ impl Round {
 }
 
 /// How much slower a target was between two slow canaries than between two fast ones, as a share of their slowdown.
+/// It may be negative: on Zen 3 a chain of `divsd` takes 13.5 cycles a link alone, and 13 beside a busy sibling.
 pub fn sensitivity(runs: &[Vec<Round>], target: usize) -> Option<f64> {
     const BUSY: f64 = 1.15;
     let mut timings: Vec<&Timing> =
@@ -82,7 +83,12 @@ pub fn sensitivity(runs: &[Vec<Round>], target: usize) -> Option<f64> {
         timings.iter().copied().filter(|timing| timing.faster_canary > BUSY * calm_canary).collect();
     let cycles = |timing: &Timing| timing.target.ticks / timing.ticks_per_cycle;
     let slowdown = middle(&busy, cycles).filter(|_| busy.len() >= 2 * FEWEST_SAMPLES)? / middle(calm, cycles)? - 1.0;
-    Some((slowdown / (middle(&busy, |timing| timing.faster_canary)? / calm_canary - 1.0)).max(0.0))
+    Some(slowdown / (middle(&busy, |timing| timing.faster_canary)? / calm_canary - 1.0))
+}
+
+/// Whether a target has been seen to read the same however busy the core is, so that it need not wait for quiet.
+pub fn is_immune(sensitivity: Option<f64>) -> bool {
+    sensitivity.is_some_and(|share| share.abs() < 0.01)
 }
 
 /// The `count` items with the lowest scores, in their order.
@@ -120,6 +126,17 @@ mod tests {
         assert_eq!(quietest.best(), 4400.0);
         [100.0, f64::INFINITY, 2600.0, 2601.0, 2602.0, 2603.0].into_iter().for_each(|canary| quietest.learn(canary));
         assert_eq!(quietest.best(), 2603.0);
+    }
+
+    #[test]
+    fn a_target_that_a_busy_sibling_speeds_up_is_not_immune() {
+        let round = |(canary, ticks)| {
+            let mut timing = Timing { ticks_per_cycle: 1.0, canary, faster_canary: canary, ..Timing::default() };
+            timing.target.ticks = ticks;
+            Round { samples: vec![vec![timing]], ..Round::new(0, 1) }
+        };
+        let run = |when_busy| [(2560.0, 13.5), (3600.0, when_busy)].repeat(20).into_iter().map(round).collect();
+        assert_eq!([13.0, 13.5, 14.0].map(|ticks| is_immune(sensitivity(&[run(ticks)], 0))), [false, true, false]);
     }
 
     #[test]

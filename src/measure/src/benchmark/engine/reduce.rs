@@ -59,7 +59,7 @@ pub fn series(trial: &Trial, plans: &[Plan], position: usize, collected: &Collec
         seed: trial.seed,
         event_passes: trial.meter.passes.len(),
         rejected: collected.rejected,
-        sensitivity: collected.sensitivities[position],
+        sensitivity: collected.sensitivities[position].map(|share| share.max(0.0)),
         sources,
         samples: rounds().enumerate().map(sample).collect(),
     })
