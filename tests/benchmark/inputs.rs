@@ -16,6 +16,7 @@ fn every_kind_of_input_arrives() {
         "xmm0": 1.5, "xmm1": 2.5, "level": 9, "title": "name", "0x42000000000": 123,
     });
     assert_eq!(sandbox.row(&format!("SELECT data FROM {call} LIMIT 1"))["data"], data);
+    sandbox.rows(&format!("SELECT count(*) FROM {}", call.replace("latency", "throughput")));
     sandbox.fails(&format!("FROM benchmark('t:takes_all', data => {{{ALL}, 0x42000000000: 124}})"), &["SIGABRT"]);
 }
 

@@ -36,6 +36,8 @@ pub struct Arguments {
     /// The same after an assembly `setup`; the target's are loaded from here.
     prepared: u64,
     pub given: RegisterSet,
+    /// The general registers that have one value in every call.
+    constants: BTreeMap<Register, u64>,
     stack_arguments: u64,
     wide: bool,
     columns: Vec<Column>,
@@ -74,6 +76,7 @@ impl Arguments {
             frame,
             prepared: if has_assembly_setup { process.variable(FRAME_SIZE)? } else { frame },
             given: RegisterSet::of(registers()),
+            constants: BTreeMap::new(),
             stack_arguments: slots()
                 .map(|slot| if let Slot::Stack(n) = slot { *n as u64 + 1 } else { 0 })
                 .max()
@@ -112,11 +115,18 @@ impl Arguments {
         }
         arguments.selected = process.variable(arguments.stride.max(8))?;
         process.tracee.write(arguments.prepared, &process.tracee.read(frame, FRAME_SIZE as usize)?)?;
+        for register in RegisterSet::ALL.general().filter(|_| !has_assembly_setup) {
+            let offset = offset_of(register);
+            if arguments.columns.iter().all(|column| column.place != Place::Frame(offset)) {
+                arguments.constants.insert(register, process.tracee.read_word(frame + offset)?);
+            }
+        }
         Ok(arguments)
     }
 
     pub fn set_register(&mut self, process: &Process, register: Register, value: u64) -> Result<()> {
         self.given |= RegisterSet::of([register]);
+        self.constants.remove(&register);
         Ok(process.tracee.write(self.frame + offset_of(register), &value.to_le_bytes())?)
     }
 
@@ -293,6 +303,24 @@ impl Arguments {
             emit!(code; mov(rax, qword_ptr(source(STACK_AT + 8 * argument))); mov(qword_ptr(rsp + 8 * argument), rax));
         }
         self.emit_load(code, registers, source)
+    }
+
+    /// Like `emit_call_inputs`, but with immediates for constants, as in compiled code. A load in their place makes
+    /// calls that overlap about a cycle slower.
+    pub fn emit_call_inputs_as_compiled(
+        &self,
+        code: &mut Emitter,
+        registers: RegisterSet,
+        record: Option<AsmMemoryOperand>,
+    ) -> Result<()> {
+        self.emit_call_inputs(code, registers & !RegisterSet::of(self.constants.keys().copied()), record)?;
+        for (register, value) in self.constants.iter().filter(|(register, _)| registers.has(**register)) {
+            match (get_gpr32(register.full_register32()), u32::try_from(*value)) {
+                (Some(low_half), Ok(value)) => emit!(code; mov(low_half, value)),
+                _ => emit!(code; mov(gpr(*register), *value)),
+            }
+        }
+        Ok(())
     }
 
     /// The registers that `emit_call_inputs` uses for itself.

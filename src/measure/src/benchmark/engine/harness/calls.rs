@@ -42,9 +42,12 @@ impl Stage<'_> {
                 None
             };
             link.iter().try_for_each(|(zero, result)| self.emit_zero_after(code, *zero, *result))?;
-            if !runs_on {
-                let record = counter.filter(|_| stride > 0).map(|counter| counter + copy * stride);
-                self.arguments.emit_call_inputs(code, self.usage.inputs, record)?;
+            let record = counter.filter(|_| stride > 0).map(|counter| counter + copy * stride);
+            match design.method {
+                _ if runs_on => {}
+                // Only here does no baseline take the inputs' cost off.
+                Method::BackToBack => self.arguments.emit_call_inputs_as_compiled(code, self.usage.inputs, record)?,
+                _ => self.arguments.emit_call_inputs(code, self.usage.inputs, record)?,
             }
             match link {
                 Some((zero, _)) if zero.is_gpr() => {
