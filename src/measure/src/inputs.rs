@@ -103,6 +103,30 @@ impl Key {
     }
 }
 
+/// What a global variable holds when it is given a value.
+pub enum Contents {
+    Bytes(Vec<u8>),
+    /// The address of the value's bytes.
+    Pointer,
+}
+
+/// A symbol has a size but no type, so the size decides.
+pub fn variable_contents(name: &str, size: usize, value: &Value) -> Result<Contents> {
+    let fits = |number: i128| size >= 8 || (-(1 << (8 * size - 1))..1 << (8 * size)).contains(&number);
+    Ok(Contents::Bytes(match (value, size) {
+        (Value::Text(_), 8) => return Ok(Contents::Pointer),
+        (Value::Bytes(bytes), 8) if bytes.len() != 8 => return Ok(Contents::Pointer),
+        (Value::Integer(number), 1..=8) if fits(*number) => value.bytes()[..size].into(),
+        (Value::Double(number), 4) => (*number as f32).to_le_bytes().into(),
+        (Value::Float(number), 8) => f64::from(*number).to_le_bytes().into(),
+        (Value::Double(_), 8) | (Value::Float(_), 4) => value.bytes(),
+        (Value::Text(_) | Value::Bytes(_), _) if value.bytes().len() <= size => value.bytes(),
+        _ => {
+            fail!("the variable {name} has {size} bytes, which {value} does not fit; give an array or struct as bytes")
+        }
+    }))
+}
+
 fn register_named(name: &str) -> Option<Register> {
     // iced calls `r8b` `r8l`.
     let name =

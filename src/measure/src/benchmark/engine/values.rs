@@ -7,7 +7,7 @@ use iced_x86::Register;
 
 use super::pool::Pool;
 use crate::benchmark::{Key, Slot};
-use crate::inputs::STACK_ARGUMENTS;
+use crate::inputs::{Contents, STACK_ARGUMENTS, variable_contents};
 use crate::x86::process::{PAGE, Process};
 use crate::{Result, Value, fail, failure};
 
@@ -51,18 +51,9 @@ pub fn encode(process: &Process, key: &Key, value: &Value, buffers: &mut Buffers
         Slot::Address(address) => (Place::Memory(*address), value.bytes()),
         Slot::Variable(name) => {
             let (address, size) = find_variable(process, name)?;
-            let fits = |number: i128| size >= 8 || (-(1 << (8 * size - 1))..1 << (8 * size)).contains(&number);
-            let bytes = match (value, size) {
-                (Value::Text(_), 8) => word(8)?,
-                (Value::Bytes(bytes), 8) if bytes.len() != 8 => word(8)?,
-                (Value::Integer(number), 1..=8) if fits(*number) => padded(value.bytes(), size),
-                (Value::Double(number), 4) => (*number as f32).to_le_bytes().into(),
-                (Value::Float(number), 8) => f64::from(*number).to_le_bytes().into(),
-                (Value::Double(_), 8) | (Value::Float(_), 4) => value.bytes(),
-                _ if is_buffer && value.bytes().len() <= size => value.bytes(),
-                _ => fail!(
-                    "the variable {name} has {size} bytes, which {value} does not fit; give an array or struct as bytes"
-                ),
+            let bytes = match variable_contents(name, size, value)? {
+                Contents::Bytes(bytes) => bytes,
+                Contents::Pointer => word(8)?,
             };
             (Place::Memory(address), bytes)
         }
