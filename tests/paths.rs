@@ -155,6 +155,48 @@ fn benchmark_draws_floating_point_arguments_from_the_paths() {
 }
 
 #[test]
+fn variables_take_values_as_they_do_in_benchmark() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "v.c",
+        "float gain; char *title; int level; int main() { return gain > 1 && title[1] == 'b' && level; }",
+    );
+    sandbox.sh("cc v.c");
+    let row = sandbox.row("FROM paths('a.out:main', data => {gain: 1.5, title: 'ab', level: -1})");
+    let values = Vec::from_iter(row["memory"].as_array().unwrap().iter().map(|cell| cell["value"].as_i64().unwrap()));
+    assert!(
+        row["complete"] == true && [1.5f32.to_bits().into(), b'b'.into(), -1].iter().all(|it| values.contains(it)),
+        "{row}"
+    );
+    sandbox.fails("FROM paths('a.out:main', data => {level: 4294967296})", &["has 4 bytes"]);
+}
+
+#[test]
+fn an_inlined_region_is_listed_in_each_function_and_explored_from_its_own() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "r.c",
+        r#"#include "perf/perf.h"
+           long armed;
+           void arm(void) { armed = 1; }
+           long work(long a, long x) {
+               if (x != 77 + armed) return a;
+               PERF_LABEL(r_begin); __asm__ volatile("nop; nop"); PERF_LABEL(r_end);
+               return 1;
+           }
+           __attribute__((flatten)) int main(int n, char **words) { return work(1, n); }"#,
+    );
+    sandbox.sh("cc -O2 -I$LIB r.c");
+    let region = "'a.out:r_begin..r_end'";
+    let listed = sandbox.row(&format!("SELECT array_agg(symbol ORDER BY symbol) AS all FROM analyze({region})"));
+    assert_eq!(listed["all"], json!(["main", "main", "work", "work"]));
+    assert_eq!(sandbox.row(&format!("SELECT data.rsi FROM paths({region}, setup => 'a.out:arm')"))["rsi"], 78);
+    let timed = format!("benchmark({region}, setup => 'a.out:arm', mode => 'latency', samples => 2)");
+    let inputs = sandbox.row(&format!("SELECT DISTINCT inputs FROM {timed}"))["inputs"].to_string();
+    assert!(inputs.contains("rsi: 78"), "{inputs}");
+}
+
+#[test]
 fn data_setup_and_teardown_shape_the_paths() {
     let sandbox = build("gcc -O0");
     let column = |expression: &str, call: &str| {

@@ -3,6 +3,7 @@
 mod instructions;
 mod paths;
 mod pins;
+#[cfg(target_arch = "x86_64")]
 mod pool;
 mod subject;
 
@@ -16,7 +17,8 @@ use perfql_linux::events::column_name;
 pub use instructions::Analyze;
 pub use paths::Paths;
 pub use perfql_binary::CostModel;
-pub use pool::{ExploredInput, explored_inputs};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use pool::{ExploredInput, explored_inputs};
 
 use crate::Job;
 use crate::columns::{Columns, list_array};

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use iced_x86::Register;
-use perfql_binary::Disassembler;
-use perfql_explore::{Budget, CELL_BLOCK, CELLS, Path, Request};
+use perfql_binary::{Disassembler, ElfAddress};
+use perfql_explore::{Budget, CELL_BLOCK, CELLS, Path, Request, Routine};
 
-use super::subject::{image_of, piece_of, routine};
+use super::subject::{Piece, image_of, piece_of};
 use crate::Job;
 use crate::target::Target;
 
@@ -26,16 +26,14 @@ pub struct ExploredInput {
     pub floats: Vec<(Register, u64)>,
     /// Addresses and their bytes. No two inputs share any.
     pub memory: Vec<(u64, Vec<u8>)>,
-    /// Whether the input is known to take its path to a normal end.
-    pub complete: bool,
 }
 
-/// For a region, the inputs are those of its function. Complete paths come first.
-pub fn explored_inputs(target: &Target, setup: Option<&str>) -> Vec<ExploredInput> {
-    let (image, elf) = (image_of(target), target.binary().map(|binary| &binary.elf));
-    let setup = setup.and_then(|text| routine(text, elf).ok());
+/// The inputs of the function at `entry`, which is the target or holds it. Complete paths come first.
+pub fn explored_inputs(target: &Target, entry: ElfAddress, setup: Option<Routine>) -> Vec<ExploredInput> {
+    let image = image_of(target);
+    let piece = Piece { entry, ..piece_of(target, &Disassembler::new(&image)) };
     let request = Request { setup, initial_globals: true, budget: BUDGET, ..Request::default() };
-    let mut paths = piece_of(target, &Disassembler::new(&image)).explore(&image, &[request], &Job::default()).paths;
+    let mut paths = piece.explore(&image, &[request], &Job::default()).paths;
     paths.retain(|path| !path.addresses.is_empty());
     paths.sort_by_key(|path| path.reason.is_some());
     let mut next = CELLS.start;
@@ -80,18 +78,17 @@ fn pack(path: &Path, next: &mut u64) -> ExploredInput {
         registers: path.arguments.map(|value| value.map(|value| moved(value as u64) as i64)),
         floats: path.floats.clone(),
         memory: blocks.into_values().map(|(_, start, contents)| (start, contents)).collect(),
-        complete: path.reason.is_none(),
     }
 }
 
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn inputs_are_packed_together_and_their_pointers_follow() {
         let text = "mov rax, [rdi + 8]; test rax, rax; jz 1f; cmp byte ptr [rax], 7; jne 1f; nop; 1: nop";
-        let inputs = explored_inputs(&Target::resolve(text, &Job::default()).unwrap(), None);
+        let inputs = explored_inputs(&Target::resolve(text, &Job::default()).unwrap(), ElfAddress(0), None);
         let blocks = inputs.iter().flat_map(|input| &input.memory);
         assert!(blocks.clone().map(|(start, _)| *start).eq((0..5).map(|line| CELLS.start + line * CACHE_LINE)));
         let memory: Vec<u8> = blocks.flat_map(|(_, bytes)| bytes.clone()).collect();

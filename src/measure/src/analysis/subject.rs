@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use perfql_binary::{Disassembler, Elf, ElfAddress, Image, Listing, Machine, Region, SymbolKind, cold_parent};
-use perfql_explore::{Exploration, Request, Routine, explore};
+use perfql_explore::{Exploration, Request, explore};
 use rustc_hash::FxHashSet;
 
 use super::{Exploring, pins};
-use crate::target::{BinaryFile, Code, Target, assemble, locate};
-use crate::{Job, Result, fail, failure};
+use crate::target::{BinaryFile, Code, Target, functions_holding, locate, routine};
+use crate::{Job, Result, fail};
 
 pub enum Subject {
     Target(Target),
@@ -85,8 +85,9 @@ impl Subject {
 
     /// One request for each combination of the pinned inputs, with its entry and region left open.
     pub fn requests(&self, exploring: &Exploring) -> Result<Vec<Request>> {
-        let routine = |text: &Option<String>| text.as_deref().map(|text| routine(text, self.elf())).transpose();
-        let (setup, teardown) = (routine(&exploring.setup)?, routine(&exploring.teardown)?);
+        let binary = self.binary().map(Arc::as_ref);
+        let routine = |what, text: &Option<String>| text.as_ref().map(|text| routine(what, text, binary)).transpose();
+        let (setup, teardown) = (routine("setup", &exploring.setup)?, routine("teardown", &exploring.teardown)?);
         let request = Request { setup, teardown, budget: exploring.budget(self.is_whole_file()), ..Request::default() };
         Ok(pins::combinations(exploring.data.as_ref(), self.elf())?
             .into_iter()
@@ -109,19 +110,9 @@ pub fn piece_of(target: &Target, disassembler: &Disassembler) -> Piece {
             Piece { name, listing: disassembler.function(symbol.address), entry: symbol.address, region: None }
         }
         Code::Region(binary, region) => {
-            let begin = region.begins[0];
-            let parent = binary
-                .elf
-                .function_at(begin)
-                .and_then(|symbol| binary.elf.find_function(cold_parent(&symbol.name)?).ok());
-            let entry =
-                parent.map(|parent| parent.address).or_else(|| Some(ElfAddress(disassembler.extent(begin)?.start)));
-            Piece {
-                name,
-                listing: disassembler.region(region),
-                entry: entry.unwrap_or(begin),
-                region: Some(region.clone()),
-            }
+            let holders = functions_holding(region, &binary.elf, disassembler);
+            let entry = holders.first().map_or(region.begins[0], |(entry, _)| *entry);
+            Piece { name, listing: copies_of(region, disassembler), entry, region: Some(region.clone()) }
         }
         Code::Snippet(code) => {
             let (entry, end) = (ElfAddress(0), code.len() as u64);
@@ -133,6 +124,20 @@ pub fn piece_of(target: &Target, disassembler: &Disassembler) -> Piece {
             }
         }
     }
+}
+
+/// The region's code in each function that has a copy of it, without the functions that lie between those.
+fn copies_of(region: &Region, disassembler: &Disassembler) -> Listing {
+    let (mut all, mut listed) = (Listing::default(), FxHashSet::default());
+    for begins in region.begins.chunk_by(|a, b| disassembler.extent(*a) == disassembler.extent(*b)) {
+        let limit = disassembler.extent(begins[0]).map_or(u64::MAX, |function| function.end);
+        let has_own_end = region.ends.iter().any(|end| (begins[0].0..=limit).contains(&end.0));
+        let ends = region.ends.iter().copied().filter(|end| !has_own_end || end.0 <= limit).collect();
+        let copy = disassembler.region(&Region { begins: begins.to_vec(), ends });
+        all.instructions.extend(copy.instructions.into_iter().filter(|instruction| listed.insert(instruction.ip())));
+        all.jump_tables.extend(copy.jump_tables);
+    }
+    all
 }
 
 /// The symbols of a file that had to be linked, without those that the linker added.
@@ -164,17 +169,6 @@ fn functions_of<'a>(binary: &'a BinaryFile, disassembler: &'a Disassembler<'a>) 
         let name = name.map_or_else(|| entry.to_string(), |name| crate::demangle(name).into_owned());
         (!listing.instructions.is_empty()).then_some(Piece { name, listing, entry, region: None })
     })
-}
-
-/// A function of the target's file, or else assembly.
-pub fn routine(text: &str, elf: Option<&Elf>) -> Result<Routine> {
-    match elf.map(|elf| elf.find_function(text)) {
-        Some(Ok(symbol)) => Ok(Routine::Function(symbol.address)),
-        Some(Err(error)) if !text.contains([' ', ';', '\n']) => {
-            assemble(text).map(Routine::Code).map_err(|_| failure!("{error}"))
-        }
-        _ => assemble(text).map(Routine::Code),
-    }
 }
 
 impl Piece {

@@ -1,6 +1,8 @@
 //! Targets: from `'a.out:fizz_buzz'`, `'a.out:begin..end'` or assembly text to code.
 
 mod binary_file;
+mod region;
+mod routine;
 mod spelling;
 mod toolchain;
 
@@ -9,6 +11,8 @@ use std::sync::Arc;
 use perfql_binary::{Region, Symbol};
 
 pub use binary_file::{BinaryFile, locate};
+pub(crate) use region::functions_holding;
+pub(crate) use routine::routine;
 pub use spelling::TargetSpelling;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use spelling::region_bounds;

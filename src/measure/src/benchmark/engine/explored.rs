@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use perfql_binary::ElfAddress;
+use perfql_explore::Routine;
+
 use super::Trial;
 use super::pool::Pool;
 use super::rig::Rig;
-use super::subject::{Form, Hook, Subject};
+use super::subject::{Form, Subject};
 use crate::analysis::{ExploredInput, explored_inputs};
 use crate::benchmark::{Assignment, Key, Slot};
 use crate::inputs::{ARGUMENT_REGISTERS, describe_pool};
@@ -23,21 +26,27 @@ pub fn pool_for(trial: &Trial, subject: &Subject, form: &Form, shared: Option<&P
         let pool = inputs.combinations().into_iter().map(|input| [pinned.clone(), input].concat());
         return Ok(Pool { inputs: pool.collect(), description: Some(inputs.to_string()) });
     }
-    let sets_own_inputs = request.data.is_some() || matches!(subject.setup, Some(Hook::Assembly(_)));
-    if sets_own_inputs || matches!(form, Form::Main | Form::Inline(..)) || subject.target.name == "main" {
-        return Ok(Pool::of_one(pinned.clone()));
-    }
-    let pool = match (subject.explored.get(), shared) {
-        (Some(known), _) => return Ok(known.clone()),
-        (_, Some(shared)) if survivors(trial, subject, form, shared.inputs.clone())? == shared.inputs => shared.clone(),
-        _ => explore(trial, subject, form)?,
+    let sets_own_inputs = request.data.is_some() || matches!(subject.setup, Some(Routine::Code(_)));
+    let entry = match form {
+        _ if sets_own_inputs || subject.target.name == "main" => None,
+        Form::Function { address: entry, .. } | Form::Region { function: entry, .. } => Some(*entry),
+        Form::Main | Form::Inline(..) => None,
     };
-    Ok(subject.explored.get_or_init(|| pool).clone())
+    let Some(entry) = entry else { return Ok(Pool::of_one(pinned.clone())) };
+    if let Some(known) = subject.explored.borrow().get(&entry) {
+        return Ok(known.clone());
+    }
+    let pool = match shared {
+        Some(shared) if survivors(trial, subject, form, shared.inputs.clone())? == shared.inputs => shared.clone(),
+        _ => explore(trial, subject, form, entry)?,
+    };
+    subject.explored.borrow_mut().insert(entry, pool.clone());
+    Ok(pool)
 }
 
-fn explore(trial: &Trial, subject: &Subject, form: &Form) -> Result<Pool> {
+fn explore(trial: &Trial, subject: &Subject, form: &Form, entry: ElfAddress) -> Result<Pool> {
     let mut found: Vec<Assignment> = Vec::new();
-    for input in explored_inputs(&subject.target, trial.request.setup.as_deref()).into_iter().map(assignment) {
+    for input in explored_inputs(&subject.target, entry, subject.setup.clone()).into_iter().map(assignment) {
         found.extend((!found.contains(&input)).then_some(input));
     }
     // With one path that reads no argument, or in `main`, there is nothing to choose.

@@ -1,16 +1,16 @@
 //! A target, resolved into what the harness needs to know before any process starts.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction};
-use perfql_binary::{
-    Disassembler, Elf, ElfAddress, FileKind, Image, Listing, Region, SymbolKind, falls_through, jump_target,
-};
+use perfql_binary::{Disassembler, Elf, ElfAddress, FileKind, Image, Listing, Region, SymbolKind};
+use perfql_explore::Routine;
 
 use super::pool::Pool;
 use crate::benchmark::Request;
-use crate::target::{BinaryFile, Code, Target, TargetSpelling, assemble};
+use crate::target::{BinaryFile, Code, Target, TargetSpelling, functions_holding, routine};
 use crate::{Job, Result, fail, failure};
 
 pub struct Subject {
@@ -18,10 +18,10 @@ pub struct Subject {
     pub target: Target,
     /// The ways to run it, the likeliest first. Only a region whose labels are in several functions has more than one.
     pub forms: Vec<Form>,
-    pub setup: Option<Hook>,
-    pub teardown: Option<Hook>,
-    /// The inputs that exploration found, once a series has needed them.
-    pub explored: OnceCell<Pool>,
+    pub setup: Option<Routine>,
+    pub teardown: Option<Routine>,
+    /// The inputs that exploration found, by the function that takes them, once a series has needed them.
+    pub explored: RefCell<BTreeMap<ElfAddress, Pool>>,
 }
 
 pub enum Form {
@@ -40,11 +40,6 @@ pub enum Form {
     },
 }
 
-pub enum Hook {
-    Function(ElfAddress),
-    Assembly(Vec<u8>),
-}
-
 pub fn decode(code: &[u8], address: u64) -> Vec<Instruction> {
     Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter().collect()
 }
@@ -54,13 +49,14 @@ impl Subject {
         let targets = request.targets.iter().map(|text| resolve(text, job)).collect::<Result<Vec<_>>>()?;
         let names = request.names.clone().unwrap_or_else(|| unique_names(&request.targets, &targets));
         let subject = |(target, name): (Target, String)| {
-            let hook =
-                |what, text: &Option<String>| text.as_ref().map(|text| hook(what, text, target.binary())).transpose();
+            let binary = target.binary().map(Arc::as_ref);
+            let routine =
+                |what, text: &Option<String>| text.as_ref().map(|text| routine(what, text, binary)).transpose();
             Ok(Self {
                 forms: forms(&target)?,
-                setup: hook("setup", &request.setup)?,
-                teardown: hook("teardown", &request.teardown)?,
-                explored: OnceCell::new(),
+                setup: routine("setup", &request.setup)?,
+                teardown: routine("teardown", &request.teardown)?,
+                explored: RefCell::default(),
                 name,
                 target,
             })
@@ -98,26 +94,6 @@ fn unique_names(texts: &[String], targets: &[Target]) -> Vec<String> {
     targets.iter().enumerate().map(name).collect()
 }
 
-fn hook(what: &str, text: &str, binary: Option<&Arc<BinaryFile>>) -> Result<Hook> {
-    let name = match TargetSpelling::parse(text) {
-        Ok(TargetSpelling::InFile { file, name })
-            if crate::target::locate(file).ok().as_ref() == binary.map(|b| &b.path) =>
-        {
-            name
-        }
-        _ => text.trim(),
-    };
-    match binary.map(|binary| binary.elf.find_function(name)) {
-        Some(Ok(symbol)) => Ok(Hook::Function(symbol.address)),
-        lookup => assemble(text).map(Hook::Assembly).map_err(|error| match lookup {
-            Some(Err(unknown)) if !text.trim().contains(' ') => {
-                failure!("{what} must be in the target's file, where {unknown}")
-            }
-            _ => failure!("{what}: {error}"),
-        }),
-    }
-}
-
 fn forms(target: &Target) -> Result<Vec<Form>> {
     match &target.code {
         Code::Snippet(code) => Ok(vec![Form::Inline(decode(code, 0), code.clone())]),
@@ -138,26 +114,13 @@ fn region_forms(name: &str, elf: &Elf, region: &Region) -> Result<Vec<Form>> {
     }
     let image = Image::of(elf);
     let disassembler = Disassembler::new(&image);
-    let holder = |begin: &ElfAddress| {
-        let function = disassembler.extent(*begin).map(|extent| ElfAddress(extent.start));
-        let parent = elf.function_at(*begin).and_then(|symbol| perfql_binary::cold_parent(&symbol.name));
-        let parent = parent.and_then(|parent| elf.find_function(parent).ok()).map(|symbol| symbol.address);
-        parent.or(function).or_else(|| label_leading_to(*begin, elf, &disassembler))
-    };
-    let mut holders: Vec<ElfAddress> = region.begins.iter().filter_map(holder).collect();
-    holders.dedup();
-    if holders.is_empty() {
+    let mut listings = functions_holding(region, elf, &disassembler);
+    if listings.is_empty() {
         let (begin, end) = (region.begins[0], region.ends[region.ends.len() - 1]);
         let code = end.0.checked_sub(begin.0).and_then(|size| image.code_at(begin)?.get(..size as usize));
         let code = code.ok_or_else(|| failure!("the region {name} ends before it begins"))?;
         return Ok(vec![Form::Inline(decode(code, begin.0), code.to_vec())]);
     }
-    let mut listings: Vec<(ElfAddress, Listing)> =
-        holders.into_iter().map(|at| (at, disassembler.function(at))).collect();
-    // The smallest is the one that the others inlined.
-    listings.sort_by_key(|(at, listing)| {
-        (elf.function_at(*at).is_some_and(|f| f.name == "main"), listing.instructions.len())
-    });
     for place in region.begins.iter().chain(&region.ends) {
         let splits = |instruction: &Instruction| instruction.ip() < place.0 && place.0 < instruction.next_ip();
         if let Some(split) = listings.iter().flat_map(|(_, listing)| &listing.instructions).find(|i| splits(i)) {
@@ -175,18 +138,4 @@ fn region_forms(name: &str, elf: &Elf, region: &Region) -> Result<Vec<Form>> {
         .into_iter()
         .map(|(function, listing)| Form::Region { function, listing, bounds: region.clone() })
         .collect())
-}
-
-/// In assembly without `.size`, the nearest global label from which the code runs on to `begin`.
-fn label_leading_to(begin: ElfAddress, elf: &Elf, disassembler: &Disassembler) -> Option<ElfAddress> {
-    let is_bound = |name: &str| name.ends_with("_begin") || name.ends_with("_end");
-    let mut labels = elf.symbols().iter().rev().filter(|symbol| symbol.is_code() && symbol.address <= begin);
-    let start =
-        labels.find(|label| label.global && !is_bound(&label.name)).filter(|label| label.address < begin)?.address;
-    let mut furthest_jump = 0;
-    let runs_on = |instruction: Instruction| {
-        furthest_jump = jump_target(&instruction).unwrap_or(0).max(furthest_jump);
-        falls_through(&instruction) || furthest_jump >= instruction.next_ip()
-    };
-    disassembler.sweep(start.0..begin.0).all(runs_on).then_some(start)
 }

@@ -2,12 +2,12 @@
 
 mod shape;
 
-use shape::Shaper;
 use std::time::{Duration, Instant};
 
 use iced_x86::Register;
 use perfql_udf::robust::{median, quantile, spread};
 
+use self::shape::Shaper;
 use super::Trial;
 use super::dataflow::is_straight;
 use super::harness::{ANCHOR_LINKS, Body, Method, Usage};
@@ -31,6 +31,8 @@ const SAMPLE_TIME: Duration = Duration::from_millis(2);
 /// A fence is exact to about this many cycles, which does not matter to a target longer than `SHORT_CYCLES`.
 const FENCE_ERROR: f64 = 4.5;
 const SHORT_CYCLES: f64 = 600.0;
+
+/// How one target of a series is measured.
 pub struct Plan<'a> {
     pub subject: &'a Subject,
     pub form: &'a Form,

@@ -18,7 +18,7 @@ impl Stage<'_> {
         emit_body(code, self.body)?;
         let after = code.here()?;
         emit!(code; int3());
-        self.emit_hook(process, code, self.teardown)?;
+        self.emit_routine(process, code, self.teardown)?;
         emit!(code; int3());
         Ok(Inspection { start, after })
     }

@@ -7,12 +7,12 @@ mod window;
 pub use calls::emit_body;
 use iced_x86::code_asm::*;
 use iced_x86::{Instruction, Register};
+use perfql_explore::Routine;
 
 use super::arguments::Arguments;
 use super::copy::Function;
 use super::dataflow::RegisterSet;
 use super::state::{Restorer, StateCode};
-use super::subject::Hook;
 use crate::Result;
 use crate::inputs::ARGUMENT_REGISTERS;
 use crate::x86::process::Process;
@@ -85,8 +85,8 @@ enum Stand {
 pub struct Stage<'a> {
     pub body: &'a Body,
     pub arguments: &'a Arguments,
-    pub setup: Option<&'a Hook>,
-    pub teardown: Option<&'a Hook>,
+    pub setup: Option<&'a Routine>,
+    pub teardown: Option<&'a Routine>,
     pub restorer: Option<&'a Restorer>,
     pub controls: Controls,
     pub stack: u64,

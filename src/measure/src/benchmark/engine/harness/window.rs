@@ -2,6 +2,7 @@
 
 use iced_x86::Register;
 use iced_x86::code_asm::*;
+use perfql_explore::Routine;
 use perfql_linux::topology::Model;
 
 use super::calls::{emit_gate, emit_multiplies};
@@ -9,7 +10,6 @@ use super::{ANCHOR_LINKS, Body, Controls, Design, Method, Stage, Stand};
 use crate::Result;
 use crate::benchmark::engine::copy::{Function, TimedRegion};
 use crate::benchmark::engine::probes::{CURSOR, Probes};
-use crate::benchmark::engine::subject::Hook;
 use crate::x86::emitter::{Emitter, emit};
 use crate::x86::process::Process;
 
@@ -112,7 +112,7 @@ impl Stage<'_> {
         }
         emit!(code; cld(); mov(rsp, self.stack));
         if is_target {
-            self.emit_hook(process, code, self.teardown)?;
+            self.emit_routine(process, code, self.teardown)?;
             emit!(code; mov(rax, word(Controls::TABLE_END)); sub(rax, qword_ptr(self.arguments.cursor)));
             self.arguments.emit_advance(code)?;
         }
@@ -135,20 +135,20 @@ impl Stage<'_> {
         }
         self.arguments.emit_take_record(code)?;
         if is_target {
-            self.emit_hook(process, code, self.setup)?;
-            if let Some(Hook::Assembly(_)) = self.setup {
+            self.emit_routine(process, code, self.setup)?;
+            if let Some(Routine::Code(_)) = self.setup {
                 self.arguments.emit_keep_prepared(code)?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn emit_hook(&self, process: &Process, code: &mut Emitter, hook: Option<&Hook>) -> Result<()> {
-        let Some(hook) = hook else { return Ok(()) };
+    pub(super) fn emit_routine(&self, process: &Process, code: &mut Emitter, routine: Option<&Routine>) -> Result<()> {
+        let Some(routine) = routine else { return Ok(()) };
         self.arguments.emit_load_given(code)?;
-        match hook {
-            Hook::Function(address) => emit!(code; call(process.runtime(*address))),
-            Hook::Assembly(bytes) => code.raw(bytes)?,
+        match routine {
+            Routine::Function(address) => emit!(code; call(process.runtime(*address))),
+            Routine::Code(bytes) => code.raw(bytes)?,
         }
         Ok(code.mov(rsp, self.stack)?)
     }

@@ -3,13 +3,14 @@
 mod body;
 mod program;
 
-use body::place_body;
 use std::ops::Range;
 
 use iced_x86::Register;
+use perfql_explore::Routine;
 use perfql_linux::placement::current_cpu;
 use perfql_linux::tracee::{Registers, Tracee};
 
+use self::body::place_body;
 use super::arguments::Arguments;
 use super::dataflow::{RegisterSet, Snippet, reads_at_entry};
 use super::harness::{Body, Controls, Design, Driver, Inspection, Method, Stage, Usage};
@@ -17,7 +18,7 @@ use super::pool::Pool;
 use super::probes::Probes;
 use super::readings::{Layout, Timing};
 use super::state::{Restorer, StateCode};
-use super::subject::{Form, Hook, Subject, decode};
+use super::subject::{Form, Subject, decode};
 use super::{Trial, placement};
 use crate::benchmark::rows::Shape;
 use crate::x86::process::Process;
@@ -130,7 +131,7 @@ impl<'a> Rig<'a> {
         placement::apply(state, &mut process)?;
 
         let snippet = if let Form::Inline(instructions, _) = form { Some(Snippet::of(instructions)) } else { None };
-        let has_assembly_setup = matches!(subject.setup, Some(Hook::Assembly(_)));
+        let has_assembly_setup = matches!(subject.setup, Some(Routine::Code(_)));
         let mut arguments = Arguments::lay_out(&mut process, pool, &snippet.unwrap_or_default(), has_assembly_setup)?;
         let is_called = snippet.is_some_and(|snippet| snippet.returns || state.has_cold_code());
         let free_before = process.emitter()?.here()?;
@@ -152,7 +153,7 @@ impl<'a> Rig<'a> {
             }
         }
         let usage = usage.unwrap_or_else(|| {
-            let in_setup = if let Some(Hook::Assembly(code)) = &subject.setup {
+            let in_setup = if let Some(Routine::Code(code)) = &subject.setup {
                 Snippet::of(&decode(code, 0)).used
             } else {
                 RegisterSet::default()
