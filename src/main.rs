@@ -117,6 +117,7 @@ fn byte_count(text: &str) -> Result<usize, String> {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    perfql_linux::wait::keep_ended_children();
     // Planning recurses over the statement, which can be deep.
     let thread = std::thread::Builder::new().stack_size(shell::STACK_SIZE).spawn(|| run(cli));
     match thread.map(|thread| thread.join()) {

@@ -188,3 +188,20 @@ fn bad_requests_name_their_fault() {
     sandbox.rows("EXPLAIN SELECT * FROM counting('touch ran'), sampling('touch ran')");
     assert!(!sandbox.path("ran").exists());
 }
+
+#[test]
+fn unlike_events_of_one_column_name_are_both_counted() {
+    let events = "software/config=2,name=n/u,software/config=7,name=n/u,software/config=2,name=n/u";
+    let rows = Sandbox::new().rows(&format!("FROM counting('true', events => '{events}')"));
+    if rows[0]["n"].is_null() {
+        return crate::support::skip("perf events are forbidden");
+    }
+    assert!(rows[0]["n"].as_i64() > Some(0) && rows[0]["n_2"] == 0 && rows[0].get("n_3").is_none(), "{rows:?}");
+}
+
+#[test]
+fn a_parent_that_ignores_its_children_does_not_hide_ours() {
+    let sql = "SELECT exit_code FROM counting('false', events => 'duration_time')";
+    let script = format!("env --ignore-signal=CHLD {} --format csv -c \"{sql}\"", crate::support::PERFQL);
+    assert_eq!(Sandbox::new().sh(&script), "exit_code\n1\n");
+}

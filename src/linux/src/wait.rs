@@ -26,6 +26,12 @@ pub(crate) fn open_pidfd(process: Pid) -> Result<OwnedFd, Errno> {
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
 }
 
+/// A parent that ignores SIGCHLD passes that on, and the kernel would then reap our children before we ask how they ended.
+pub fn keep_ended_children() {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
 impl Watched {
     pub fn new(pid: Pid) -> Self {
         Self { pid, descriptor: open_pidfd(pid).ok() }

@@ -70,9 +70,7 @@ impl Catalog {
             for spelled in members {
                 for base in self.expand(&spelled.base)? {
                     let event = Event { group: in_braces.then_some(number), ..self.find(&base, &spelled)? };
-                    if !events.iter().any(|earlier| earlier.column == event.column) {
-                        events.push(event);
-                    }
+                    add_once(&mut events, event);
                 }
             }
         }
@@ -251,6 +249,19 @@ impl Catalog {
         }
         Ok(())
     }
+}
+
+/// Unlike events may have one column name, as `cycles:h` and `cycles:H` do. The later one gets a number.
+fn add_once(events: &mut Vec<Event>, mut event: Event) {
+    let (plain, mut copies) = (event.column.clone(), 1);
+    while let Some(earlier) = events.iter().find(|earlier| earlier.column == event.column) {
+        if (&earlier.encodings, earlier.modifiers) == (&event.encodings, event.modifiers) {
+            return;
+        }
+        copies += 1;
+        event.column = format!("{plain}_{copies}");
+    }
+    events.push(event);
 }
 
 /// An event's column name finds it too, so `branch_misses` is `branch-misses`.

@@ -146,6 +146,15 @@ impl Event {
         result.map(|_| accepted).map_err(|errno| counter::explain_refusal(errno, &accepted.attr))
     }
 
+    /// Some hypervisors give counters without their interrupt.
+    pub fn can_be_sampled(&self) -> bool {
+        self.encodings.first().is_some_and(|encoding| {
+            let mut attr = self.attr(encoding);
+            attr.sample_period = 1 << 30;
+            self.open_with(attr, |attr| Counter::open(attr, Some(THIS_THREAD), None, None)).0.is_ok()
+        })
+    }
+
     /// Like perf, it falls back on user space where the kernel's share is denied. It also gives what it last asked for.
     pub fn open_with(
         &self,

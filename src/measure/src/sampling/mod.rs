@@ -14,7 +14,7 @@ use std::sync::{Arc, mpsc};
 
 use arrow::datatypes::SchemaRef;
 use perfql_linux::counter::attr_bytes;
-use perfql_linux::events::{Catalog, EventKind};
+use perfql_linux::events::{Catalog, Event, EventKind};
 use perfql_linux::{sysfs, topology};
 use perfql_perfdata::{Attr, Events, Metadata, Synthesizer};
 use recorder::Recorder;
@@ -149,7 +149,7 @@ fn record(
 
 impl Measurement for Sampling {
     fn schema(&self) -> SchemaRef {
-        let falls_back = self.request.events.is_none() && !Catalog::system().has_core_pmu();
+        let falls_back = self.request.events.is_none() && !self.events.shown.iter().all(Event::can_be_sampled);
         let names = self
             .events
             .shown
