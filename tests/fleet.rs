@@ -54,6 +54,7 @@ fn folders_are_columns_that_prune_files() {
 fn a_pattern_of_any_depth_gives_each_file_once() {
     let sandbox = Sandbox::new();
     sandbox.sh("mkdir -p all/a/b; for folder in all all/a all/a/b; do echo 5,,faults,9,100.00,, > $folder/stat; done");
+    sandbox.sh("ln -s a all/0-latest; ln -s .. all/a/b/up");
     for pattern in ["all", "all/*", "all/**", "all/**/*", "all/**/stat"] {
         assert_eq!(sandbox.value(&format!("SELECT count(*) FROM runs('{pattern}')")), 3, "{pattern}");
     }

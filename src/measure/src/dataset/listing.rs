@@ -1,6 +1,6 @@
 //! From paths and patterns, as arguments give them, to files.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -119,7 +119,28 @@ pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) 
             entries.push(Entry::new(path, was_named, access));
         }
     }
-    Ok(entries)
+    Ok(if pattern.contains(WILDCARDS) { once_despite_links(entries) } else { entries })
+}
+
+/// A wildcard matches a link such as `latest` as well as its folder. The file stays under its own folder's name.
+fn once_despite_links(mut entries: Vec<Entry>) -> Vec<Entry> {
+    let identity = |entry: &Entry| {
+        let (folder, file) = (entry.path.parent()?, entry.path.file_name()?);
+        let columns: Vec<_> = folder.iter().filter_map(|name| folders::parse(name.to_str()?)).collect();
+        Some((folder.canonicalize().ok()?.join(file), columns))
+    };
+    let links = |entry: &Entry| entry.path.ancestors().filter(|folder| folder.is_symlink()).count();
+    let mut kept: HashMap<_, Entry> = HashMap::new();
+    let mut repeated = HashSet::new();
+    for (entry, identity) in entries.iter().filter_map(|entry| Some((entry, identity(entry)?))) {
+        let best = kept.entry(identity).or_insert_with(|| entry.clone());
+        if best.path != entry.path {
+            let is_better = links(entry) < links(best);
+            repeated.insert(if is_better { std::mem::replace(best, entry.clone()).path } else { entry.path.clone() });
+        }
+    }
+    entries.retain(|entry| !repeated.contains(&entry.path));
+    entries
 }
 
 /// A pattern with `**` can match both a folder and what is in it, which must not be read twice.
