@@ -68,10 +68,12 @@ fn a_stripped_program_is_named_by_its_debug_file() {
         sandbox.sh(&format!(
             "cc -O1 -g -Wl,--build-id={build_id} $FIXTURES/spin.c -o program
              objcopy --only-keep-debug --compress-debug-sections program program.debug
+             objcopy --strip-debug --add-gnu-debuglink=program.debug program named
              objcopy --strip-all --add-gnu-debuglink=program.debug program"
         ));
         sandbox.record("", "./program both 0.05");
         assert_eq!(hottest("'perf.data'"), expected);
+        assert!(sandbox.value("SELECT count(line) FROM symbols('named')").as_i64() > Some(0));
         sandbox.sh("mv program.debug kept; objcopy --only-keep-debug touch program.debug");
         assert_eq!(hottest("'perf.data'"), json!(null), "the debug file of another program");
     }

@@ -98,9 +98,9 @@ impl DebugInfo {
 
 impl Elf {
     /// The source line of each address, where this file itself has the DWARF for it.
-    pub fn source_lines(&self, addresses: &[ElfAddress]) -> Vec<Option<SourceLine>> {
+    pub fn source_lines(&self, addresses: impl Iterator<Item = ElfAddress>) -> Vec<Option<SourceLine>> {
         let debug_info = DebugInfo::new(self, None);
-        addresses.iter().map(|&address| debug_info.as_ref()?.line(address)).collect()
+        addresses.map(|address| debug_info.as_ref()?.line(address)).collect()
     }
 }
 

@@ -13,8 +13,7 @@ use rustc_hash::FxHashMap;
 use super::subject::{Piece, Subject};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
 use crate::columns::Columns;
-use crate::samples::names::{Binary, Places};
-use crate::target::BinaryFile;
+use crate::samples::names::source_lines;
 use crate::{Job, Measurement, Output, Result, failure};
 
 const BATCH_ROWS: usize = 8192;
@@ -133,14 +132,6 @@ fn callee(image: &Image, instruction: &Instruction) -> Option<String> {
     image.imported_callee(instruction).or_else(own).map(|name| demangle(name).into_owned())
 }
 
-/// From the binary's own debug information, or else from a separate file of it.
-fn source_lines(binary: &BinaryFile, addresses: Vec<ElfAddress>) -> Result<Vec<Option<SourceLine>>> {
-    let with_debug_files = Binary::open(&binary.loadable_path(), Places::default()).ok();
-    let debug_info = with_debug_files.as_ref().and_then(Binary::debug_info);
-    let lines = addresses.into_iter().map(|address| debug_info?.line(address)).collect();
-    perfql_linux::contents::check_mapped_files().map(|()| lines).map_err(|error| crate::failure!("{error}"))
-}
-
 /// The lines of the source files that are on this machine.
 #[derive(Default)]
 struct SourceFiles(FxHashMap<String, Vec<String>>);
@@ -223,7 +214,8 @@ impl Measurement for Analyze {
         }
         let addresses =
             pieces.iter().flat_map(|piece| &piece.listing.instructions).map(|instruction| ElfAddress(instruction.ip()));
-        let sources = subject.binary().filter(|_| wants_lines).map(|binary| source_lines(binary, addresses.collect()));
+        let sources =
+            subject.binary().filter(|_| wants_lines).map(|binary| source_lines(&binary.loadable_path(), addresses));
         let (mut sources, mut rest) = (sources.transpose()?.into_iter().flatten(), &pieces[..]);
         while !rest.is_empty() {
             job.check_cancelled()?;

@@ -1,9 +1,10 @@
 //! `symbols(file)`.
 
 use arrow::datatypes::SchemaRef;
-use perfql_binary::{Elf, ElfAddress, SourceLine, SymbolKind, labelled_regions};
+use perfql_binary::{Elf, ElfAddress, FileKind, SourceLine, SymbolKind, labelled_regions};
 
 use crate::columns::Columns;
+use crate::samples::names::source_lines;
 use crate::target::{BinaryFile, locate};
 use crate::{Job, Measurement, Output, Result};
 
@@ -63,7 +64,12 @@ impl Measurement for Symbols {
         for elf in parts {
             let mut rows = rows_of(&elf);
             if output.wants("source_file") || output.wants("line") {
-                let sources = elf.source_lines(&rows.iter().map(|row| row.address).collect::<Vec<_>>());
+                let addresses = rows.iter().map(|row| row.address);
+                // An object may have no file of its own, and has no separate debug file.
+                let sources = match elf.kind {
+                    FileKind::Object => elf.source_lines(addresses),
+                    _ => source_lines(&path, addresses)?,
+                };
                 rows.iter_mut().zip(sources).for_each(|(row, source)| row.source = source);
             }
             output.emit(columns(&rows, &path.to_string_lossy(), elf.build_id.as_deref()).into_batch()?)?;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use perfql_binary::{DebugInfo, Elf, ElfAddress, FileOffset, SymbolMap, demangle};
+use perfql_binary::{DebugInfo, Elf, ElfAddress, FileOffset, SourceLine, SymbolMap, demangle};
 use perfql_perfdata::{CallFrames, FrameRule, Mapping, Section};
 
 use super::places::Places;
@@ -142,4 +142,15 @@ impl Binary {
         };
         self.call_frames.get_or_init(load).rule(address.0)
     }
+}
+
+/// For a program of this machine: from its own debug information, or else from a separate file of it.
+pub fn source_lines(
+    path: &Path,
+    addresses: impl Iterator<Item = ElfAddress>,
+) -> crate::Result<Vec<Option<SourceLine>>> {
+    let binary = Binary::open(path, Places::default()).ok();
+    let debug_info = binary.as_ref().and_then(Binary::debug_info);
+    let lines = addresses.map(|address| debug_info?.line(address)).collect();
+    perfql_linux::contents::check_mapped_files().map(|()| lines).map_err(|error| crate::failure!("{error}"))
 }

@@ -12,7 +12,7 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-pub(crate) use binary::Binary;
+pub(crate) use binary::{Binary, source_lines};
 use builds::Builds;
 use cache::Cache;
 pub(crate) use origin::{Origin, is_recorded_file};
