@@ -78,6 +78,8 @@ fn a_sweep_or_a_search_past_its_limit_is_refused_or_cut_short() {
         ("benchmark('nop', inputs => {rdi: range(999), rsi: range(999)})", "the limit is 65536"),
         ("benchmark('nop', samples => 100000000000)", "to 1000000"),
         ("paths('nop', data => {rdi: range(999), rsi: range(999)})", "at most 1024"),
+        ("analyze('.fill 3000000000, 1, 0x90')", "limit of 8 MiB"),
+        ("benchmark('.rept 10000000000; nop; .endr')", "limit of 8 MiB"),
         ("paths('nop', max_paths => 1000000)", "to 100000"),
     ] {
         refused(&sandbox, &format!("FROM {call}"), message);

@@ -1,4 +1,7 @@
-//! The limits of this process that perf events run into.
+//! Resource limits: those that perf events run into, and those that we put on a tool.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -30,4 +33,16 @@ pub fn open_files() -> Option<u64> {
 /// Samples a second. The kernel lowers it by itself when sampling takes too long.
 pub fn max_sample_rate() -> Option<u64> {
     sysfs::number("/proc/sys/kernel/perf_event_max_sample_rate")
+}
+
+/// The tool fails past this much memory, and is ended by SIGXFSZ if it writes a larger file.
+pub fn confine(tool: &mut Command, memory_bytes: u64, file_bytes: u64) -> &mut Command {
+    let lower = |resource, most: u64| {
+        let (soft, hard) = getrlimit(resource)?;
+        setrlimit(resource, soft.min(most), hard)
+    };
+    let limits =
+        [(Resource::RLIMIT_DATA, memory_bytes), (Resource::RLIMIT_FSIZE, file_bytes), (Resource::RLIMIT_CORE, 0)];
+    // SAFETY: between fork and exec, the closure makes only system calls, and allocates nothing.
+    unsafe { tool.pre_exec(move || Ok(limits.into_iter().try_for_each(|(resource, most)| lower(resource, most))?)) }
 }

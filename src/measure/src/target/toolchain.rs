@@ -6,21 +6,31 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use perfql_binary::Elf;
+use perfql_linux::limits;
 use tempfile::TempDir;
 
 use crate::{Error, Job, Result, fail, failure};
+
+/// `.rept` and `.fill` make any amount from a few words.
+const MAX_SNIPPET_BYTES: u64 = 8 << 20;
 
 /// The machine code of Intel-syntax text.
 pub fn assemble(text: &str) -> Result<Vec<u8>> {
     let folder = Scratch::new()?;
     folder.write("snippet.s", format!(".intel_syntax noprefix; {text}\n").as_bytes())?;
-    let object =
-        folder.run(Command::new("as").args(["--64", "--fatal-warnings", "snippet.s"]))?.map_err(|messages| {
-            let causes: Vec<_> =
-                messages.lines().filter_map(|line| line.split_once(": ")?.1.split_once(": ")).collect();
-            let cause = causes.first().map_or(messages.as_str(), |(_, cause)| cause);
-            failure!("cannot assemble '{text}': {cause}. A target is 'FILE:function', or Intel-syntax assembly")
-        })?;
+    let mut assembler = Command::new("as");
+    limits::confine(&mut assembler, 1 << 30, MAX_SNIPPET_BYTES);
+    let object = folder.run(assembler.args(["--64", "--fatal-warnings", "snippet.s"]))?.map_err(|messages| {
+        if messages.contains("out of memory") || messages.contains("SIGXFSZ") {
+            return failure!(
+                "'{text}' makes more code than the limit of {} MiB; repeat it less",
+                MAX_SNIPPET_BYTES >> 20
+            );
+        }
+        let causes: Vec<_> = messages.lines().filter_map(|line| line.split_once(": ")?.1.split_once(": ")).collect();
+        let cause = causes.first().map_or(messages.as_str(), |(_, cause)| cause);
+        failure!("cannot assemble '{text}': {cause}. A target is 'FILE:function', or Intel-syntax assembly")
+    })?;
     let object = Elf::parse(Arc::new(object)).map_err(|error| failure!("cannot read what `as` wrote: {error}"))?;
     if object.section_needs_linking(".text") {
         fail!(
@@ -110,6 +120,7 @@ impl Scratch {
         if result.status.success() {
             return self.output().map(Ok);
         }
-        Ok(Err(String::from_utf8_lossy(&result.stderr).lines().take(10).collect::<Vec<_>>().join("\n")))
+        let messages = String::from_utf8_lossy(&result.stderr).lines().take(10).collect::<Vec<_>>().join("\n");
+        Ok(Err(if result.status.code().is_some() { messages } else { format!("`{tool}` ended by {}", result.status) }))
     }
 }
