@@ -128,3 +128,11 @@ fn help_and_reports_are_listed() {
     assert!(sandbox.perfql(&["report"]).stdout.contains("machine"));
     assert_eq!(sandbox.perfql(&["report", "machine"]).status, Some(0));
 }
+
+#[cfg(not(feature = "cluster"))]
+#[test]
+fn a_build_without_workers_says_how_to_get_them() {
+    for arguments in [&["worker", "--root", "."][..], &["--workers", "127.0.0.1:1", "-c", "SELECT 1"]] {
+        assert_eq!(Sandbox::new().perfql(arguments).says("--features cluster").status, Some(2));
+    }
+}

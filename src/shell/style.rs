@@ -2,8 +2,7 @@
 
 use std::io::IsTerminal;
 
-use perfql_pictures::fitted;
-use unicode_width::UnicodeWidthChar;
+use perfql_pictures::{fitted, fitting};
 
 #[derive(Clone, Copy)]
 pub enum Color {
@@ -33,16 +32,6 @@ impl Palette {
 
 pub fn moves_cursor(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
-}
-
-/// The longest start of `text` that is at most `width` wide.
-fn fitting(text: &str, width: usize) -> &str {
-    let mut used = 0;
-    let overflows = |(_, c): &(usize, char)| {
-        used += c.width().unwrap_or(0);
-        used > width
-    };
-    text.char_indices().find(overflows).map_or(text, |(end, _)| &text[..end])
 }
 
 /// Breaks at spaces where it can. The last of `most` lines is shortened.

@@ -16,8 +16,8 @@ use perfql_measure::dataset::Access;
 use perfql_sql::fleet::FileScan;
 use prost::Message;
 
+use crate::Plan;
 use crate::protocol::{DatasetMessage, LayoutMessage};
-use crate::stage::Plan;
 
 /// It never runs. Each worker puts a scan of its own files in its place, with a partition for each of its cores.
 #[derive(Debug)]

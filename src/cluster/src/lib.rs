@@ -12,3 +12,5 @@ mod worker;
 
 pub use coordinator::{FleetOptions, attach};
 pub use worker::{WorkerOptions, serve};
+
+type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;

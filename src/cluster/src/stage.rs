@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
@@ -17,9 +18,8 @@ use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
+use crate::Plan;
 use crate::codec::RemoteScan;
-
-pub type Plan = Arc<dyn ExecutionPlan>;
 
 fn is_aggregate(node: &Plan, mode: AggregateMode) -> bool {
     node.downcast_ref::<AggregateExec>().is_some_and(|aggregate| *aggregate.mode() == mode)
@@ -78,4 +78,11 @@ pub fn for_worker(plan: &Plan, fetch: Option<usize>) -> Result<Plan> {
     let (mode, unfiltered) = (AggregateMode::PartialReduce, vec![None; calls.len()]);
     let merged = AggregateExec::try_new(mode, groups, calls, unfiltered, Arc::clone(&rows), partial.input_schema())?;
     Ok(if merged.schema() == plan.schema() { Arc::new(merged) } else { rows })
+}
+
+/// What a stage runs in. It has no table function, so nothing in it can launch a program.
+pub fn session(builder: SessionStateBuilder) -> Result<SessionState> {
+    let mut state = builder.build();
+    perfql_sql::fleet::register_functions(&mut state)?;
+    Ok(state)
 }

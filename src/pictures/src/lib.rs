@@ -19,7 +19,7 @@ use arrow::array::RecordBatch;
 pub use columns::flat_columns;
 pub use options::Options;
 pub use picture::{Format, Picture};
-pub use text::{escape_html, fitted, is_unprintable, printable, shortened};
+pub use text::{escape_html, fitted, fitting, is_unprintable, printable};
 pub use units::{KEEP_UNIT, Unit};
 
 /// The cause, and the remedy where there is one.

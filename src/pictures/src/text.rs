@@ -36,21 +36,31 @@ pub fn escape_html(text: &str) -> String {
     escaped
 }
 
+fn start_within(text: &str, room: f64, width: impl Fn(char) -> f64) -> &str {
+    let mut used = 0.0;
+    let overflows = |(_, c): &(usize, char)| {
+        used += width(*c);
+        used > room + 1e-6
+    };
+    text.char_indices().find(overflows).map_or(text, |(end, _)| &text[..end])
+}
+
+fn columns_of(c: char) -> f64 {
+    c.width().unwrap_or(0) as f64
+}
+
+/// The longest start of `text` that takes at most so many of a terminal's columns.
+pub fn fitting(text: &str, columns: usize) -> &str {
+    start_within(text, columns as f64, columns_of)
+}
+
 /// Printable text, cut with an ellipsis where its characters' widths add up to more than `room`.
 pub fn shortened(text: &str, room: f64, width: impl Fn(char) -> f64) -> String {
     let text = printable(text);
-    let fitting = |room: f64| {
-        let mut used = 0.0;
-        let fits = |c: &char| {
-            used += width(*c);
-            used <= room + 1e-6
-        };
-        text.chars().take_while(fits).collect::<String>()
-    };
-    match fitting(room) {
-        whole if whole.len() == text.len() => whole,
+    match start_within(&text, room, &width) {
+        whole if whole.len() == text.len() => whole.into(),
         _ if room < width('…') => String::new(),
-        _ => fitting(room - width('…')) + "…",
+        _ => start_within(&text, room - width('…'), &width).to_owned() + "…",
     }
 }
 
@@ -76,7 +86,7 @@ pub fn brief(name: &str) -> Cow<'_, str> {
 
 /// `shortened`, in a terminal's columns.
 pub fn fitted(text: &str, columns: usize) -> String {
-    shortened(text, columns as f64, |c| c.width().unwrap_or(0) as f64)
+    shortened(text, columns as f64, columns_of)
 }
 
 /// Exactly this many columns of a name.

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use perfql_pictures::{flat_columns, printable};
-use perfql_sql::{guard_formula, json_texts};
+use perfql_sql::{guard_formula, is_text, json_texts};
 
 use super::{Look, ResultWriter, flat_names};
 
@@ -32,10 +32,6 @@ impl Csv {
 fn safe_text(text: &str, look: Look) -> Cow<'_, str> {
     let text = if look.guards_formulas { guard_formula(text) } else { text.into() };
     if look.screen.is_some() { printable(&text).into_owned().into() } else { text }
-}
-
-fn is_text(kind: &DataType) -> bool {
-    kind.is_string() || matches!(kind, DataType::Dictionary(_, values) if values.is_string())
 }
 
 fn copy(writer: ::csv::Writer<Vec<u8>>, out: &mut dyn Write) -> io::Result<()> {

@@ -18,7 +18,7 @@ mod sources;
 mod units;
 
 pub use arguments::parse_duration;
-pub use copy::{guard_formula, json_texts};
+pub use copy::{guard_formula, is_text, json_texts};
 pub use datafusion;
 pub use dialect::{MAX_STATEMENT_BYTES, Parameters, Piece, check_length, split_statements, starts_query};
 pub use error::error_message;

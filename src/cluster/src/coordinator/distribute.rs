@@ -18,7 +18,7 @@ use datafusion_proto::bytes::{
 
 use super::on_workers::OnWorkers;
 use crate::codec::Codec;
-use crate::stage::{self, Plan};
+use crate::{Plan, stage};
 
 #[derive(Debug)]
 pub struct Distribute {

@@ -24,10 +24,10 @@ use tasks::{Resolver, Tasks};
 use tokio::runtime::Handle;
 use tonic::transport::Certificate;
 
+use crate::Plan;
 use crate::codec::{Codec, RemoteScan};
 use crate::protocol::{self, SURVEY, SurveyReply, SurveyRequest};
 use crate::secrets::{self, TokenOptions};
-use crate::stage::Plan;
 
 /// Of rows that have arrived from one worker and are not yet read.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -72,7 +72,7 @@ fn network_thread() -> std::io::Result<Handle> {
 
 fn configure(context: &SessionContext, tasks: &Arc<Tasks>) -> Result<()> {
     let urls: Vec<_> = tasks.links().iter().map(|link| link.url.clone()).collect();
-    let like_a_worker = crate::worker::state(SessionStateBuilder::new().with_default_features())?.task_ctx();
+    let like_a_worker = crate::stage::session(SessionStateBuilder::new().with_default_features())?.task_ctx();
     let distribute = Arc::new(Distribute { workers: urls.len(), like_a_worker });
     let mut state =
         SessionStateBuilder::new_from_existing(context.state()).with_physical_optimizer_rule(distribute).build();

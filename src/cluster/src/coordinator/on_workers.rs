@@ -10,7 +10,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use datafusion_distributed::{DistributedExec, NetworkBoundary, NetworkCoalesceExec, Stage};
 
-use crate::stage::{self, Plan};
+use crate::{Plan, stage};
 
 #[derive(Debug)]
 pub struct OnWorkers {

@@ -14,8 +14,7 @@ use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use perfql_measure::dataset::Access;
 use perfql_sql::error_message;
 use service::Service;
-use task::Tasks;
-pub(crate) use task::state;
+use task::RunningTasks;
 use tokio::runtime::Builder;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
@@ -78,7 +77,7 @@ pub fn serve(options: &WorkerOptions, fleet: &FleetOptions, memory_limit: Option
     let environment = environment(memory_limit).map_err(|error| error_message(&error))?;
     let no_thread = |error| format!("cannot start a thread: {error}");
     let cores = Builder::new_multi_thread().enable_all().thread_stack_size(STACK_SIZE).build().map_err(no_thread)?;
-    let tasks = Tasks::new(access.clone());
+    let tasks = RunningTasks::new(access.clone());
     let engine = datafusion_distributed::Worker::from_session_builder(tasks.clone()).with_runtime_env(environment);
     let instance = uuid::Uuid::new_v4().to_string();
     let service = Service { token, access, tasks, engine, cores: cores.handle().clone(), instance };

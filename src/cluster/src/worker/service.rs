@@ -11,14 +11,14 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::{ServiceExt, service_fn};
 
-use super::task::Tasks;
+use super::task::RunningTasks;
 use crate::protocol::{self, REPORT, SURVEY, SurveyRequest, VERSION_HEADER};
 
 #[derive(Clone)]
 pub struct Service {
     pub token: Option<HeaderValue>,
     pub access: Access,
-    pub tasks: Tasks,
+    pub tasks: RunningTasks,
     pub engine: datafusion_distributed::Worker,
     /// Where queries run. The connections' thread stays free to answer pings.
     pub cores: Handle,

@@ -8,7 +8,7 @@ use std::task::Poll;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::common::{Result, exec_datafusion_err, plan_err};
-use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
@@ -23,14 +23,7 @@ use perfql_sql::fleet::FileScan;
 
 use crate::codec::Codec;
 use crate::protocol::{Report, TASK_HEADER};
-use crate::stage::{self, Plan};
-
-/// It has no table function, so nothing in it can launch a program.
-pub fn state(builder: SessionStateBuilder) -> Result<SessionState> {
-    let mut state = builder.build();
-    perfql_sql::fleet::register_functions(&mut state)?;
-    Ok(state)
-}
+use crate::{Plan, stage};
 
 #[derive(Debug, Default)]
 struct Task {
@@ -50,13 +43,13 @@ impl Observer for Task {
 }
 
 #[derive(Clone)]
-pub struct Tasks {
+pub struct RunningTasks {
     access: Access,
     /// The engine keeps each alive, through its plan, until the coordinator ends the query or is gone.
     running: Arc<Mutex<HashMap<String, Weak<Task>>>>,
 }
 
-impl Tasks {
+impl RunningTasks {
     pub fn new(access: Access) -> Self {
         Self { access, running: Arc::default() }
     }
@@ -73,7 +66,7 @@ impl Tasks {
 }
 
 #[async_trait]
-impl WorkerSessionBuilder for Tasks {
+impl WorkerSessionBuilder for RunningTasks {
     async fn build_session_state(&self, query: WorkerQueryContext) -> Result<SessionState> {
         let task = Arc::new(Task::default());
         let name = query.headers.get(TASK_HEADER).and_then(|name| name.to_str().ok()).unwrap_or_default();
@@ -86,7 +79,7 @@ impl WorkerSessionBuilder for Tasks {
         let admit =
             move |event: WorkerPlanRewriteEvent| admitted(event.plan, &task).map(WorkerPlanRewriteEventResponse::new);
         let builder = query.builder.with_distributed_user_codec(Codec { access: self.access.clone(), plan });
-        state(builder.with_distributed_worker_plan_rewrite_handler(admit))
+        stage::session(builder.with_distributed_worker_plan_rewrite_handler(admit))
     }
 }
 

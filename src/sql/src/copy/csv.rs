@@ -32,7 +32,7 @@ pub fn json_texts(column: &ArrayRef) -> Result<ArrayRef, arrow::error::ArrowErro
     Ok(Arc::new((0..column.len()).map(text).collect::<StringArray>()))
 }
 
-fn is_text(data_type: &DataType) -> bool {
+pub fn is_text(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => is_text(values),
         other => other.is_string(),

@@ -21,7 +21,7 @@ use perfql_measure::{expand_home, failure};
 use perfql_pictures::Format;
 use sqlparser::ast::Value;
 
-pub use csv::{guard_formula, json_texts};
+pub use csv::{guard_formula, is_text, json_texts};
 
 use crate::binding::unique_scan_name;
 use crate::dialect::file_url;
