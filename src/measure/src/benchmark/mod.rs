@@ -1,5 +1,7 @@
 //! `benchmark`: times a function, a region or a snippet inside a real process. docs/benchmark-method.md explains how.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "without the engine, only the columns are used"))]
+
 #[cfg(target_arch = "x86_64")]
 mod engine;
 mod request;
