@@ -1,5 +1,7 @@
 //! The integration tests. Most drive the built `perfql` binary, as a user does.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "some helpers serve only the x86-64 tests"))]
+
 #[cfg(target_arch = "x86_64")]
 mod analyze;
 #[cfg(target_arch = "x86_64")]

@@ -114,7 +114,6 @@ pub fn labels(input: &[u8]) -> bool {
 }
 
 /// Machine code, which is listed and explored, and never run.
-#[cfg(target_arch = "x86_64")]
 pub fn lifter(input: &[u8]) -> bool {
     static COSTS: LazyLock<Mutex<CostModel>> = LazyLock::new(|| CostModel::named("znver3").unwrap().into());
     let (image, mut syntax, mut costs) = (Image::of_code(input), Syntax::default(), COSTS.lock().unwrap());

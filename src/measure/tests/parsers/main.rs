@@ -1,5 +1,7 @@
 //! The fuzzers' checks, on their seeds with seeded damage.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "some helpers serve only the x86-64 tests"))]
+
 mod checks;
 
 use std::panic::catch_unwind;
