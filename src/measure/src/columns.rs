@@ -98,10 +98,11 @@ impl<'a, Row> Columns<'a, Row> {
     /// `measurement_id`, `measured_at`, `host` and `cpu_model`.
     pub fn provenance(self, provenance: &Provenance) -> Self {
         let times = TimestampNanosecondArray::from_value(provenance.measured_at, self.rows.len());
-        self.column("measurement_id", |_| provenance.id.as_str())
-            .array("measured_at", Arc::new(times.with_timezone("UTC")))
-            .column("host", |_| provenance.host.as_deref())
-            .column("cpu_model", |_| provenance.cpu_model.as_deref())
+        let [id, measured_at, host, cpu_model] = Provenance::COLUMNS;
+        self.column(id, |_| provenance.id.as_str())
+            .array(measured_at, Arc::new(times.with_timezone("UTC")))
+            .column(host, |_| provenance.host.as_deref())
+            .column(cpu_model, |_| provenance.cpu_model.as_deref())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -135,6 +136,8 @@ pub struct Provenance {
 }
 
 impl Provenance {
+    pub const COLUMNS: [&str; 4] = ["measurement_id", "measured_at", "host", "cpu_model"];
+
     pub fn now() -> Self {
         let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use perfql_linux::counter::{self, Attr};
+use perfql_linux::events::explain_refusal;
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
 use perfql_linux::limits::{self, MoreFiles};
 use perfql_linux::wait::{Watched, wait};
@@ -74,7 +75,7 @@ impl Subject {
             (Errno::EACCES, Some(pid)) if attr.exclude_kernel() == 1 && may_measure_itself() => fail!(
                 "process {pid} belongs to another user, or may not be traced. Run as its owner, or with the capability PERFMON"
             ),
-            _ => Ok(counter::explain_refusal(errno, attr)),
+            _ => Ok(explain_refusal(errno, attr)),
         }
     }
 }

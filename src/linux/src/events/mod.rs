@@ -3,6 +3,7 @@
 mod builtin;
 mod catalog;
 mod pmu;
+mod refusal;
 mod spelling;
 mod vendor;
 
@@ -10,10 +11,11 @@ use nix::errno::Errno;
 
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
+pub use refusal::explain_refusal;
 pub use spelling::{Modifiers, column_name};
 pub use vendor::Core;
 
-use crate::counter::{self, Attr, Counter, bindings};
+use crate::counter::{Attr, Counter, bindings};
 use crate::placement::THIS_THREAD;
 
 pub const NO_PMU: &str = "this machine has no PMU; use bare metal, or a VM that exposes the hardware counters";
@@ -143,7 +145,7 @@ impl Event {
             Counter::open(&Attr { config, ..*attr }, Some(THIS_THREAD), None, None)
         };
         let (result, accepted) = self.open_with(self.attr(encoding), open);
-        result.map(|_| accepted).map_err(|errno| counter::explain_refusal(errno, &accepted.attr))
+        result.map(|_| accepted).map_err(|errno| explain_refusal(errno, &accepted.attr))
     }
 
     /// Some hypervisors give counters without their interrupt.
@@ -171,7 +173,7 @@ impl Event {
             result => result,
         };
         let mut result = open(&mut attr);
-        let narrowed_to_user = result.as_ref().is_err_and(|errno| counter::is_denied(*errno))
+        let narrowed_to_user = result.as_ref().is_err_and(|errno| refusal::is_denied(*errno))
             && !self.modifiers.names_a_level()
             && !self.counts_only_in_kernel();
         if narrowed_to_user {

@@ -1,7 +1,7 @@
 //! What the probes read: the time-stamp counter, and then a counter for each event that the machine can count.
 
-use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings, explain_refusal};
-use perfql_linux::events::{Accepted, Encoding, Event, EventKind};
+use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings};
+use perfql_linux::events::{Accepted, Encoding, Event, EventKind, explain_refusal};
 use perfql_linux::tracee::copy_descriptor;
 use perfql_linux::{Errno, Pid, placement, tsc};
 

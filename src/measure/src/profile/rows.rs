@@ -63,7 +63,7 @@ impl<'a> Table<'a> {
         if (self.wants)("exclusive") {
             columns = columns.nested("exclusive", |fields| self.event_columns(Wanted(fields, &|_| true), exclusive).0);
         }
-        let has_provenance = ["measurement_id", "measured_at", "host", "cpu_model"].into_iter().any(self.wants);
+        let has_provenance = Provenance::COLUMNS.into_iter().any(self.wants);
         if has_provenance { columns.provenance(self.provenance) } else { columns }
     }
 

@@ -7,6 +7,7 @@ mod terminal;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
+use perfql_udf::robust::quantile;
 
 use crate::canvas::{MOST_SERIES, Point};
 use crate::columns::{Column, Table, loose};
@@ -413,11 +414,8 @@ impl Builder<'_> {
 
 /// Tukey's box, with quartiles interpolated as SQL's `percentile_cont` does.
 fn box_of(sorted: &[f64]) -> Mark {
-    let [first, median, third] = [0.25, 0.5, 0.75].map(|share| {
-        let rank = share * (sorted.len() - 1) as f64;
-        let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-        below + (above - below) * rank.fract()
-    });
+    let mut reordered = sorted.to_vec();
+    let [first, median, third] = [0.25, 0.5, 0.75].map(|share| quantile(&mut reordered, share).unwrap_or(f64::NAN));
     let fences = first - 1.5 * (third - first)..=third + 1.5 * (third - first);
     let (inside, mut outliers): (Vec<f64>, Vec<f64>) = sorted.iter().partition(|value| fences.contains(value));
     outliers.dedup();

@@ -1,7 +1,8 @@
 //! Opens counters inside the measured process: `rdpmc` works only where an event's page is mapped.
 
 use perfql_linux::Errno;
-use perfql_linux::counter::{DISABLE_REQUEST, ENABLE_REQUEST, attr_bytes, bindings, explain_refusal};
+use perfql_linux::counter::{DISABLE_REQUEST, ENABLE_REQUEST, attr_bytes, bindings};
+use perfql_linux::events::explain_refusal;
 use perfql_linux::tracee::{Registers, TraceError};
 
 use super::meter::{Group, as_member};
