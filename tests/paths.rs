@@ -155,6 +155,23 @@ fn benchmark_draws_floating_point_arguments_from_the_paths() {
 }
 
 #[test]
+fn registers_take_values_as_they_do_in_benchmark() {
+    let sandbox = Sandbox::new();
+    for (data, into_rax, expected) in [
+        ("edi: -1", "mov rax, rdi", u32::MAX.into()),
+        ("rdi: -1", "mov rax, rdi", u64::MAX),
+        ("xmm0: 2.0", "unpckhpd xmm0, xmm0; movq rax, xmm0", 2f64.to_bits()),
+    ] {
+        let code = format!("{into_rax}; movabs rcx, {expected:#x}; cmp rax, rcx; je 1f; fld1; ud2; 1: ret");
+        sandbox.write("f.s", format!(".globl f; .type f, @function; f: {code}; .size f, . - f\n"));
+        let row = sandbox.row(&format!("FROM paths('f.s:f', data => {{{data}}})"));
+        assert_eq!(row["complete"], true, "{data}: {row}");
+        sandbox.rows(&format!("FROM benchmark('f.s:f', data => {{{data}}}, samples => 3)"));
+        assert_eq!(sandbox.row("FROM paths('f.s:f', data => {rdi: 1, xmm0: 1.0})")["complete"], false);
+    }
+}
+
+#[test]
 fn variables_take_values_as_they_do_in_benchmark() {
     let sandbox = Sandbox::new();
     sandbox.write(

@@ -57,7 +57,9 @@ pub enum Routine {
 /// An input that is given, not chosen.
 #[derive(Clone, Debug)]
 pub enum Pin {
-    Register(Register, u128),
+    Register(Register, u64),
+    /// The low half, and the high.
+    Vector(Register, [u128; 2]),
     /// A register that points to these bytes.
     Buffer(Register, Vec<u8>),
     Memory(u64, Vec<u8>),

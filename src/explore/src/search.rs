@@ -81,12 +81,12 @@ impl Machine<'_> {
     fn pin(&mut self, pin: &Pin) {
         let t = self.terms;
         let (address, bytes) = match pin {
-            Pin::Register(register, value) if register.is_gpr() => {
+            Pin::Register(register, value) => {
                 return self.set_register(register.full_register(), t.constant(*value, 64));
             }
-            Pin::Register(register, value) => {
+            Pin::Vector(register, halves) => {
                 if let Some(vector) = self.state.vectors.get_mut(register.number()) {
-                    *vector = [t.constant(*value, 128), t.zero(128)];
+                    *vector = halves.map(|half| t.constant(half, 128));
                 }
                 return;
             }
@@ -95,7 +95,7 @@ impl Machine<'_> {
             }
             Pin::Buffer(register, bytes) => {
                 let block = self.new_block();
-                self.pin(&Pin::Register(*register, block.into()));
+                self.pin(&Pin::Register(*register, block));
                 (block, bytes)
             }
             Pin::Memory(address, bytes) => (*address, bytes),

@@ -103,6 +103,16 @@ impl Key {
     }
 }
 
+/// The whole register once it is given a number: zeros above a narrow integer, and a fraction in every lane.
+pub fn register_contents(register: Register, value: &Value) -> Vec<u8> {
+    let is_in_lanes = matches!(value, Value::Double(_) | Value::Float(_));
+    let mut bytes = value.bytes().repeat(if is_in_lanes { 8 } else { 1 });
+    let (kept, size) = if register.is_gpr() { (register.size(), 8) } else { (32, 32) };
+    bytes.truncate(kept);
+    bytes.resize(size, 0);
+    bytes
+}
+
 /// What a global variable holds when it is given a value.
 pub enum Contents {
     Bytes(Vec<u8>),

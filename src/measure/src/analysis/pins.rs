@@ -3,7 +3,7 @@
 use perfql_binary::Elf;
 use perfql_explore::{CELL_BLOCK, CELLS, Pin};
 
-use crate::inputs::{Assignment, Contents, Slot, Sweep, variable_contents};
+use crate::inputs::{Assignment, Contents, Slot, Sweep, register_contents, variable_contents};
 use crate::{Result, Value, fail, failure};
 
 const MAX_COMBINATIONS: usize = 1024;
@@ -22,17 +22,19 @@ fn pins(assignment: &Assignment, elf: Option<&Elf>) -> Result<Vec<Pin>> {
     let (mut pins, mut pointee) = (Vec::new(), CELLS.end);
     for (key, value) in assignment {
         let (bytes, is_buffer) = (value.bytes(), matches!(value, Value::Text(_) | Value::Bytes(_)));
-        let number = bytes.iter().take(16).rev().fold(0, |number, byte| number << 8 | u128::from(*byte));
         let pin = match &key.slot {
             Slot::Register(register) if is_buffer && register.is_gpr() => Pin::Buffer(*register, bytes),
-            Slot::Register(_) if bytes.len() > 16 => {
-                fail!("only the first 16 bytes of {} can be given here", key.spelling)
+            Slot::Register(register) => {
+                let contents = register_contents(*register, value);
+                match register.is_gpr() {
+                    true => Pin::Register(*register, number(&contents) as u64),
+                    false => Pin::Vector(*register, [number(&contents[..16]), number(&contents[16..])]),
+                }
             }
-            Slot::Register(register) => Pin::Register(*register, number),
             Slot::Stack(_) if is_buffer => {
                 fail!("{} is passed on the stack, and can only be a number here", key.spelling)
             }
-            Slot::Stack(index) => Pin::Stack(*index as u64, number as u64),
+            Slot::Stack(index) => Pin::Stack(*index as u64, number(&bytes) as u64),
             Slot::Address(address) => Pin::Memory(*address, bytes),
             Slot::Variable(name) => {
                 let elf = elf.ok_or_else(|| {
@@ -54,4 +56,8 @@ fn pins(assignment: &Assignment, elf: Option<&Elf>) -> Result<Vec<Pin>> {
         pins.push(pin);
     }
     Ok(pins)
+}
+
+fn number(little_endian: &[u8]) -> u128 {
+    little_endian.iter().rev().fold(0, |number, byte| number << 8 | u128::from(*byte))
 }

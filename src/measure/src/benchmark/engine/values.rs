@@ -7,7 +7,7 @@ use iced_x86::Register;
 
 use super::pool::Pool;
 use crate::benchmark::{Key, Slot};
-use crate::inputs::{Contents, STACK_ARGUMENTS, variable_contents};
+use crate::inputs::{Contents, STACK_ARGUMENTS, register_contents, variable_contents};
 use crate::x86::process::{PAGE, Process};
 use crate::{Result, Value, fail, failure};
 
@@ -33,27 +33,21 @@ pub fn offset_of(register: Register) -> u64 {
 
 pub fn encode(process: &Process, key: &Key, value: &Value, buffers: &mut Buffers) -> Result<(Place, Vec<u8>)> {
     let is_buffer = matches!(value, Value::Text(_) | Value::Bytes(_));
-    let padded = |mut bytes: Vec<u8>, size: usize| {
-        bytes.resize(size, 0);
-        bytes
-    };
-    let mut word = |width: usize| match is_buffer {
-        true => buffers.pointer(process, key, value),
-        false => Ok(padded(padded(value.bytes(), width), 8)),
-    };
+    let mut pointer = || buffers.pointer(process, key, value);
     Ok(match &key.slot {
-        Slot::Register(register) if register.is_gpr() => (Place::Frame(offset_of(*register)), word(register.size())?),
-        Slot::Register(register) => {
-            let lanes = if is_buffer { 1 } else { 8 };
-            (Place::Frame(offset_of(*register)), padded(value.bytes().repeat(lanes), 32))
+        Slot::Register(register) if is_buffer && register.is_gpr() => (Place::Frame(offset_of(*register)), pointer()?),
+        Slot::Register(register) => (Place::Frame(offset_of(*register)), register_contents(*register, value)),
+        Slot::Stack(number) => {
+            let mut word = if is_buffer { pointer()? } else { value.bytes() };
+            word.resize(8, 0);
+            (Place::Frame(STACK_AT + 8 * *number as u64), word)
         }
-        Slot::Stack(number) => (Place::Frame(STACK_AT + 8 * *number as u64), word(8)?),
         Slot::Address(address) => (Place::Memory(*address), value.bytes()),
         Slot::Variable(name) => {
             let (address, size) = find_variable(process, name)?;
             let bytes = match variable_contents(name, size, value)? {
                 Contents::Bytes(bytes) => bytes,
-                Contents::Pointer => word(8)?,
+                Contents::Pointer => pointer()?,
             };
             (Place::Memory(address), bytes)
         }
