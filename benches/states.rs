@@ -30,6 +30,24 @@ fn main() -> ExitCode {
     }
     bench.target("the levels rise", format!("{ladder:.1?}"), ladder.is_sorted());
 
+    // A call that is timed alone shows any error of the clock reads whole. The multiplies hide a call's own cost.
+    let from_l2 = in_c(&bench, &format!("chase {}", l2 / 2));
+    for (form, ending) in [("snippet", ""), ("function", "; ret")] {
+        let error = |loads: usize| {
+            // Each word of a snippet's memory holds its own address, so these go from line to line.
+            let steps = [0, 2368, -1664, 2688, -1984, 1600].map(|step| format!("mov rdi, [rdi + {step}]; "));
+            let chain = format!("{}.rept 10; imul rdi, rdi, 1; .endr{ending}", steps[..loads].concat());
+            let measured = cycles(&bench, &format!("'{chain}', mode => 'latency', config => {{dcache: 'warm'}}"));
+            (measured - 30.0 - from_l2 * loads as f64).abs()
+        };
+        let worst = (1..=6).map(error).fold(0.0, f64::max);
+        bench.target(
+            &format!("1 to 6 loads from L2 in a {form}"),
+            format!("off by {worst:.1} (at most 3)"),
+            worst <= 3.0,
+        );
+    }
+
     for (target, axis) in [("load", "dtlb"), ("chain17", "icache"), ("chain17", "itlb")] {
         let [hot, cold] = ["hot", "cold"].map(|state| latency(&bench, target, &format!("{axis}: '{state}'")));
         bench.target(&format!("{target}, {axis} cold"), format!("{cold:.1} against {hot:.1} hot"), cold > hot + 10.0);

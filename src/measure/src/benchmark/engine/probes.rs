@@ -1,6 +1,7 @@
 //! The code that reads the clock and the counters on either side of a window, and adds up the differences.
 
 use iced_x86::code_asm::*;
+use perfql_linux::topology::Model;
 
 use super::pmu::OpenGroup;
 use crate::Result;
@@ -110,8 +111,11 @@ impl Probes {
     }
 }
 
-/// Stores the TSC, once everything before it is done.
+/// Stores the TSC, once everything before it is done. It clobbers `rax`, `rcx` and `rdx`.
 pub fn emit_timestamp(code: &mut Emitter, variable: u64) -> Result<()> {
-    emit!(code; lfence(); rdtsc(); shl(rdx, 32); or(rax, rdx); mov(qword_ptr(variable), rax));
+    emit!(code; lfence());
+    // On Zen 3, `rdtsc` reads up to 8 cycles late, depending on the number of loads before it. `rdtscp` does not.
+    if Model::get().has("rdtscp") { code.rdtscp() } else { code.rdtsc() }?;
+    emit!(code; shl(rdx, 32); or(rax, rdx); mov(qword_ptr(variable), rax));
     Ok(())
 }
