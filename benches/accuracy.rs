@@ -6,19 +6,19 @@ use std::process::ExitCode;
 
 use support::{Bench, PERFQL, REPOSITORY, median};
 
-/// Latencies in cycles on Zen 3 and on Alder Lake's performance cores, from InstLatx64.
-const PUBLISHED: [(&str, [f64; 2]); 11] = [
-    ("add rax, rbx", [1.0, 1.0]),
-    ("imul rax, rax", [3.0, 3.0]),
-    ("popcnt rax, rax", [1.0, 3.0]),
-    ("lzcnt rax, rax", [1.0, 3.0]),
-    ("crc32 eax, eax", [3.0, 3.0]),
-    ("pdep rax, rax, rbx", [3.0, 3.0]),
-    ("mov rax, [rax]", [4.0, 5.0]),
-    ("addsd xmm0, xmm1", [3.0, 2.0]),
-    ("mulsd xmm0, xmm1", [3.0, 4.0]),
-    ("divsd xmm0, xmm1", [13.5, 14.0]),
-    ("vpmulld ymm0, ymm0, ymm1", [3.0, 10.0]),
+/// Latencies in cycles on Zen 3 and on Alder Lake's performance cores, from InstLatx64, and on Ice Lake, from llvm-mca.
+const PUBLISHED: [(&str, [f64; 3]); 11] = [
+    ("add rax, rbx", [1.0, 1.0, 1.0]),
+    ("imul rax, rax", [3.0, 3.0, 3.0]),
+    ("popcnt rax, rax", [1.0, 3.0, 3.0]),
+    ("lzcnt rax, rax", [1.0, 3.0, 3.0]),
+    ("crc32 eax, eax", [3.0, 3.0, 3.0]),
+    ("pdep rax, rax, rbx", [3.0, 3.0, 3.0]),
+    ("mov rax, [rax]", [4.0, 5.0, 5.0]),
+    ("addsd xmm0, xmm1", [3.0, 2.0, 4.0]),
+    ("mulsd xmm0, xmm1", [3.0, 4.0, 4.0]),
+    ("divsd xmm0, xmm1", [13.5, 14.0, 14.0]),
+    ("vpmulld ymm0, ymm0, ymm1", [3.0, 10.0, 10.0]),
 ];
 
 fn main() -> ExitCode {
@@ -32,7 +32,7 @@ fn main() -> ExitCode {
 
 fn snippets(bench: &mut Bench) {
     let cpu = bench.sh("awk -F ': ' '/^(cpu family|model)\t/ { printf \"%s \", $2 } /^$/ { exit }' /proc/cpuinfo");
-    let known = [&["25 1 ", "25 33 ", "25 80 "][..], &["6 151 ", "6 154 ", "6 183 "]]
+    let known = [&["25 1 ", "25 33 ", "25 80 "][..], &["6 151 ", "6 154 ", "6 183 "], &["6 106 ", "6 108 "]]
         .iter()
         .position(|cpus| cpus.contains(&cpu.as_str()));
     let mut close = 0;

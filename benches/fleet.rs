@@ -14,7 +14,7 @@ use workers::{Relay, Worker};
 const HOSTS: usize = 24;
 const DAYS: usize = 10;
 const MODES: [&str; 4] = ["both", "deep", "library", "threads"];
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
 const TOP_FUNCTIONS: &str = "SELECT dso, symbol, sum(period) AS cost FROM 'PATH' GROUP BY ALL ORDER BY cost DESC";
 const SELF_AND_TOTAL: &str = "FROM functions('PATH')";

@@ -21,17 +21,18 @@ fn main() -> ExitCode {
 
     let caches = &bench.rows("SELECT l1d_size, l2_size FROM cpus()")[0];
     let [l1, l2] = ["l1d_size", "l2_size"].map(|cache| caches[cache].as_u64().unwrap());
+    // Just past the level before: a larger chase also misses the TLB, and loses its part of a shared L3 to neighbours.
     let chases =
-        [format!("chase {}", l1 / 2), format!("chase {}", l2 / 2), format!("chase {}", 4 * l2), "flushed-chase".into()];
+        [format!("chase {}", l1 / 2), format!("chase {}", 4 * l1), format!("chase {}", 2 * l2), "flushed-chase".into()];
     let ladder = LEVELS.map(|level| latency(&bench, "load", &format!("dcache: '{level}'")));
-    for ((level, cycles), chase) in LEVELS.iter().zip(ladder).zip(chases) {
-        let chase = in_c(&bench, &chase);
+    for ((level, cycles), chase) in LEVELS.iter().zip(ladder).zip(&chases) {
+        let chase = in_c(&bench, chase);
         bench.within(&format!("one load, dcache {level}, against a pointer chase"), cycles, chase, 0.25);
     }
     bench.target("the levels rise", format!("{ladder:.1?}"), ladder.is_sorted());
 
     // A call that is timed alone shows any error of the clock reads whole. The multiplies hide a call's own cost.
-    let from_l2 = in_c(&bench, &format!("chase {}", l2 / 2));
+    let from_l2 = in_c(&bench, &chases[1]);
     for (form, ending) in [("snippet", ""), ("function", "; ret")] {
         let error = |loads: usize| {
             // Each word of a snippet's memory holds its own address, so these go from line to line.

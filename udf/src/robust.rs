@@ -1,5 +1,7 @@
 //! Summaries that a few wild values do not move. Those that take a mutable slice reorder it. No values give `None`.
 
+use std::ops::RangeInclusive;
+
 /// Scales a median absolute deviation to the standard deviation of a normal distribution.
 const MAD_TO_SIGMA: f64 = 1.4826;
 
@@ -32,12 +34,18 @@ pub fn spread(values: &mut [f64]) -> Option<f64> {
     Some(MAD_TO_SIGMA * median(&mut values.iter().map(|value| (value - centre).abs()).collect::<Vec<_>>())?)
 }
 
-/// The mean of the values within six spreads of the median, or within `noise` of it.
+/// Within six spreads of the median, or within `noise` of it.
+pub fn usual_range(values: &mut [f64], noise: f64) -> Option<RangeInclusive<f64>> {
+    let (centre, reach) = (median(values)?, (6.0 * spread(values)?).max(noise));
+    Some(centre - reach..=centre + reach)
+}
+
+/// The mean of the values in the [`usual_range`].
 ///
 /// A median or an interquartile mean of a timer that moves in steps would snap to a step; this does not.
 pub fn mean_without_outliers(values: &mut [f64], noise: f64) -> Option<f64> {
-    let (centre, reach) = (median(values)?, (6.0 * spread(values)?).max(noise));
-    mean(&values.iter().copied().filter(|value| (value - centre).abs() <= reach).collect::<Vec<_>>())
+    let usual = usual_range(values, noise)?;
+    mean(&values.iter().copied().filter(|value| usual.contains(value)).collect::<Vec<_>>())
 }
 
 #[cfg(test)]

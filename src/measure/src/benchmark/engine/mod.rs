@@ -1,6 +1,7 @@
 //! Measures the series of a request: a scout process for each target settles how, then fresh ones give the samples.
 
 mod arguments;
+mod baseline;
 mod calibrate;
 mod collect;
 mod copy;

@@ -2,14 +2,15 @@
 
 use perfql_linux::events::{Basic, Event};
 use perfql_linux::tsc;
-use perfql_udf::robust::{mean_without_outliers, median};
+use perfql_udf::robust::median;
 
 use super::Trial;
+use super::baseline::{self, Pair};
 use super::calibrate::{Plan, net_cycles};
 use super::collect::Collected;
 use super::harness::{CANARY_ADDS, Method};
 use super::meter::Reader;
-use super::readings::{Timing, WINDOW_NOISE};
+use super::readings::Timing;
 use super::stepping::Counts;
 use crate::benchmark::rows::{Sample, Series};
 use crate::{Result, failure};
@@ -151,22 +152,23 @@ impl Reducer<'_> {
         per_cycle: impl Fn(&Timing) -> f64,
         read: impl Fn(&super::readings::Reading) -> f64,
     ) -> Vec<Option<f64>> {
-        let timings = || self.samples.iter().map(|sample| &sample[pass]);
-        let in_cycles = |sample: &&Vec<Timing>| read(&sample[pass].baseline) / per_cycle(&sample[pass]);
-        let mut baselines: Vec<f64> = self.baselines.iter().map(in_cycles).collect();
-        let baseline = mean_without_outliers(&mut baselines, WINDOW_NOISE).unwrap_or(0.0);
+        let in_cycles = |sample: &&Vec<Timing>| {
+            let timing = &sample[pass];
+            Pair {
+                baseline: read(&timing.baseline) / per_cycle(timing),
+                target: read(&timing.target) / per_cycle(timing),
+            }
+        };
+        let pairs: Vec<Pair> = self.samples.iter().map(in_cycles).collect();
+        let mut pooled: Vec<f64> = self.baselines.iter().map(|sample| in_cycles(sample).baseline).collect();
         let build = self.plan.build;
-        let value = |timing: &Timing| {
-            let cycles = net_cycles(
-                build.method,
-                build.shape.calls(),
-                read(&timing.target) / per_cycle(timing),
-                timing.target.passes,
-                baseline,
-            );
+        let value = |(number, baseline): (usize, f64)| {
+            let timing = &self.samples[number][pass];
+            let cycles =
+                net_cycles(build.method, build.shape.calls(), pairs[number].target, timing.target.passes, baseline);
             (self.operations(timing) > 0.0).then(|| cycles * per_cycle(timing) / self.operations(timing))
         };
-        timings().map(value).collect()
+        baseline::for_each_sample(&pairs, &mut pooled).into_iter().enumerate().map(value).collect()
     }
 
     /// An event that counts things: the target's, less an empty target's, whose `ret` is given back.
