@@ -99,7 +99,8 @@ pub fn judge_apart(baseline: &[f64], candidate: &[f64], context: Context) -> (Ju
     let judged =
         Judgement { baseline: mean(baseline), candidate: mean(candidate), difference, verdict: Verdict::TooFewRuns };
     let otherwise = if context.is_exact { Verdict::NoDifference } else { Verdict::WithinDrift };
-    let verdict = direction(&judged, context, least_change).unwrap_or(otherwise);
+    let clears_zero = context.is_exact || difference.interval.is_none_or(|(low, high)| low > 0.0 || high < 0.0);
+    let verdict = direction(&judged, context, least_change).filter(|_| clears_zero).unwrap_or(otherwise);
     (if baseline.len().min(candidate.len()) < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }, drift)
 }
 
@@ -140,5 +141,15 @@ mod tests {
             |level, known_drift| judge_apart(&wobbly(100.0), &wobbly(level), Context { known_drift, ..TIME }).0.verdict;
         assert_eq!([verdict(102.0, 0.0), verdict(110.0, 0.1)], [Verdict::WithinDrift; 2]);
         assert_eq!([verdict(110.0, 0.0), verdict(90.0, 0.0)], [Verdict::Higher, Verdict::Lower]);
+    }
+
+    #[test]
+    fn a_verdict_on_separate_runs_agrees_with_its_interval() {
+        let scattered = |level: f64| Vec::from_iter((0..10).map(|run| level * (0.95 + 0.1 * f64::from(run % 2))));
+        for level in 60..160 {
+            let (judged, _) = judge_apart(&scattered(100.0), &scattered(f64::from(level)), TIME);
+            let (low, high) = judged.difference.interval.unwrap();
+            assert_eq!([judged.verdict == Verdict::Higher, judged.verdict == Verdict::Lower], [low > 0.0, high < 0.0]);
+        }
     }
 }
