@@ -77,7 +77,7 @@ fn output_goes_to_a_file_and_back_unless_writing_is_forbidden() {
 #[test]
 fn watch_measures_again_each_time_and_pipes_get_no_progress() {
     let sandbox = Sandbox::new();
-    let ran = sandbox.run(".watch 1ms count=3 SELECT exit_code FROM counting('sleep 0.5', events => 'task-clock')");
+    let ran = sandbox.run(".watch 1ms count=3 SELECT exit_code FROM counting('sleep 0.5', events => 'task-clock:u')");
     assert_eq!((ran.rows().len(), ran.stderr.as_str()), (3, ""));
 }
 
