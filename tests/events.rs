@@ -1,8 +1,8 @@
 //! Event names and top-down, on sysfs trees that are built to match real machines, and against `perf stat -vv`.
 
+use perfql_base::event_set::EventSet;
 use perfql_linux::events::{Catalog, Encoding};
 use perfql_linux::topology::Model;
-use perfql_measure::event_set::EventSet;
 
 use crate::support::{Sandbox, has_program};
 

@@ -20,6 +20,7 @@ mod inventory;
 mod labels;
 mod limits;
 mod ordinary_input;
+mod parsers;
 #[cfg(target_arch = "x86_64")]
 mod paths;
 mod pictures;

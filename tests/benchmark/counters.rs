@@ -1,4 +1,4 @@
-//! Events, with a PMU and without. src/measure also runs the `rdpmc` code against an emulated one.
+//! Events, with a PMU and without. src/benchmark also runs the `rdpmc` code against an emulated one.
 
 use serde_json::json;
 

@@ -1,8 +1,8 @@
 //! Writes the cost table from LLVM's scheduling models, by asking `llvm-mca` about one instruction of every form:
 //!
-//!     cargo run -p perfql-binary --example generate_costs -- 22 src/binary/src/cost/table.txt
+//!     cargo run -p perfql-binary --example generate_costs -- 22 src/binary/cost/table.txt
 
-#[path = "../src/cost/form.rs"]
+#[path = "../cost/form.rs"]
 mod form;
 
 use std::collections::BTreeMap;

@@ -53,7 +53,7 @@ fn main() -> Result<()> {
         format!("{name}\t{}\t{terms}\t{description}\n", cores.join(" "))
     };
     let table: String = rows.into_iter().map(line).collect();
-    Ok(fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/events/vendor.tsv"), table)?)
+    Ok(fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("events/vendor.tsv"), table)?)
 }
 
 fn core_events(folder: &Path) -> Result<Vec<Value>> {

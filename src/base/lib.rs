@@ -1,0 +1,19 @@
+//! Internal to perfql: what every measurement shares. A typed request goes in, and columns and notices come out.
+
+pub mod access;
+pub mod columns;
+pub mod command;
+pub mod entry;
+mod error;
+pub mod event_set;
+pub mod folders;
+mod job;
+mod value;
+
+pub use error::{Error, Result};
+pub use job::{Job, Measurement, Observer, Output, lock};
+pub use perfql_binary::{demangle, nearest_names};
+pub use perfql_linux::cancel::Cancel;
+pub use perfql_linux::files::expand_home;
+pub use perfql_linux::heap::release_free_memory;
+pub use value::Value;

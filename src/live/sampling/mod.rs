@@ -1,0 +1,226 @@
+//! `sampling`: the job of `perf record`.
+//!
+//! One thread does nothing but empty the kernel's rings, so that neither naming addresses nor a slow query loses samples.
+
+mod attrs;
+mod existing;
+mod recorder;
+mod rounds;
+mod save;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use arrow::datatypes::SchemaRef;
+use perfql_base::event_set::{EventSet, find_events};
+use perfql_base::{Error, Job, Measurement, Output, Result, fail};
+use perfql_linux::counter::attr_bytes;
+use perfql_linux::events::{Catalog, Event, EventKind};
+use perfql_linux::{sysfs, topology};
+use perfql_perfdata::{Attr, Events, Metadata, Synthesizer};
+use perfql_samples::names::{Names, Origin};
+use perfql_samples::{Decoder, Selection, quality};
+use recorder::Recorder;
+use rounds::Rounds;
+use save::Saver;
+
+use crate::subject::{Ready, Running, Subject, process_of};
+
+/// Beyond this much that is read but not yet decoded, the rings are left to fill, and the kernel counts the loss.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rate {
+    /// Samples a second.
+    Frequency(u64),
+    /// Events for each sample.
+    Period(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallGraph {
+    FramePointers,
+    /// With this much of the stack copied into each sample.
+    Dwarf {
+        bytes: u32,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub subject: Subject,
+    pub events: Option<Vec<String>>,
+    pub rate: Option<Rate>,
+    pub call_graph: Option<CallGraph>,
+    pub save: Option<PathBuf>,
+}
+
+impl Request {
+    /// perf finds a binary's unwind tables through its data mappings.
+    fn maps_data(&self) -> bool {
+        self.save.is_some() && matches!(self.call_graph, Some(CallGraph::Dwarf { .. }))
+    }
+}
+
+pub struct Sampling {
+    request: Request,
+    events: EventSet,
+}
+
+impl Sampling {
+    pub fn new(request: Request) -> Result<Self> {
+        request.subject.check()?;
+        let (catalog, lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
+        let is_derived = |kind| matches!(kind, EventKind::Tool | EventKind::Topdown);
+        if let Some(event) = find_events(&catalog, &lists)?.iter().find(|event| is_derived(event.kind)) {
+            fail!("{} can be counted but not sampled; use counting, or sample cycles or cpu-clock", event.name);
+        }
+        Ok(Self { events: EventSet::resolve(&catalog, &lists)?, request })
+    }
+
+    fn open(&self, ready: &Ready, job: &Job) -> Result<Recorder> {
+        match Recorder::open(&self.request, &self.events, ready, job) {
+            Err(Error::Failed(cause)) if self.request.events.is_none() => {
+                let recorder =
+                    Recorder::open(&self.request, &EventSet::resolve(&Catalog::system(), &["cpu-clock"])?, ready, job)?;
+                job.notice(format!("sampling cpu-clock, whose periods are nanoseconds, because it {cause}"));
+                Ok(recorder)
+            }
+            opened => opened,
+        }
+    }
+
+    fn origin(&self, name: &str) -> Origin {
+        let metadata = Metadata {
+            host: sysfs::host_name(),
+            kernel_release: sysfs::kernel_release(),
+            perf_version: Some(concat!("perfql ", env!("CARGO_PKG_VERSION")).into()),
+            architecture: Some(std::env::consts::ARCH.into()),
+            cpu_count: topology::online_cpus().last().map(|&highest| highest as u32 + 1),
+            cpu_model: topology::Model::get().name.clone(),
+            command_line: vec!["perfql".into(), "sampling".into(), name.into()],
+            is_folder_header: false,
+        };
+        Origin { metadata, written: None, process: self.request.subject.pid, is_this_host: true }
+    }
+
+    /// After the events are enabled, so that a mapping is either listed here or reported by the kernel.
+    fn describe_existing(&self, recorder: &Recorder) -> Vec<u8> {
+        let mut records = synthesizer(recorder);
+        if recorder.events.iter().any(|event| event.attr.exclude_kernel() == 0) {
+            existing::kernel(&mut records);
+        }
+        match self.request.subject.pid.and_then(process_of) {
+            Some(pid) => existing::process(&mut records, pid, self.request.maps_data()),
+            None if self.request.subject.all_cpus => existing::all_processes(&mut records, self.request.maps_data()),
+            None => {}
+        }
+        records.records
+    }
+}
+
+fn synthesizer(recorder: &Recorder) -> Synthesizer {
+    Synthesizer::new(&Attr::parse(attr_bytes(&recorder.events[0].attr)))
+}
+
+/// Empties the rings until the subject ends.
+fn record(
+    mut recorder: Recorder,
+    running: &mut Running,
+    job: &Job,
+    backlog: &AtomicUsize,
+    send: impl Fn(Vec<u8>),
+) -> Result<()> {
+    while !running.has_ended() {
+        recorder.wait(running, job)?;
+        if backlog.load(Ordering::Relaxed) < MAX_BACKLOG_BYTES {
+            send(recorder.drain());
+        }
+    }
+    recorder.disable();
+    let mut losses = synthesizer(&recorder);
+    recorder.lost().into_iter().for_each(|(id, count)| losses.lost(id, count));
+    send([recorder.drain(), losses.records].concat());
+    // An empty round shows that nothing older is to come.
+    send(Vec::new());
+    Ok(())
+}
+
+impl Measurement for Sampling {
+    fn schema(&self) -> SchemaRef {
+        let falls_back = self.request.events.is_none() && !self.events.shown.iter().all(Event::can_be_sampled);
+        let names = self
+            .events
+            .shown
+            .iter()
+            .map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
+        perfql_samples::declaring_events(&Selection::everything().schema(), names)
+    }
+
+    fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
+        let Request { subject, save, .. } = &self.request;
+        let (programs, name) = (subject.programs()?, &subject.names()[0]);
+        let ready = Ready::new(subject, programs[0].as_ref())?;
+        let recorder = self.open(&ready, job)?;
+        let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events)).transpose()?;
+
+        let mut selection = Selection::everything();
+        selection.columns.retain(|column| output.wants(column.name()));
+        let mut events = Events::default();
+        for event in &recorder.events {
+            events.add(Attr::parse(attr_bytes(&event.attr)), Some(event.name.clone()), event.ids.iter().copied());
+        }
+        let (origin, names) = (Arc::new(self.origin(name)), Arc::new(Names::new(job.clone())));
+        let path = save.as_ref().map(|path| path.to_string_lossy());
+        let decoder = Decoder::new(&selection, path.as_deref(), &events, names, origin.clone());
+        let mut rounds = Rounds::new(events, decoder);
+
+        if !ready.starts_at_exec() {
+            recorder.enable()?;
+        }
+        let existing = self.describe_existing(&recorder);
+        let mut running = ready.start()?;
+        let (backlog, (sender, receiver)) = (&AtomicUsize::new(existing.len()), mpsc::channel());
+        let (mut emitted, mut saved) = (Ok(()), Ok(()));
+        // A failure here must stop the recorder without passing for the user's own request to stop.
+        let recording = Job { cancel: Default::default(), observer: job.observer.clone() };
+        let recorded = std::thread::scope(|scope| {
+            let recording = &recording;
+            let thread = scope.spawn(move || {
+                let send = |round: Vec<u8>| {
+                    backlog.fetch_add(round.len(), Ordering::Relaxed);
+                    _ = sender.send(round);
+                    if job.cancel.is_requested() {
+                        recording.cancel.request();
+                    }
+                };
+                record(recorder, &mut running, recording, backlog, send)?;
+                running.finish(job, name)
+            });
+            for round in std::iter::once(existing).chain(receiver) {
+                backlog.fetch_sub(round.len(), Ordering::Relaxed);
+                saved = saved.clone().and_then(|()| saver.as_mut().map_or(Ok(()), |saver| saver.write(&round)));
+                let settled = rounds.advance(round);
+                emitted =
+                    emitted.clone().and_then(|()| job.check_cancelled()).and_then(|()| rounds.decode(&settled, output));
+                if emitted.is_err() || saved.is_err() {
+                    recording.cancel.request();
+                }
+            }
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        recorded.and(saved)?;
+        // What a LIMIT or Ctrl-C cut short is saved too.
+        saver.map(|saver| saver.finish(&origin, &rounds.timeline)).transpose()?;
+        quality::report_losses(job, name, &rounds.losses, rounds.sample_records);
+        emitted?;
+        rounds.decoder.quality.report(job, name);
+        if selection.mixes_events() {
+            let events = quality::MixedEvents::default();
+            events.add(rounds.decoder.quality.sampled_events(&rounds.events));
+            events.notice().inspect(|notice| job.notice(notice));
+        }
+        Ok(())
+    }
+}

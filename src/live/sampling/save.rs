@@ -1,0 +1,118 @@
+//! `save => 'x.data'`: the live records as a perf.data file.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use perfql_base::{Error, Result, failure};
+use perfql_linux::counter::{attr_bytes, bindings};
+use perfql_linux::events::Catalog;
+use perfql_linux::files::PendingFile;
+use perfql_perfdata::{BuildId, Image, ImageKind, Timeline, Tracepoint, Writer, tracing_data};
+use perfql_samples::names::{Origin, Places, is_recorded_file, this_machine};
+
+use super::recorder::Sampled;
+
+/// perf refuses an attribute that is longer than its own, so the file has the shortest that holds what is set.
+const SHORTEST_ATTR: usize = 96;
+
+pub struct Saver {
+    path: PathBuf,
+    name: String,
+    pending: PendingFile,
+    writer: Writer<BufWriter<File>>,
+    tracing_data: Option<Vec<u8>>,
+}
+
+fn failed(path: &Path, error: io::Error) -> Error {
+    failure!("cannot save {}: {error}", path.display())
+}
+
+impl Saver {
+    /// Nothing appears at `path`, or is moved, until `finish`.
+    pub fn new(path: &Path, events: &[Sampled]) -> Result<Self> {
+        Self::create(path, events).map_err(|error| failed(path, error))
+    }
+
+    fn create(path: &Path, events: &[Sampled]) -> io::Result<Self> {
+        let name = path.file_name().and_then(|name| name.to_str()).filter(|_| !path.exists() || path.is_file());
+        let name = name.ok_or_else(|| io::Error::other("it must name a regular file"))?.to_owned();
+        let pending = PendingFile::new(&Path::new(".").join(path.parent().unwrap_or(path)))?;
+        // Stack copies and addresses are private to the user, as perf has it.
+        pending.file().set_permissions(Permissions::from_mode(0o600))?;
+        let used =
+            |event: &Sampled| attr_bytes(&event.attr).iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let size = events.iter().map(used).fold(SHORTEST_ATTR, usize::max).next_multiple_of(8);
+        let attrs: Vec<_> =
+            events.iter().map(|event| perfql_linux::counter::Attr { size: size as u32, ..event.attr }).collect();
+        let described: Vec<_> = events
+            .iter()
+            .zip(&attrs)
+            .map(|(event, attr)| (&*event.name, &attr_bytes(attr)[..size], &*event.ids))
+            .collect();
+        let writer = Writer::new(BufWriter::new(pending.file().try_clone()?), &described)?;
+        Ok(Self { path: path.to_owned(), name, pending, writer, tracing_data: describe_tracepoints(events)? })
+    }
+
+    pub fn write(&mut self, round: &[u8]) -> Result<()> {
+        if round.is_empty() {
+            return Ok(());
+        }
+        self.writer
+            .write_records(round)
+            .and_then(|()| self.writer.end_round())
+            .map_err(|error| failed(&self.path, error))
+    }
+
+    pub fn finish(self, origin: &Origin, timeline: &Timeline) -> Result<()> {
+        let Self { path, name, pending, writer, tracing_data } = self;
+        let build_ids: Vec<_> = timeline.images().iter().filter_map(|image| build_id(origin, image)).collect();
+        let publish = || {
+            writer.finish(&origin.metadata, &build_ids, tracing_data)?;
+            let mut old = OsString::from(&path);
+            old.push(".old");
+            match fs::rename(&path, old) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+                _ => pending.publish(&name),
+            }
+        };
+        publish().map_err(|error| failed(&path, error))
+    }
+}
+
+fn build_id(origin: &Origin, image: &Image) -> Option<BuildId> {
+    let text = match image.kind {
+        ImageKind::Kernel { .. } => perfql_binary::build_id_text(&this_machine::kernel_build_id()?),
+        ImageKind::Vdso => this_machine::vdso()?.build_id?,
+        ImageKind::File => {
+            let path = Path::new(image.file());
+            let mut files = [path.to_owned()]
+                .into_iter()
+                .chain(origin.own_files(path))
+                .filter_map(|path| Places::default().read_elf(&path).ok());
+            files.find(|(_, file)| image.inode.is_some_and(|inode| is_recorded_file(inode, file)))?.0.build_id?
+        }
+        _ => return None,
+    };
+    let id = (0..text.len() / 2).filter_map(|byte| u8::from_str_radix(&text[2 * byte..][..2], 16).ok()).collect();
+    Some(BuildId { path: image.path.clone(), id, in_kernel: matches!(image.kind, ImageKind::Kernel { .. }) })
+}
+
+fn describe_tracepoints(events: &[Sampled]) -> io::Result<Option<Vec<u8>>> {
+    let events: Vec<_> = events.iter().filter(|event| event.attr.type_ == bindings::PERF_TYPE_TRACEPOINT).collect();
+    let catalog = Catalog::system();
+    let Some(folder) = catalog.tracepoint_folder().filter(|_| !events.is_empty()) else { return Ok(None) };
+    let mut tracepoints = Vec::new();
+    for event in events {
+        if let [system, name, ..] = event.name.split(':').collect::<Vec<_>>()[..] {
+            tracepoints.push(Tracepoint {
+                system: system.to_owned(),
+                format: fs::read(folder.join(system).join(name).join("format"))?,
+            });
+        }
+    }
+    let headers = [fs::read(folder.join("header_page"))?, fs::read(folder.join("header_event"))?];
+    Ok(Some(tracing_data(perfql_linux::ring::page_size(), headers, &tracepoints)))
+}

@@ -1,0 +1,209 @@
+//! What `counting` and `sampling` observe: a command, a running process or every CPU, from start to end.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use perfql_base::command::Launch;
+use perfql_base::{Job, Result, fail, failure};
+use perfql_linux::counter::{self, Attr};
+use perfql_linux::events::explain_refusal;
+use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
+use perfql_linux::limits::{self, MoreFiles};
+use perfql_linux::wait::{Watched, wait};
+use perfql_linux::{Errno, Pid, sysfs};
+
+/// How soon a request to stop is noticed.
+const CANCEL_PERIOD: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Debug, Default)]
+pub struct Subject {
+    pub commands: Vec<String>,
+    pub launch: Launch,
+    pub pid: Option<i32>,
+    pub all_cpus: bool,
+    /// When to stop, if nothing has ended by then.
+    pub duration: Option<Duration>,
+}
+
+impl Subject {
+    pub fn check(&self) -> Result<()> {
+        match (self.commands.is_empty(), self.pid, self.all_cpus) {
+            (true, None, false) => fail!("give a command, or pid, or all_cpus => true"),
+            (false, Some(_), _) | (_, Some(_), true) => fail!("pid goes with neither a command nor all_cpus"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Each command's program, or one `None` where there is no command.
+    pub(crate) fn programs(&self) -> Result<Vec<Option<Program>>> {
+        if self.commands.is_empty() {
+            return Ok(vec![None]);
+        }
+        Ok(self.launch.commands(&self.commands)?.into_iter().map(Some).collect())
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        let with_arguments = |command: &String| {
+            let arguments = self.launch.args.iter().flatten();
+            arguments.fold(command.clone(), |line, argument| format!("{line} {argument}"))
+        };
+        match self.pid {
+            Some(pid) => vec![format!("pid {pid}")],
+            None if self.commands.is_empty() => vec!["all CPUs".into()],
+            None => self.commands.iter().map(with_arguments).collect(),
+        }
+    }
+
+    /// Why the kernel refused an event, and the remedy. `Err` where no event at all can be had.
+    pub(crate) fn explain(&self, errno: Errno, attr: &Attr) -> Result<String> {
+        let level = sysfs::paranoid_level().unwrap_or(2);
+        let may_measure_itself = || {
+            let mut harmless = dummy_attr();
+            harmless.set_disabled(1);
+            counter::Counter::open(&harmless, Some(Pid::from_raw(0)), None, None).is_ok()
+        };
+        match (errno, self.pid) {
+            (Errno::EMFILE | Errno::ENFILE, _) => fail!(
+                "each event takes a file for every CPU or thread, and the limit of {} open files was reached. Raise it \
+                 with `ulimit -n`, or ask for fewer events",
+                limits::open_files().unwrap_or(0)
+            ),
+            (Errno::EACCES, _) if self.all_cpus && level > 0 => {
+                fail!("all_cpus needs the capability PERFMON, or `sysctl kernel.perf_event_paranoid=0` (it is {level})")
+            }
+            (Errno::EACCES, Some(pid)) if attr.exclude_kernel() == 1 && may_measure_itself() => fail!(
+                "process {pid} belongs to another user, or may not be traced. Run as its owner, or with the capability PERFMON"
+            ),
+            _ => Ok(explain_refusal(errno, attr)),
+        }
+    }
+}
+
+/// An event that counts nothing, and that every user who may use perf events at all may open.
+pub(crate) fn dummy_attr() -> Attr {
+    use counter::bindings::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE};
+    let (size, config) = (size_of::<Attr>() as u32, PERF_COUNT_SW_DUMMY.into());
+    let mut attr = Attr { type_: PERF_TYPE_SOFTWARE, size, config, ..Attr::default() };
+    attr.set_exclude_kernel(1);
+    attr.set_exclude_hv(1);
+    attr
+}
+
+pub(crate) fn threads_of(pid: i32) -> Vec<Pid> {
+    let tasks = sysfs::entries(format!("/proc/{pid}/task"));
+    tasks.iter().filter_map(|(name, _)| name.parse().ok().map(Pid::from_raw)).collect()
+}
+
+/// The process that a thread belongs to.
+pub(crate) fn process_of(thread: i32) -> Option<i32> {
+    sysfs::field(&sysfs::text(format!("/proc/{thread}/status"))?, "Tgid")?.parse().ok()
+}
+
+/// A subject on which events can be opened. A command is held just before its `exec`.
+pub(crate) struct Ready<'a> {
+    pub subject: &'a Subject,
+    /// `None` stands for every thread of a CPU.
+    pub threads: Vec<Option<Pid>>,
+    held: Option<HeldChild>,
+    watched: Option<Watched>,
+    more_files: MoreFiles,
+}
+
+impl<'a> Ready<'a> {
+    pub fn new(subject: &'a Subject, program: Option<&Program>) -> Result<Self> {
+        let held = program.map(Program::start_held).transpose()?;
+        let process = |pid| process_of(pid).map(Pid::from_raw).ok_or_else(|| failure!("there is no process {pid}"));
+        let process = subject.pid.map(process).transpose()?.or(held.as_ref().map(HeldChild::pid));
+        let threads = match subject.pid {
+            Some(pid) => threads_of(pid).into_iter().map(Some).collect(),
+            None => vec![process.filter(|_| !subject.all_cpus)],
+        };
+        // After the fork, so that the program keeps the limit that the user set.
+        let more_files = MoreFiles::allow();
+        Ok(Self { subject, threads, held, watched: process.map(Watched::new), more_files })
+    }
+
+    /// Otherwise the caller enables its events, just before `start`.
+    pub fn starts_at_exec(&self) -> bool {
+        self.held.is_some() && !self.subject.all_cpus
+    }
+
+    /// Makes an event wait for the start, and follow new threads and children. A group's member goes with its leader.
+    pub fn prepare(&self, attr: &mut Attr, is_leader: bool) {
+        attr.set_inherit((!self.subject.all_cpus).into());
+        attr.set_disabled(is_leader.into());
+        attr.set_enable_on_exec((is_leader && self.starts_at_exec()).into());
+        if !is_leader {
+            attr.set_pinned(0);
+        }
+    }
+
+    pub fn start(self) -> Result<Running<'a>> {
+        let Self { subject, held, watched, more_files, .. } = self;
+        let started = Instant::now();
+        let child = held.map(HeldChild::release).transpose()?;
+        Ok(Running { subject, child, watched, started, ended: None, _more_files: more_files })
+    }
+}
+
+/// Dropping it kills a command, and leaves any other process alone.
+pub(crate) struct Running<'a> {
+    subject: &'a Subject,
+    child: Option<Child>,
+    watched: Option<Watched>,
+    started: Instant,
+    ended: Option<(Duration, Reason)>,
+    _more_files: MoreFiles,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reason {
+    Exit,
+    Duration,
+    Timeout,
+    Cancel,
+}
+
+impl Running<'_> {
+    /// Since the start, and no further than the end.
+    pub fn elapsed(&self) -> Duration {
+        self.ended.map_or_else(|| self.started.elapsed(), |(elapsed, _)| elapsed)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_some()
+    }
+
+    /// Sleeps for a moment: no longer than to `until`, to the end, or until one of `events` has filled its ring.
+    /// Gives the positions of the events that have hung up.
+    pub fn wait(&mut self, job: &Job, events: &[BorrowedFd], until: Option<Duration>) -> Result<Vec<usize>> {
+        let limits = [(self.subject.duration, Reason::Duration), (self.subject.launch.timeout, Reason::Timeout)];
+        let moments = limits.iter().filter_map(|(limit, _)| *limit).chain(until);
+        let timeout = moments.map(|moment| moment.saturating_sub(self.elapsed())).fold(CANCEL_PERIOD, Duration::min);
+        let woken = wait(self.watched.as_ref(), events, timeout).map_err(|error| failure!("cannot wait: {error}"))?;
+        let elapsed = self.elapsed();
+        let passed = limits.into_iter().find(|(limit, _)| limit.is_some_and(|limit| elapsed >= limit));
+        let reason = woken.has_ended.then_some(Reason::Exit).or(passed.map(|(_, reason)| reason));
+        self.ended = reason.or(job.cancel.is_requested().then_some(Reason::Cancel)).map(|reason| (elapsed, reason));
+        Ok(woken.hung_up)
+    }
+
+    /// Ends a command that still runs, with whatever it started, and says if it failed.
+    pub fn finish(mut self, job: &Job, name: &str) -> Result<Option<Finished>> {
+        let finished = self.child.as_mut().map(Child::kill).transpose();
+        let finished = finished.map_err(|error| failure!("cannot wait for {name}: {error}"))?;
+        match (self.ended, finished) {
+            (Some((elapsed, Reason::Timeout)), Some(_)) => {
+                job.notice(format!(
+                    "{name} was killed at its timeout, after {:.1}s; its rows are kept",
+                    elapsed.as_secs_f64()
+                ));
+            }
+            (Some((_, Reason::Exit)), Some(Finished { exit, .. })) if exit != Exit::Code(0) => {
+                job.notice(format!("{name} {exit}; its rows are kept. To see its messages, pass stderr => 'inherit'"));
+            }
+            _ => {}
+        }
+        Ok(finished)
+    }
+}

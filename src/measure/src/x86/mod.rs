@@ -1,7 +1,0 @@
-//! Putting generated x86-64 code into a running program.
-
-pub mod emitter;
-mod endings;
-mod host_program;
-pub mod process;
-pub mod rdpmc;

@@ -1,0 +1,166 @@
+//! Attributed samples as Arrow columns.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{
+    ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, RecordBatch, StructArray, new_null_array,
+};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::datatypes::{DataType, Int64Type, UInt64Type};
+use arrow::error::ArrowError;
+use perfql_base::columns::batch_of;
+
+use super::decoder::{Pending, Row, signed};
+use super::locations::{Frame, Location, Locations};
+use super::schema::{Column, Selection, branch_fields, frame_fields, item};
+use super::texts::{TextId, Texts};
+
+type Built = Result<ArrayRef, ArrowError>;
+
+pub(super) struct Batch<'a> {
+    pending: &'a Pending,
+    locations: &'a [Location],
+    frames: &'a [Frame],
+    texts: &'a mut Texts,
+    recording: TextId,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(pending: &'a Pending, locations: &'a mut Locations, recording: TextId) -> Self {
+        Self { pending, locations: &locations.list, frames: &locations.frames, texts: &mut locations.texts, recording }
+    }
+
+    pub fn build(mut self, selection: &Selection) -> Result<RecordBatch, ArrowError> {
+        let columns = selection.columns.iter().map(|&column| self.column(column, selection.names_only));
+        let columns = columns.collect::<Result<_, _>>()?;
+        batch_of(selection.schema(), columns, self.pending.rows.len())
+    }
+
+    fn column(&mut self, column: Column, names_only: bool) -> Built {
+        let (rows, locations, frames, recording) =
+            (self.pending.rows.iter(), self.locations, self.frames, self.recording);
+        let extras = self.pending.extras.iter();
+        let leaves = rows.clone().map(|row| &locations[row.leaf as usize]);
+        let innermost = leaves.clone().map(|leaf| &frames[leaf.first_frame as usize]);
+        match column {
+            Column::Recording => self.texts.column(rows.map(|_| recording)),
+            Column::Event => self.texts.column(rows.map(|row| row.event)),
+            Column::Time => integers(extras.map(|row| row.time.map(signed))),
+            Column::Period => integers(rows.map(|row| row.period.map(signed))),
+            Column::Pid => integers(extras.map(|row| row.task.map(|(pid, _)| pid.into()))),
+            Column::Tid => integers(extras.map(|row| row.task.map(|(_, tid)| tid.into()))),
+            Column::Comm => self.texts.column(rows.map(|row| row.comm)),
+            Column::Cpu => integers(extras.map(|row| row.cpu.map(i64::from))),
+            Column::Ip => addresses(extras.map(|row| row.ip)),
+            Column::File => self.texts.column(leaves.map(|leaf| leaf.file)),
+            Column::Dso => self.texts.column(leaves.map(|leaf| leaf.dso)),
+            Column::BuildId => self.texts.column(leaves.map(|leaf| leaf.build_id)),
+            Column::Address => addresses(innermost.map(address)),
+            Column::Symbol => self.texts.column(leaves.map(|leaf| leaf.symbol)),
+            Column::SourceFile => self.texts.column(innermost.map(|frame| frame.source_file)),
+            Column::Line => integers(innermost.map(|frame| frame.line.map(i64::from))),
+            Column::Stack => {
+                let symbols = self.texts.column(self.pending.stacks.iter().map(|&id| locations[id as usize].symbol))?;
+                list(rows.map(|row| row.stack_end), symbols, None)
+            }
+            Column::Frames if names_only => self.frame_names(),
+            Column::Frames => self.frames(),
+            Column::StackComplete => booleans(extras.map(|row| row.stack_complete)),
+            Column::BranchStack => self.branches(),
+            Column::DataAddress => addresses(extras.map(|row| row.data_address)),
+            Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
+        }
+    }
+
+    fn frames(&mut self) -> Built {
+        let (mut frames, mut ends, mut start) = (Vec::<&Frame>::new(), Vec::new(), 0);
+        for &Row { stack_end, .. } in &self.pending.rows {
+            for &id in &self.pending.stacks[start..stack_end as usize] {
+                let Location { first_frame, last_frame, .. } = self.locations[id as usize];
+                frames.extend(&self.frames[first_frame as usize..=last_frame as usize]);
+            }
+            ends.push(frames.len() as u32);
+            start = stack_end as usize;
+        }
+        let columns = vec![
+            self.texts.column(frames.iter().map(|frame| frame.file))?,
+            addresses(frames.iter().map(|frame| address(frame)))?,
+            self.texts.column(frames.iter().map(|frame| frame.symbol))?,
+            self.texts.column(frames.iter().map(|frame| frame.source_file))?,
+            integers(frames.iter().map(|frame| frame.line.map(i64::from)))?,
+            booleans(frames.iter().map(|frame| Some(frame.inlined)))?,
+        ];
+        list(ends.into_iter(), Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
+    }
+
+    fn frame_names(&mut self) -> Built {
+        let locations = self.pending.stacks.iter().map(|&id| &self.locations[id as usize]);
+        // Nobody reads these, so every batch shares one set.
+        static UNUSED: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
+            [DataType::UInt64, DataType::Utf8View, DataType::Int64, DataType::Boolean]
+                .map(|kind| new_null_array(&kind, 1 << 16))
+        });
+        let count = self.pending.stacks.len();
+        let [address, source_file, line, inlined] = UNUSED.each_ref().map(|nulls| {
+            if count <= nulls.len() { nulls.slice(0, count) } else { new_null_array(nulls.data_type(), count) }
+        });
+        let columns = vec![
+            self.texts.column(locations.clone().map(|location| location.file))?,
+            address,
+            self.texts.column(locations.map(|location| location.symbol))?,
+            source_file,
+            line,
+            inlined,
+        ];
+        let ends = self.pending.rows.iter().map(|row| row.stack_end);
+        list(ends, Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
+    }
+
+    fn branches(&mut self) -> Built {
+        let (rows, branches) = (self.pending.extras.iter(), self.pending.branches.iter());
+        let columns = vec![
+            addresses(branches.clone().map(|(branch, _)| Some(branch.from)))?,
+            addresses(branches.clone().map(|(branch, _)| Some(branch.to)))?,
+            self.texts.column(branches.clone().map(|(_, [from, _])| *from))?,
+            self.texts.column(branches.clone().map(|(_, [_, to])| *to))?,
+            booleans(branches.clone().map(|(branch, _)| branch.mispredicted))?,
+            integers(branches.map(|(branch, _)| branch.cycles.map(i64::from)))?,
+        ];
+        let present = rows.clone().map(|row| row.has_branches).collect();
+        list(
+            rows.map(|row| row.branches_end),
+            Arc::new(StructArray::try_new(branch_fields(), columns, None)?),
+            Some(present),
+        )
+    }
+}
+
+fn address(frame: &Frame) -> Option<u64> {
+    (!frame.file.is_null()).then_some(frame.address)
+}
+
+/// Most columns have no null, and then need no bit set for each row.
+fn numbers<T: ArrowPrimitiveType>(values: impl Iterator<Item = Option<T::Native>> + Clone) -> Built {
+    let mut has_null = false;
+    let filled: Vec<_> =
+        values.clone().inspect(|value| has_null |= value.is_none()).map(Option::unwrap_or_default).collect();
+    let nulls = has_null.then(|| values.map(|value| value.is_some()).collect());
+    Ok(Arc::new(PrimitiveArray::<T>::try_new(filled.into(), nulls)?))
+}
+
+fn integers(values: impl Iterator<Item = Option<i64>> + Clone) -> Built {
+    numbers::<Int64Type>(values)
+}
+
+fn addresses(values: impl Iterator<Item = Option<u64>> + Clone) -> Built {
+    numbers::<UInt64Type>(values)
+}
+
+fn booleans(values: impl Iterator<Item = Option<bool>>) -> Built {
+    Ok(Arc::new(values.collect::<BooleanArray>()))
+}
+
+fn list(ends: impl Iterator<Item = u32>, values: ArrayRef, present: Option<NullBuffer>) -> Built {
+    let offsets = OffsetBuffer::new(std::iter::once(0).chain(ends.map(|end| end as i32)).collect());
+    Ok(Arc::new(ListArray::try_new(item(values.data_type().clone()), offsets, values, present)?))
+}

@@ -1,0 +1,303 @@
+//! Attributes samples, saved or live, and gathers them until there are enough for a batch.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use perfql_perfdata::{
+    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Step, Timeline, Unwinder, field,
+};
+use rustc_hash::FxHashMap;
+
+use super::batch::Batch;
+use super::locations::{Depth, LocationId, Locations, NOWHERE, Role};
+use super::names::{Names, Origin};
+use super::quality::Quality;
+use super::schema::{Column, Selection};
+use super::texts::TextId;
+
+/// Small enough that a batch is still in the L2 cache when the query reads it.
+const BATCH_ROWS: usize = 8192;
+const BATCH_FRAMES: usize = 32 << 10;
+
+/// What most queries use of a sample.
+pub(super) struct Row {
+    pub event: TextId,
+    pub comm: TextId,
+    pub leaf: LocationId,
+    /// Where its entries end in [`Pending::stacks`].
+    pub stack_end: u32,
+    pub period: Option<u64>,
+}
+
+/// The rest, which is kept only if the query uses some of it.
+pub(super) struct Extra {
+    pub time: Option<u64>,
+    pub task: Option<(i32, i32)>,
+    pub cpu: Option<u32>,
+    pub ip: Option<u64>,
+    pub data_address: Option<u64>,
+    pub weight: Option<u64>,
+    pub stack_complete: Option<bool>,
+    pub has_branches: bool,
+    /// Where its entries end in [`Pending::branches`].
+    pub branches_end: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    pub rows: Vec<Row>,
+    pub extras: Vec<Extra>,
+    pub stacks: Vec<LocationId>,
+    /// With the functions at the two ends.
+    pub branches: Vec<(Branch, [TextId; 2])>,
+}
+
+/// A process and a thread, where samples have them.
+type Task = Option<(i32, i32)>;
+
+#[derive(Clone, Copy)]
+struct Thread {
+    space: Option<SpaceId>,
+    comm: TextId,
+    is_wanted: bool,
+}
+
+pub struct Decoder {
+    selection: Selection,
+    recording: TextId,
+    /// Each event's name, or `None` where the filter drops it.
+    events: Vec<Option<TextId>>,
+    wants_leaf: bool,
+    wants_stack: bool,
+    wants_branches: bool,
+    wants_details: bool,
+    wants_extras: bool,
+    /// Samples come in runs from one thread.
+    last_thread: Option<(Task, During<Thread>)>,
+    locations: Locations,
+    threads: FxHashMap<Task, During<Thread>>,
+    timeline_revision: u64,
+    pending: Pending,
+    pub quality: Quality,
+}
+
+impl Decoder {
+    pub fn new(
+        selection: &Selection,
+        recording: Option<&str>,
+        events: &Events,
+        names: Arc<Names>,
+        origin: Arc<Origin>,
+    ) -> Self {
+        let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
+        let unwinds = wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER));
+        let mut locations = Locations::new(names, origin, selection, unwinds);
+        let wanted_name =
+            |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.texts.id(name));
+        let event_names = events.list().iter().map(|event| &event.name).map(wanted_name).collect();
+        Self {
+            selection: selection.clone(),
+            recording: locations.texts.optional_id(recording),
+            events: event_names,
+            wants_leaf: selection.depth() > Depth::Nothing,
+            wants_stack,
+            wants_branches: selection.has(&[Column::BranchStack]),
+            wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
+            wants_extras: {
+                use Column::*;
+                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight])
+            },
+            last_thread: None,
+            locations,
+            threads: FxHashMap::default(),
+            timeline_revision: 0,
+            pending: Pending::default(),
+            quality: Quality::new(events),
+        }
+    }
+
+    /// For live samples: makes it read JIT map files again.
+    pub fn forget_generated_code(&mut self, timeline: &Timeline) {
+        self.locations.forget_generated_code(timeline);
+    }
+
+    /// For live samples: call it whenever the timeline may have grown.
+    pub fn catch_up(&mut self, timeline: &Timeline) {
+        if std::mem::replace(&mut self.timeline_revision, timeline.revision()) != timeline.revision() {
+            self.threads.clear();
+            self.last_thread = None;
+            self.locations.forget_mappings();
+        }
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.pending.rows.len() >= BATCH_ROWS || self.pending.stacks.len() + self.pending.branches.len() >= BATCH_FRAMES
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, timeline: &Timeline, sample: &Sample) {
+        let filter = &self.selection.filter;
+        let Some(event) = self.events[sample.event] else { return };
+        let is_in_time =
+            |times: &std::ops::RangeInclusive<i64>| sample.time.is_some_and(|time| times.contains(&signed(time)));
+        if !admits(&filter.cpus, sample.cpu.map(i64::from).as_ref()) || !filter.times.as_ref().is_none_or(is_in_time) {
+            return;
+        }
+        let thread = match &self.last_thread {
+            Some((task, thread)) if *task == sample.task && thread.covers(sample.moment) => thread.value,
+            _ => {
+                let known = self.threads.get(&sample.task).filter(|thread| thread.covers(sample.moment)).copied();
+                let thread = known.unwrap_or_else(|| self.find_thread(timeline, sample.task, sample.moment));
+                self.last_thread.insert((sample.task, thread)).1.value
+            }
+        };
+        if !thread.is_wanted {
+            return;
+        }
+        self.quality.samples[sample.event] += 1;
+        let site = Site { timeline, space: thread.space, moment: sample.moment };
+        let ip = sample.ip.map(|address| CodeAddress { mode: sample.mode, address, is_return: false });
+        let leaf = ip.filter(|_| self.wants_leaf).map(|ip| site.find(&mut self.locations, ip));
+        let (mut stack_complete, mut has_branches, mut weight) = (None, false, None);
+        if self.wants_details {
+            let details = sample.details();
+            weight = details.weight;
+            if self.wants_stack {
+                stack_complete = self.push_stack(site, sample.mode, leaf, &details);
+            }
+            has_branches = self.wants_branches && self.push_branches(site, &details).is_some();
+        }
+        let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
+        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period });
+        if self.wants_extras {
+            let Sample { time, task, cpu, ip, data_address, .. } = *sample;
+            let branches_end = self.pending.branches.len() as u32;
+            self.pending.extras.push(Extra {
+                time,
+                task,
+                cpu,
+                ip,
+                data_address,
+                weight,
+                stack_complete,
+                has_branches,
+                branches_end,
+            });
+        }
+    }
+
+    #[cold]
+    fn find_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> During<Thread> {
+        let (pid, tid) = task.unwrap_or((-1, -1));
+        let (space, name) = (timeline.process(pid, moment), timeline.thread_name(tid, moment));
+        let comm = name.value.map(|name| &timeline.names()[name as usize]);
+        let filter = &self.selection.filter;
+        let is_wanted = admits(&filter.comms, comm)
+            && admits(&filter.pids, Some(&pid.into()))
+            && admits(&filter.tids, Some(&tid.into()));
+        let value = Thread { space: space.value, comm: self.locations.texts.optional_id(comm), is_wanted };
+        let thread = During { value, first: space.first.max(name.first), last: space.last.min(name.last) };
+        self.threads.insert(task, thread);
+        thread
+    }
+
+    /// Whether the stack is complete, where that can be told.
+    fn push_stack(&mut self, site: Site, mode: Mode, leaf: Option<LocationId>, details: &Details) -> Option<bool> {
+        let (stacks, locations) = (&mut self.pending.stacks, &mut self.locations);
+        let start = stacks.len();
+        stacks.extend(leaf);
+        if !details.has_callers() {
+            return None;
+        }
+        // A chain begins where the interrupt arrived. The sample's own address is that, or a more precise one.
+        let mut repeats_leaf = leaf.map(|_| mode);
+        let mut is_new = |frame: CodeAddress| repeats_leaf.take() != Some(frame.mode);
+        let unwinder = Unwinder::new(locations.machine(), details);
+        let is_copied = unwinder.is_some();
+        details.recorded_frames(mode, |frame| {
+            if !(is_copied && frame.mode == Mode::User) && is_new(frame) {
+                stacks.push(site.find(locations, frame));
+            }
+        });
+        let mut end = Step::Lost;
+        if let Some(mut unwinder) = unwinder {
+            let mut location = site.find(locations, unwinder.frame());
+            if is_new(unwinder.frame()) {
+                stacks.push(location);
+            }
+            loop {
+                end = unwinder.step(locations.frame_rule(location));
+                if end != Step::Caller {
+                    break;
+                }
+                location = site.find(locations, unwinder.frame());
+                if !locations.list[location as usize].is_code {
+                    break;
+                }
+                stacks.push(location);
+            }
+        }
+        let frames = stacks[start..].iter().rev().map(|&location| &locations.list[location as usize]);
+        let mut roles = frames.filter(|location| location.is_code).map(|location| location.role);
+        let is_complete = end == Step::Outermost || roles.clone().any(|role| role == Role::ThreadEntry);
+        if !is_complete && roles.next() == Some(Role::Unknown) {
+            return None;
+        }
+        self.quality.count_stack(is_complete, is_copied);
+        Some(is_complete)
+    }
+
+    fn push_branches(&mut self, site: Site, details: &Details) -> Option<()> {
+        for branch in details.branches()? {
+            // A branch does not say in which mode either of its ends ran.
+            let symbols = [branch.from, branch.to].map(|address| {
+                let mut find = |mode| site.find(&mut self.locations, CodeAddress { mode, address, is_return: false });
+                let location =
+                    Some(find(Mode::User)).filter(|&user| user != NOWHERE).unwrap_or_else(|| find(Mode::Kernel));
+                self.locations.list[location as usize].symbol
+            });
+            self.pending.branches.push((branch, symbols));
+        }
+        Some(())
+    }
+
+    /// The samples that were pushed since the last call, if there are any.
+    pub fn finish(&mut self) -> perfql_base::Result<Option<RecordBatch>> {
+        if self.pending.rows.is_empty() {
+            return Ok(None);
+        }
+        let batch = Batch::new(&self.pending, &mut self.locations, self.recording).build(&self.selection)?;
+        perfql_linux::contents::check_mapped_files().map_err(|error| perfql_base::failure!("{error}"))?;
+        self.pending.rows.clear();
+        self.pending.extras.clear();
+        self.pending.stacks.clear();
+        self.pending.branches.clear();
+        Ok(Some(batch))
+    }
+}
+
+/// The process and moment in which a sample's addresses have their meaning.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    timeline: &'a Timeline,
+    space: Option<SpaceId>,
+    moment: u64,
+}
+
+impl Site<'_> {
+    #[inline]
+    fn find(self, locations: &mut Locations, at: CodeAddress) -> LocationId {
+        locations.find(self.timeline, self.space, self.moment, at)
+    }
+}
+
+#[inline]
+fn admits<T: PartialEq>(wanted: &Option<Vec<T>>, value: Option<&T>) -> bool {
+    wanted.as_ref().is_none_or(|wanted| value.is_some_and(|value| wanted.contains(value)))
+}
+
+#[inline]
+pub(super) fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,25 @@
+//! Samples as rows: from perf.data files here, and through the same decoder from `sampling`.
+
+mod batch;
+mod decoder;
+mod event_names;
+mod input;
+mod locations;
+pub mod names;
+mod overview;
+mod pages;
+pub mod quality;
+mod scan;
+mod schema;
+pub mod summaries;
+mod texts;
+
+pub use decoder::Decoder;
+pub use event_names::declared_events;
+pub use event_names::{declaring_events, recorded_events};
+pub use input::{is_folder_recording, retain_recordings};
+pub use overview::{overview, overview_fields};
+pub use quality::MixedEvents;
+pub use scan::Scan;
+pub use schema::Filter;
+pub use schema::Selection;

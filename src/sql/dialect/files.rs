@@ -1,0 +1,147 @@
+//! A quoted path as a table.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, SessionContext};
+use datafusion::sql::parser::Statement;
+use perfql_base::{Job, expand_home};
+use perfql_tables::dataset::matching_files;
+use perfql_tables::spreadsheet::{self, Csv};
+use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
+
+use super::{paths, visit};
+use crate::binding::unique_scan_name;
+use crate::error::{error_message, external};
+use crate::host::Host;
+
+/// Reading a pipe would use it up, so only regular files are looked at.
+fn first_bytes(file: &Path, count: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if file.is_file() {
+        let _ = std::fs::File::open(file).and_then(|file| file.take(count).read_to_end(&mut bytes));
+    }
+    bytes
+}
+
+fn quoted_path(relation: &TableFactor) -> Option<(&str, &Option<TableAlias>)> {
+    let TableFactor::Table { name, args: None, alias, .. } = relation else { return None };
+    let [part] = &name.0[..] else { return None };
+    part.as_ident().filter(|name| name.quote_style == Some('\'')).map(|name| (name.value.as_str(), alias))
+}
+
+/// Turns recordings and partitioned folders into source calls, and opens other files ahead of planning, which cannot wait for them.
+pub async fn open_quoted_paths(
+    statement: &mut Statement,
+    context: &SessionContext,
+    state: &mut SessionState,
+) -> Result<()> {
+    let mut found = FindPaths { host: state.config().get_extension(), paths: Vec::new() };
+    visit(statement, &mut found).break_value().map_or(Ok(()), Err)?;
+    let mut tables = HashMap::new();
+    let job = state.config().get_extension::<Host>().map(|host| host.job()).unwrap_or_default();
+    for path in found.paths {
+        let files = matching_files(&path).map_err(external)?;
+        let plan = open(&path, &files, context, &job).await;
+        tables.insert(
+            path.clone(),
+            plan.map_err(|error| plan_datafusion_err!("cannot read {path}: {}", error_message(&error)))?,
+        );
+    }
+    state.register_relation_planner(Arc::new(OpenedFiles(tables)))
+}
+
+struct FindPaths {
+    host: Option<Arc<Host>>,
+    paths: Vec<String>,
+}
+
+impl VisitorMut for FindPaths {
+    type Break = DataFusionError;
+
+    fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<DataFusionError> {
+        if let Some((path, alias)) = quoted_path(relation) {
+            let call = paths::source_for(path, self.host.as_deref());
+            if let Some(mut call) = call.map_or_else(ControlFlow::Break, ControlFlow::Continue)? {
+                let kept = alias.clone();
+                if let TableFactor::Table { alias, .. } = &mut call {
+                    *alias = kept;
+                }
+                *relation = call;
+            } else {
+                self.paths.push(path.to_owned());
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job) -> Result<LogicalPlan> {
+    let first = &files[0];
+    let location = if expand_home(path).exists() {
+        file_url(&first.canonicalize()?, first.is_dir())?
+    } else {
+        expand_home(path).to_string_lossy().into_owned()
+    };
+    let extension = first.extension().map(|extension| extension.to_string_lossy().to_lowercase()).unwrap_or_default();
+    let start = first_bytes(first, 4096);
+    let frame = match extension.as_str() {
+        _ if first.is_dir() => context.read_parquet(location, ParquetReadOptions::default()).await?,
+        _ if start.starts_with(b"PAR1") => {
+            context.read_parquet(location, ParquetReadOptions::default().file_extension("")).await?
+        }
+        "csv" | "tsv" if first.is_file() => match spreadsheet::read(files, job).map_err(external)? {
+            Csv::Tidied(rows) => context.read_batch(rows)?,
+            Csv::Plain { delimiter } => {
+                let options = CsvReadOptions::new().file_extension("").delimiter(delimiter).newlines_in_values(true);
+                context.read_csv(location, options.schema_infer_max_records(usize::MAX)).await?
+            }
+        },
+        "json" | "jsonl" | "ndjson" => {
+            let options = JsonReadOptions::default().file_extension("").schema_infer_max_records(usize::MAX);
+            context.read_json(location, options.newline_delimited(!start.trim_ascii_start().starts_with(b"["))).await?
+        }
+        _ => return plan_err!("it is not a perf.data recording, nor a Parquet, .csv, .tsv, .json or .jsonl file"),
+    };
+    if frame.schema().fields().is_empty() {
+        return plan_err!("it has no columns");
+    }
+    // Under a name of its own, so that two files are never taken for one.
+    match frame.into_unoptimized_plan() {
+        LogicalPlan::TableScan(scan) => LogicalPlanBuilder::scan(unique_scan_name("file"), scan.source, None)?.build(),
+        other => Ok(other),
+    }
+}
+
+/// As a URL, a path with `*`, `[` or a colon in it is taken as it stands.
+pub fn file_url(path: &Path, is_folder: bool) -> Result<String> {
+    let absolute: PathBuf = std::path::absolute(path)?.components().collect();
+    let escape = |byte: &u8| match byte {
+        b'/' | b'.' | b'-' | b'_' | b'=' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(*byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    let escaped: String = absolute.as_os_str().as_encoded_bytes().iter().map(escape).collect();
+    Ok(format!("file://{escaped}{}", if is_folder { "/" } else { "" }))
+}
+
+#[derive(Debug)]
+struct OpenedFiles(HashMap<String, LogicalPlan>);
+
+impl RelationPlanner for OpenedFiles {
+    fn plan_relation(&self, relation: TableFactor, _: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
+        let opened =
+            quoted_path(&relation).and_then(|(path, alias)| Some((self.0.get(path)?.clone(), path, alias.clone())));
+        let Some((plan, path, alias)) = opened else { return Ok(RelationPlanning::Original(Box::new(relation))) };
+        let stem = Path::new(path).file_stem().unwrap_or_default().to_string_lossy();
+        let by_stem =
+            || TableAlias { explicit: true, name: Ident::with_quote('"', stem), columns: Vec::new(), at: None };
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, Some(alias.unwrap_or_else(by_stem))))))
+    }
+}

@@ -1,0 +1,52 @@
+//! Which source a path stands for, told by what is there.
+
+use datafusion::common::Result;
+use perfql_base::access::Access;
+use perfql_tables::dataset::{Content, Dataset, Format, Question, Survey};
+use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArgOperator, Ident, TableFactor, Value};
+
+use super::build;
+use crate::host::Host;
+use crate::sources::common::LOCAL;
+
+/// For a path that is given as `rows`. `first` is the path, or the first of a list of them.
+pub fn rows_at(first: &Expr, paths: &Expr, host: &Host) -> Result<TableFactor> {
+    let (survey, is_remote) = look_at(build::text_of(first).unwrap_or_default(), Some(host))?;
+    Ok(call(&survey, paths.clone(), is_remote))
+}
+
+/// For a quoted path after FROM. `None` where it is a plain file of this machine, for DataFusion to read.
+pub fn source_for(path: &str, host: Option<&Host>) -> Result<Option<TableFactor>> {
+    let (survey, is_remote) = look_at(path, host)?;
+    let is_ours = match survey.content {
+        Content::Recordings => true,
+        Content::Parquet => is_remote || !survey.layout.keys.is_empty(),
+        Content::Other => false,
+    };
+    Ok(is_ours.then(|| call(&survey, build::text(path), is_remote)))
+}
+
+/// What the workers have at a path, or else what this machine has, and whether it was the workers.
+fn look_at(path: &str, host: Option<&Host>) -> Result<(Survey, bool)> {
+    let dataset = Dataset::new(Format::Overview, vec![path.into()], Access::default());
+    let fleet = host.and_then(Host::fleet).filter(|_| Access::stays_below(path));
+    let theirs = fleet.map(|fleet| fleet.survey(&dataset, Question::Content)).transpose()?;
+    let ours = || dataset.survey(Question::Content);
+    Ok(match theirs {
+        Some(theirs) if !theirs.matched.is_empty() => (theirs, true),
+        // So that the error says that no worker has it.
+        Some(_) if ours().is_err() => (Survey { content: Content::Recordings, ..Survey::default() }, true),
+        _ => (ours().unwrap_or_default(), false),
+    })
+}
+
+/// A recording of this machine is never taken for the workers' without a word: that needs `local`.
+fn call(survey: &Survey, paths: Expr, is_remote: bool) -> TableFactor {
+    let function = if survey.content == Content::Recordings { "samples" } else { "runs" };
+    let mut arguments = vec![FunctionArg::Unnamed(FunctionArgExpr::Expr(paths))];
+    if !is_remote && survey.content != Content::Recordings {
+        let arg = FunctionArgExpr::Expr(Expr::value(Value::Boolean(true)));
+        arguments.push(FunctionArg::Named { name: LOCAL.name.into(), arg, operator: FunctionArgOperator::RightArrow });
+    }
+    build::table(vec![Ident::new(function)].into(), Some(arguments))
+}

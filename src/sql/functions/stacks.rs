@@ -1,0 +1,31 @@
+//! `caller_of`.
+
+use arrow::datatypes::DataType;
+use perfql_samples::summaries::callers_of;
+
+use super::scalar::Scalar;
+use crate::declaration::{Function, Implementation};
+
+pub static CALLER_OF: Function = Function {
+    usage: "caller_of(stack, name)",
+    description: "The function that called `name` in a stack, or NULL. It looks past `name`'s calls to itself. \
+                  A C++ name needs no parameter list.",
+    example: "SELECT caller_of(['malloc', 'parse', 'main'], 'malloc')",
+    implementation: Implementation::Scalar(|name| {
+        Scalar {
+            name,
+            takes: "a stack and a function's name",
+            coerce: |types| {
+                let is_text = |kind: &DataType| kind.is_string() || kind.is_null();
+                let is_stack = |kind: &DataType| {
+                    kind.is_null() || matches!(kind, DataType::List(item) if is_text(item.data_type()))
+                };
+                let fits = matches!(types, [stack, name] if is_stack(stack) && is_text(name));
+                fits.then(|| vec![DataType::new_list(DataType::Utf8View, true), DataType::Utf8View])
+            },
+            returns: DataType::Utf8View,
+            evaluate: |arguments| Ok(callers_of(&arguments[0], &arguments[1])?),
+        }
+        .build()
+    }),
+};

@@ -1,0 +1,98 @@
+//! What the functions of one context share: the user's policy, the notices, and the work that is under way.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::JoinHandle;
+
+use perfql_base::{Cancel, Job, Observer, lock};
+
+use crate::fleet::Fleet;
+use crate::units::{StoredUnits, Units};
+
+pub struct Host {
+    observer: Arc<dyn Observer>,
+    /// Whether programs may be launched and files written.
+    pub(crate) may_run: bool,
+    statement: Mutex<Statement>,
+    pub(crate) units: Mutex<StoredUnits>,
+    fleet: OnceLock<Arc<dyn Fleet>>,
+}
+
+#[derive(Default)]
+struct Statement {
+    said: HashSet<String>,
+    cancel: Cancel,
+    threads: Vec<(Cancel, JoinHandle<()>)>,
+}
+
+impl Host {
+    pub fn new(observer: Arc<dyn Observer>, may_run: bool) -> Arc<Self> {
+        Arc::new(Self {
+            observer,
+            may_run,
+            statement: Mutex::default(),
+            units: Mutex::default(),
+            fleet: OnceLock::new(),
+        })
+    }
+
+    /// For a table that was not made by a statement.
+    pub fn set_units(&self, table: &str, units: Units) {
+        lock(&self.units).0.insert(table.into(), units);
+    }
+
+    /// From now on, recordings and saved runs are those of these workers.
+    pub fn use_fleet(&self, fleet: Arc<dyn Fleet>) {
+        self.fleet.get_or_init(|| fleet);
+    }
+
+    pub(crate) fn fleet(&self) -> Option<Arc<dyn Fleet>> {
+        self.fleet.get().cloned()
+    }
+
+    /// For work of the current statement.
+    pub(crate) fn job(self: &Arc<Self>) -> Job {
+        Job { cancel: lock(&self.statement).cancel.clone(), observer: Some(Arc::clone(self) as _) }
+    }
+
+    pub(crate) fn begin_statement(&self) {
+        lock(&self.statement).said.clear();
+    }
+
+    pub(crate) fn adopt(&self, cancel: Cancel, thread: JoinHandle<()>) {
+        let threads = &mut lock(&self.statement).threads;
+        threads.retain(|(_, thread)| !thread.is_finished());
+        threads.push((cancel, thread));
+    }
+
+    /// Stops whatever still runs, and returns once its children and files are gone.
+    pub fn end_statement(&self) {
+        let (cancel, threads) = {
+            let mut statement = lock(&self.statement);
+            (std::mem::take(&mut statement.cancel), std::mem::take(&mut statement.threads))
+        };
+        cancel.request();
+        threads.iter().for_each(|(cancel, _)| cancel.request());
+        threads.into_iter().for_each(|(_, thread)| drop(thread.join()));
+        perfql_base::release_free_memory();
+    }
+}
+
+impl Observer for Host {
+    fn notice(&self, message: &str) {
+        if lock(&self.statement).said.insert(message.to_owned()) {
+            self.observer.notice(message);
+        }
+    }
+
+    fn progress(&self, what: &str, done: u64, total: u64) {
+        self.observer.progress(what, done, total);
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").field("may_run", &self.may_run).finish_non_exhaustive()
+    }
+}

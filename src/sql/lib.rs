@@ -1,0 +1,29 @@
+//! Internal to perfql: its SQL functions and dialect, on DataFusion.
+
+mod arguments;
+pub mod assist;
+mod binding;
+mod copy;
+mod declaration;
+mod dialect;
+mod error;
+pub mod fleet;
+mod functions;
+mod host;
+mod provider;
+mod reference;
+mod registry;
+mod session;
+mod sources;
+mod units;
+
+pub use arguments::parse_duration;
+pub use copy::{guard_formula, is_text, json_texts};
+pub use datafusion;
+pub use dialect::{MAX_STATEMENT_BYTES, Parameters, Piece, check_length, split_statements, starts_query};
+pub use error::error_message;
+pub use host::Host;
+pub use perfql_base::{Observer, expand_home};
+pub use reference::{describe_function, function_summaries, reference_page};
+pub use session::{Planned, plan, register};
+pub use units::Units;

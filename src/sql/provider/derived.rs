@@ -1,0 +1,97 @@
+//! A table of one batch, which is made from the rows of another plan.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Result;
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::physical_plan::{ExecutionPlan, collect_partitioned};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
+use perfql_base::{Error, Job};
+
+use super::{OpenPartition, keep_order, projected, scan_of};
+use crate::error::{external, lost_task};
+use crate::host::Host;
+
+type Derive = dyn Fn(Arc<dyn ExecutionPlan>, Arc<TaskContext>) -> BoxFuture<'static, Result<RecordBatch>> + Send + Sync;
+
+pub struct DerivedTable {
+    schema: SchemaRef,
+    input: LogicalPlan,
+    derive: Arc<Derive>,
+}
+
+impl DerivedTable {
+    /// `derive` runs the input's plan itself, and so need not hold its rows.
+    pub fn new<F: Future<Output = Result<RecordBatch>> + Send + 'static>(
+        schema: SchemaRef,
+        input: LogicalPlan,
+        derive: impl Fn(Arc<dyn ExecutionPlan>, Arc<TaskContext>) -> F + Send + Sync + 'static,
+    ) -> Self {
+        Self { schema, input, derive: Arc::new(move |rows, context| derive(rows, context).boxed()) }
+    }
+
+    /// `compute` gets all the input's rows at once, so project and aggregate them first.
+    pub fn computed(
+        function: &'static str,
+        schema: SchemaRef,
+        input: LogicalPlan,
+        host: &Arc<Host>,
+        compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
+    ) -> Self {
+        let (host, compute) = (Arc::clone(host), Arc::new(compute));
+        Self::new(schema, input, move |plan, context| {
+            let (host, compute) = (Arc::clone(&host), Arc::clone(&compute));
+            async move {
+                let batches = collect_partitioned(Arc::clone(&plan), context).await?;
+                let rows = concat_batches(&plan.schema(), batches.iter().flatten())?;
+                drop(batches);
+                let computed = tokio::task::spawn_blocking(move || compute(&rows, &host.job())).await;
+                computed.map_err(lost_task)?.map_err(|error| external(error.within(function)))
+            }
+        })
+    }
+}
+
+#[async_trait]
+impl TableProvider for DerivedTable {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        // The order of the rows gives `compare` its baseline, and a picture its legend.
+        let in_order = session.as_any().downcast_ref::<SessionState>().cloned().map(keep_order);
+        let plan = in_order.as_ref().map_or(session, |state| state).create_physical_plan(&self.input).await?;
+        let derive = Arc::clone(&self.derive);
+        let open: OpenPartition = Box::new(move |context| {
+            let (plan, derive) = (Arc::clone(&plan), Arc::clone(&derive));
+            async move { derive(reset_plan_states(plan)?, context).await }.into_stream().boxed()
+        });
+        scan_of(projected(&self.schema, projection)?, vec![open], limit)
+    }
+}
+
+impl fmt::Debug for DerivedTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("DerivedTable")
+    }
+}

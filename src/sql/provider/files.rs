@@ -1,0 +1,176 @@
+//! The table of `samples`, `recording` and `runs`: files that are read in parallel, here or on workers.
+
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{DataFusionError, Result};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use perfql_base::entry::Batches;
+use perfql_base::{Error, Job, failure, lock};
+use perfql_samples::MixedEvents;
+use perfql_tables::dataset::{Dataset, Format, Layout, Question, Survey, Wanted};
+
+use super::{OpenPartition, pushdown, scan_of};
+use crate::error::external;
+use crate::fleet::Fleet;
+use crate::host::Host;
+
+#[derive(Clone, Debug)]
+pub struct FilesTable {
+    pub dataset: Dataset,
+    layout: Layout,
+    /// Where the files are, if not here.
+    fleet: Option<Arc<dyn Fleet>>,
+    host: Arc<Host>,
+}
+
+impl FilesTable {
+    pub fn new(dataset: Dataset, fleet: Option<Arc<dyn Fleet>>, host: Arc<Host>) -> Result<Self> {
+        let mut table = Self { dataset, layout: Layout::default(), fleet, host };
+        table.layout = match (table.survey(Question::Columns), table.dataset.format.fixed_columns()) {
+            (Ok(survey), _) if survey.layout.own.is_empty() => {
+                return Err(table.holds_nothing(&table.dataset.patterns[0]));
+            }
+            (Ok(survey), _) => survey.layout,
+            // A view may be defined before its recordings are made.
+            (Err(_), Some(own)) if table.fleet.is_none() => Layout { own, keys: Vec::new() },
+            (Err(error), _) => return Err(error),
+        };
+        Ok(table)
+    }
+
+    /// It fails unless each pattern has files somewhere.
+    pub fn survey(&self, question: Question) -> Result<Survey> {
+        let survey = match &self.fleet {
+            Some(fleet) => fleet.survey(&self.dataset, question)?,
+            None => self.dataset.survey(question).map_err(external)?,
+        };
+        match self.dataset.patterns.iter().find(|pattern| !survey.matched.contains(*pattern)) {
+            Some(pattern) => Err(self.holds_nothing(pattern)),
+            None => Ok(survey),
+        }
+    }
+
+    fn holds_nothing(&self, pattern: &str) -> DataFusionError {
+        external(match (&self.fleet, &self.dataset.format) {
+            (Some(_), _) => failure!(
+                "no worker has anything to read at {pattern}. Paths are relative to each worker's root; for a file \
+                 on this machine, pass local => true"
+            ),
+            (None, Format::Runs) => failure!("{pattern} holds no runs; save some there with save => '{pattern}'"),
+            (None, _) => failure!("{pattern} holds no recordings"),
+        })
+    }
+}
+
+#[async_trait]
+impl TableProvider for FilesTable {
+    fn schema(&self) -> SchemaRef {
+        self.layout.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        let has_samples = matches!(self.dataset.format, Format::Samples { .. });
+        let support = |filter: &&Expr| {
+            if pushdown::is_about_folders(filter, &self.layout) || has_samples && pushdown::is_for_decoder(filter) {
+                TableProviderFilterPushDown::Inexact
+            } else {
+                TableProviderFilterPushDown::Unsupported
+            }
+        };
+        Ok(filters.iter().map(support).collect())
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let scan = FileScan {
+            dataset: self.dataset.clone(),
+            layout: self.layout.clone(),
+            projection: projection.cloned().unwrap_or_else(|| (0..self.schema().fields().len()).collect()),
+            filters: filters.to_vec(),
+            limit,
+        };
+        // A view's files, and its workers, may have gone since it was defined.
+        self.survey(Question::Matches).map_err(|error| scan.failed(failure!("{}", crate::error_message(&error))))?;
+        let threads = session.config().target_partitions();
+        match &self.fleet {
+            Some(fleet) => fleet.scan(scan, threads),
+            None => scan.plan(threads, self.host.job(), MixedEvents::default()),
+        }
+    }
+}
+
+/// One scan of that table. It says all that a worker needs.
+#[derive(Clone, Debug)]
+pub struct FileScan {
+    pub dataset: Dataset,
+    pub layout: Layout,
+    pub projection: Vec<usize>,
+    /// They only spare work: the plan tests them again.
+    pub filters: Vec<Expr>,
+    pub limit: Option<usize>,
+}
+
+impl FileScan {
+    pub fn schema(&self) -> Result<SchemaRef> {
+        Ok(Arc::new(self.layout.schema().project(&self.projection)?))
+    }
+
+    fn failed(&self, error: Error) -> DataFusionError {
+        external(error.within(self.dataset.format.name()))
+    }
+
+    /// A plan over the files of this machine.
+    pub fn plan(self, threads: usize, job: Job, mixed_events: MixedEvents) -> Result<Arc<dyn ExecutionPlan>> {
+        let files = self.dataset.files().map_err(|error| self.failed(error))?;
+        let files = pushdown::prune(files, &self.layout, &self.filters)?;
+        // A plain LIMIT wants the first rows of the file.
+        let count = if self.limit.is_some() { 1 } else { self.dataset.useful_partitions(&files, threads).max(1) };
+        let (columns, limit, filter) = (self.schema()?, self.limit, pushdown::for_decoder(&self.filters));
+        let wanted = Wanted { layout: self.layout.clone(), columns: Arc::clone(&columns), filter, mixed_events };
+        let unopened = Mutex::new(Vec::<Option<Batches>>::new());
+        let open = Arc::new(move |number: usize| {
+            let mut unopened = lock(&unopened);
+            // It is the first, or the plan is being executed again, as in a recursive query.
+            if unopened.get(number).is_none_or(Option::is_none) {
+                let partitions = self.dataset.read(files.clone(), &wanted, count, &job);
+                *unopened = partitions.map_err(|error| self.failed(error))?.into_iter().map(Some).collect();
+            }
+            Ok(stream_of(unopened[number].take().into_iter().flatten(), self.dataset.format.name()))
+        });
+        let partition = |number: usize| -> OpenPartition {
+            let open = Arc::clone(&open);
+            Box::new(move |_| open(number).unwrap_or_else(|error| futures::stream::iter([Err(error)]).boxed()))
+        };
+        scan_of(columns, (0..count).map(partition).collect(), limit)
+    }
+}
+
+/// Decodes on the thread that polls, so that the query takes each batch while it is still in that core's cache.
+fn stream_of(
+    batches: impl Iterator<Item = Result<RecordBatch, Error>> + Send + 'static,
+    function: &'static str,
+) -> BoxStream<'static, Result<RecordBatch>> {
+    let after_yielding = move |batch: Result<RecordBatch, Error>| async move {
+        // Otherwise busy threads would not hear that the query has been dropped.
+        tokio::task::yield_now().await;
+        batch.map_err(|error| external(error.within(function)))
+    };
+    let has_rows = |batch: &RecordBatch| std::future::ready(batch.num_rows() > 0);
+    futures::stream::iter(batches).then(after_yielding).try_filter(has_rows).boxed()
+}

@@ -1,0 +1,92 @@
+//! Adds perfql to a DataFusion context, and plans statements in its dialect.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::dataframe::DataFrame;
+use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream, SessionState};
+use datafusion::logical_expr::{LogicalPlan, Statement};
+use datafusion::prelude::SessionContext;
+use futures::future::BoxFuture;
+use perfql_base::lock;
+
+use crate::binding::CallPlanner;
+use crate::copy;
+use crate::declaration::Implementation;
+use crate::dialect::{self, Parameters};
+use crate::host::Host;
+use crate::registry::FUNCTIONS;
+use crate::units::Units;
+
+pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
+    let state = context.state_ref();
+    let mut state = state.write();
+    register_functions(&mut state)?;
+    state.register_relation_planner(Arc::new(CallPlanner { host: Arc::clone(&host) }))?;
+    state.config_mut().set_extension(host);
+    Ok(())
+}
+
+pub(crate) fn register_functions(state: &mut SessionState) -> Result<()> {
+    for function in FUNCTIONS {
+        match function.implementation {
+            Implementation::Scalar(build) => drop(state.register_udf(Arc::new(build(function.name())))?),
+            Implementation::Aggregate(build) => drop(state.register_udaf(Arc::new(build(function.name())))?),
+        }
+    }
+    dialect::register(state)
+}
+
+pub struct Planned {
+    pub frame: DataFrame,
+    /// False for statements such as CREATE and COPY.
+    pub has_result: bool,
+    pub units: Units,
+}
+
+/// Plans one statement. As in DataFusion, a definition takes effect at once, and a query runs when it is read.
+///
+/// The futures are boxed so that DataFusion's are compiled here, without optimization, and not in the caller's crate.
+pub fn plan<'a>(
+    context: &'a SessionContext,
+    text: &'a str,
+    parameters: &'a Parameters,
+) -> BoxFuture<'a, Result<Planned>> {
+    Box::pin(plan_statement(context, text, parameters))
+}
+
+impl Planned {
+    pub fn execute(self) -> BoxFuture<'static, Result<SendableRecordBatchStream>> {
+        Box::pin(self.frame.execute_stream())
+    }
+}
+
+async fn plan_statement(context: &SessionContext, text: &str, parameters: &Parameters) -> Result<Planned> {
+    let mut state = context.state();
+    let host = state.config().get_extension::<Host>();
+    let host = host.ok_or_else(|| plan_datafusion_err!("perfql is not registered in this context"))?;
+    host.begin_statement();
+    let mut statement = dialect::parse(text, parameters, context, &mut state).await?;
+    let picture = copy::prepare(&mut statement, &state)?;
+    let plan = state.statement_to_plan(statement).await?;
+    dialect::check_plan(&plan)?;
+    let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
+    if !host.may_run {
+        if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan
+            && setting.variable.ends_with("temp_directory")
+        {
+            return plan_err!("the setting makes a folder, which --no-run forbids");
+        }
+        plan.apply_with_subqueries(|node| match writes(node) {
+            true => plan_err!("the statement writes data, which --no-run forbids"),
+            false => Ok(TreeNodeRecursion::Continue),
+        })?;
+    }
+    let units = lock(&host.units).follow(&plan);
+    let only_writes = writes(&plan);
+    let is_copy = matches!(plan, LogicalPlan::Copy(_));
+    let frame = context.execute_logical_plan(copy::complete(plan, picture, &host)?).await?;
+    let frame = if is_copy { copy::in_order(frame) } else { frame };
+    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units })
+}

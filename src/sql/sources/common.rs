@@ -1,0 +1,69 @@
+//! Parameters and columns that several functions share.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use perfql_base::access::Access;
+use perfql_base::command::{Launch, Stream};
+use perfql_tables::dataset::{Dataset, Format};
+
+use crate::arguments::{Argument, Arguments};
+use crate::declaration::{Bound, Offer, Parameter};
+use crate::provider::FilesTable;
+
+const STREAMS: Offer = Offer::Choices(|| vec!["null", "inherit"]);
+
+/// Declaring it is enough: the measurement is then wrapped so that it is saved.
+pub const SAVE: Parameter = Parameter::optional("save", "A folder, to which the rows are added as a new Parquet file.");
+
+/// What `launch` reads, besides `timeout`, whose meaning each function describes.
+pub const LAUNCH: &[Parameter] = &[
+    Parameter::optional("args", "The arguments after the program's name."),
+    Parameter::optional("env", "Variables to add to the environment: `{NAME: 'value'}`."),
+    Parameter::optional("cwd", "The program's working folder."),
+    Parameter::optional("stdin", "A file for standard input, which is otherwise empty."),
+    Parameter::optional("stdout", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
+    Parameter::optional("stderr", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
+];
+
+pub const PROVENANCE: &[(&str, &str)] = &[
+    ("measurement_id", "Unique to one run of the call."),
+    ("measured_at, host, cpu_model", "When and where it was measured."),
+];
+
+pub const LOCAL: Parameter =
+    Parameter::optional("local", "With `--workers`, `true` reads the path on this machine and not on them.");
+
+pub const FOLDERS: &[(&str, &str)] = &[(
+    "KEY",
+    "Text, from each folder in the path that is named `key=value`. A condition on these columns alone skips files.",
+)];
+
+/// The table of the files that `path` and `local` mean.
+pub fn files(format: Format, arguments: &Arguments) -> Result<Bound> {
+    let dataset = Dataset::new(format, arguments.required("path")?.texts()?, Access::default());
+    let is_local = arguments.read(LOCAL.name, Argument::boolean)? == Some(true);
+    let fleet = arguments.host.fleet().filter(|_| !is_local);
+    Ok(Bound::Table(Arc::new(FilesTable::new(dataset, fleet, Arc::clone(&arguments.host))?)))
+}
+
+pub fn launch(arguments: &Arguments) -> Result<Launch> {
+    let env = |env: &Argument| env.fields()?.iter().map(|(name, value)| Ok(((*name).into(), value.text()?))).collect();
+    Ok(Launch {
+        args: arguments.read("args", |args| args.any_list(Argument::text))?,
+        env: arguments.read("env", env)?.unwrap_or_default(),
+        cwd: arguments.read("cwd", Argument::path)?,
+        timeout: arguments.read("timeout", Argument::duration)?,
+        stdin: arguments.read("stdin", Argument::path)?,
+        stdout: arguments.read("stdout", stream)?.unwrap_or_default(),
+        stderr: arguments.read("stderr", stream)?.unwrap_or_default(),
+    })
+}
+
+fn stream(argument: &Argument) -> Result<Stream> {
+    Ok(match argument.text()?.to_lowercase().as_str() {
+        "null" => Stream::Null,
+        "inherit" => Stream::Inherit,
+        _ => Stream::File(argument.path()?),
+    })
+}

@@ -1,0 +1,114 @@
+//! `runs`, `summary` and `compare`.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::common::Result;
+use datafusion::logical_expr::LogicalPlanBuilder;
+use perfql_base::{Error, Job};
+use perfql_tables::comparison::{Compare, columns_read, event_columns, summarize};
+use perfql_tables::dataset::Format;
+
+use super::common::{FOLDERS, LOCAL, files};
+use crate::arguments::{Argument, Arguments};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
+use crate::error::external;
+use crate::functions::statistics::DEFAULT_ALPHA;
+use crate::provider::DerivedTable;
+
+const ROWS: Parameter =
+    Parameter::required("rows", "A table's name, a subquery, a source call, or the path of saved runs.").rows();
+const EVENTS: Parameter =
+    Parameter::optional("events", "By default, every event that the rows have.").offering(Offer::Events);
+const SETTING: (&str, &str) = ("mode, config, data", "The series; NULL where the rows lack them.");
+
+pub static RUNS: Source = Source {
+    name: "runs",
+    description: "The rows that `save` wrote, with columns united by name. It also reads `perf stat -x` and `-j`, and the \
+                  JSON of Google Benchmark and hyperfine.",
+    parameters: &[&[Parameter::required("path", "A file, folder or pattern, or a list of them."), LOCAL]],
+    columns: &[&[("SAVED", "Every column of any of the files; NULL in the rows of those that lack it.")], FOLDERS],
+    example: "SELECT name, measured_at, p50(cycles / operations) FROM runs('saved') GROUP BY ALL",
+    effect: Effect::Reads,
+    bind: |arguments| files(Format::Runs, arguments),
+};
+
+pub static SUMMARY: Source = Source {
+    name: "summary",
+    description: "The spread of each series and event, for one operation.",
+    parameters: &[&[ROWS, EVENTS]],
+    columns: &[&[
+        ("name", "What was measured."),
+        SETTING,
+        ("event, unit, source", "What the figures count, and how that was obtained."),
+        ("operations", "The denominator: the median number of operations in a sample."),
+        ("n", "The samples, or the runs of `counting`, that have a value."),
+        ("min, p10, p50, p90, p99, max, mean", "For one operation."),
+    ]],
+    example: "FROM summary(benchmark('a.out:fizz_buzz'))",
+    effect: Effect::Reads,
+    bind: |arguments| {
+        let events = events(arguments)?;
+        computed("summary", arguments, &events.clone(), move |rows, _| summarize(rows, &events))
+    },
+};
+
+pub static COMPARE: Source = Source {
+    name: "compare",
+    description: "Each name against a baseline, for one operation, with the process as the unit. It pairs the processes \
+                  that ran in lockstep.",
+    parameters: &[&[
+        ROWS,
+        Parameter::optional("baseline", "A name. By default the one that was measured first; in a list, the first."),
+        EVENTS,
+        Parameter::optional("alpha", "The level of the tests and of the interval: 0.05."),
+    ]],
+    columns: &[&[
+        ("baseline, candidate", "The two names."),
+        SETTING,
+        ("event, source", "An event whose sources differ is not compared."),
+        ("n_baseline, n_candidate", "Processes."),
+        ("baseline_value, candidate_value", "For one operation: the mean over the processes."),
+        ("change, ci_low, ci_high", "0.05 is 5% more. An unpaired interval includes the drift."),
+        ("p_mean, p_gmean, p_value", "Of the two tests, and the larger."),
+        ("significant", "Whether the verdict is `lower` or `higher`."),
+        ("method", "`paired` or `unpaired`."),
+        ("drift", "If unpaired, the change that is put down to the machine."),
+        ("verdict", "`lower`, `higher`, `no measurable difference` or `inconclusive`."),
+    ]],
+    example: "FROM compare(benchmark(['a.old:fizz_buzz', 'a.new:fizz_buzz'], name => ['old', 'new']))",
+    effect: Effect::Reads,
+    bind: |arguments| {
+        let alpha = |alpha: &Argument| match alpha.number()? {
+            level if level > 0.0 && level < 1.0 => Ok(level),
+            _ => alpha.must_be("between 0 and 1"),
+        };
+        let compare = Compare {
+            baseline: arguments.read("baseline", Argument::text)?,
+            events: events(arguments)?,
+            alpha: arguments.read("alpha", alpha)?.unwrap_or(DEFAULT_ALPHA),
+        };
+        computed("compare", arguments, &compare.events.clone(), move |rows, job| compare.run(rows, job))
+    },
+};
+
+fn events(arguments: &Arguments) -> Result<Vec<String>> {
+    let named = arguments.read("events", Argument::texts)?;
+    event_columns(arguments.rows("rows")?.schema().as_arrow(), named.as_deref()).map_err(external)
+}
+
+/// A table that `compute` makes from the columns that matter. Over no rows, it gives the schema.
+fn computed(
+    function: &'static str,
+    arguments: &Arguments,
+    events: &[String],
+    compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
+) -> Result<Bound> {
+    let rows = arguments.rows("rows")?;
+    let input =
+        LogicalPlanBuilder::from(rows.clone()).select(columns_read(rows.schema().as_arrow(), events))?.build()?;
+    let schema = compute(&RecordBatch::new_empty(Arc::clone(input.schema().inner())), &Job::default())
+        .map_err(external)?
+        .schema();
+    Ok(Bound::Table(Arc::new(DerivedTable::computed(function, schema, input, &arguments.host, compute))))
+}

@@ -1,0 +1,169 @@
+//! `counting` and `sampling`.
+
+use datafusion::common::{Result, plan_err};
+use perfql_base::Value;
+use perfql_live::counting::{self, Counting, Split};
+use perfql_live::sampling::{self, CallGraph, Rate, Sampling};
+use perfql_live::subject::Subject;
+
+use super::common::{LAUNCH, PROVENANCE, SAVE, launch};
+use super::recordings::SAMPLE_COLUMNS;
+use crate::arguments::{Argument, Arguments};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source, names_of};
+use crate::error::external;
+
+const SUBJECT: &[Parameter] = &[
+    Parameter::optional("pid", "A running process, with all its threads, instead of a command. It is left running."),
+    Parameter::optional("all_cpus", "`true` for everything on the machine. With a command, for as long as that runs.")
+        .offering(Offer::Boolean),
+    Parameter::optional("duration", "When to stop, such as `'2s'`. By default, when the process ends."),
+    Parameter::optional("timeout", "When to kill a command, with a notice. Its rows are kept. By default never."),
+];
+
+fn subject(arguments: &Arguments, commands: Option<Vec<String>>) -> Result<Subject> {
+    let mut for_commands = LAUNCH.iter().map(|parameter| parameter.name).chain(["timeout"]);
+    if let Some(name) = for_commands.find(|name| commands.is_none() && arguments.has(name)) {
+        return plan_err!("{name} goes only with a command");
+    }
+    Ok(Subject {
+        commands: commands.unwrap_or_default(),
+        launch: launch(arguments)?,
+        pid: arguments.read("pid", |pid| pid.integer(1..=i32::MAX.into()))?.map(|pid| pid as i32),
+        all_cpus: arguments.read("all_cpus", Argument::boolean)?.unwrap_or(false),
+        duration: arguments.read("duration", Argument::duration)?,
+    })
+}
+
+const SPLITS: &[(&str, Split)] = &[("thread", Split::Thread), ("cpu", Split::Cpu)];
+const CALL_GRAPHS: &[(&str, CallGraph)] =
+    &[("fp", CallGraph::FramePointers), ("dwarf", CallGraph::Dwarf { bytes: 8192 })];
+
+pub static COUNTING: Source = Source {
+    name: "counting",
+    description: "Counts events in a program, its threads and its children: the job of `perf stat`. \
+                  One row for each run, and for each interval, thread or CPU.",
+    parameters: &[
+        &[
+            Parameter::optional("command", "What to run. A list of commands is run interleaved, for `compare`."),
+            Parameter::optional(
+                "events",
+                "By default those of `perf stat`. `'topdown-*'` gives the four top-down columns.",
+            )
+            .offering(Offer::Events),
+            Parameter::optional("detailed", "`true` adds cache events, as `perf stat -d` does; 2 and 3 add more.")
+                .offering(Offer::Boolean),
+            Parameter::optional("runs", "How many times to run each command; 1 by default."),
+            Parameter::optional("warmup", "How many runs to make first, and leave out."),
+            Parameter::optional("name", "One for each command; by default its text."),
+            Parameter::optional(
+                "interval",
+                "Gives a row this often, such as `'100ms'`, with the counts since the last.",
+            ),
+            Parameter::optional("per", "`'thread'` or `'cpu'`, for a row each.")
+                .offering(Offer::Choices(|| names_of(SPLITS))),
+            SAVE,
+        ],
+        SUBJECT,
+        LAUNCH,
+    ],
+    columns: &[
+        &[
+            ("name", "The command's name."),
+            ("run", "Counts from 0. In a list of commands, runs with the same number were made one after the other."),
+            ("time", "Nanoseconds from the launch to the end of the row's time."),
+            ("tid, cpu", "With `per`."),
+            ("duration_time", "The nanoseconds that the row covers."),
+            ("user_time, system_time", "A command's CPU nanoseconds. NULL with `interval` or `per`."),
+            ("max_rss", "The peak resident bytes of the command's largest process, on the rows that end a run."),
+            ("exit_code", "On the rows that end a run; 128 plus the number of a signal that killed it."),
+            ("EVENT", "A column for each event, scaled up if it had to share a counter. Clocks are in nanoseconds."),
+            ("running", "A struct of the share of the time for which each event was counted."),
+        ],
+        PROVENANCE,
+    ],
+    example: "SELECT name, task_clock / 1e6 AS ms, page_faults FROM counting('ls /', runs => 3)",
+    effect: Effect::Runs,
+    bind: bind_counting,
+};
+
+fn bind_counting(arguments: &Arguments) -> Result<Bound> {
+    let detail = |detailed: &Argument| match detailed.value {
+        Value::Boolean(is_detailed) => Ok((*is_detailed).into()),
+        _ => detailed.count(0..=3).or_else(|_| detailed.must_be("true, false, or a level from 0 to 3")),
+    };
+    let interval = |interval: &Argument| match interval.duration()? {
+        short if short.as_millis() == 0 => interval.must_be("at least '1ms'"),
+        duration => Ok(duration),
+    };
+    let request = counting::Request {
+        subject: subject(arguments, arguments.read("command", Argument::texts)?)?,
+        events: arguments.read("events", Argument::texts)?,
+        detail: arguments.read("detailed", detail)?.unwrap_or(0) as usize,
+        runs: arguments.read("runs", |runs| runs.count(1..=1_000_000))?.unwrap_or(1),
+        warmup: arguments.read("warmup", |warmup| warmup.count(0..=1_000_000))?.unwrap_or(0),
+        names: arguments.read("name", Argument::texts)?,
+        interval: arguments.read("interval", interval)?,
+        split: arguments.read("per", |per| per.choice(SPLITS))?,
+    };
+    Bound::measurement(Counting::new(request).map_err(external)?)
+}
+
+pub static SAMPLING: Source = Source {
+    name: "sampling",
+    description: "Samples a program, its threads and its children: the job of `perf record`. \
+                  Rows stream while it runs, so a LIMIT ends it.",
+    parameters: &[
+        &[
+            Parameter::optional("command", "What to run."),
+            Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled.")
+                .offering(Offer::Events),
+            Parameter::optional("frequency", "Samples a second, for each event and running thread; 4000 by default."),
+            Parameter::optional(
+                "period",
+                "Events for each sample, instead of a frequency. For tracepoints, 1 by default.",
+            ),
+            Parameter::optional(
+                "call_graph",
+                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192.",
+            )
+            .offering(Offer::Choices(|| names_of(CALL_GRAPHS))),
+            Parameter::optional(
+                "save",
+                "A perf.data file to write as well. One that is there is renamed, with `.old` added.",
+            ),
+        ],
+        SUBJECT,
+        LAUNCH,
+    ],
+    columns: &[SAMPLE_COLUMNS],
+    example: "SELECT dso, symbol, sum(period) AS cost FROM sampling('ls -lR /usr/include') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
+    effect: Effect::Runs,
+    bind: bind_sampling,
+};
+
+fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
+    let positive = |name| arguments.read(name, |number| number.count(1..=1 << 62));
+    let rate = match (positive("frequency")?, positive("period")?) {
+        (Some(_), Some(_)) => {
+            return plan_err!("give frequency (samples a second) or period (events for each sample), not both");
+        }
+        (frequency, period) => frequency.map(Rate::Frequency).or(period.map(Rate::Period)),
+    };
+    let request = sampling::Request {
+        subject: subject(arguments, arguments.read("command", Argument::text)?.map(|command| vec![command]))?,
+        events: arguments.read("events", Argument::texts)?,
+        rate,
+        call_graph: arguments.read("call_graph", call_graph)?,
+        save: arguments.read("save", Argument::path)?,
+    };
+    Bound::measurement(Sampling::new(request).map_err(external)?)
+}
+
+fn call_graph(argument: &Argument) -> Result<CallGraph> {
+    let text = argument.text()?.to_lowercase();
+    match text.strip_prefix("dwarf,").map(|bytes| bytes.trim().parse::<u32>()) {
+        Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8) }),
+        Some(_) => argument.must_be("'dwarf,BYTES' with from 8 to 65528 bytes"),
+        None => argument.choice(CALL_GRAPHS),
+    }
+}

@@ -1,0 +1,78 @@
+//! perf.data files.
+
+use perfql_tables::dataset::Format;
+
+use super::common::{FOLDERS, LOCAL, files};
+use crate::arguments::Argument;
+use crate::declaration::{Effect, Parameter, Source};
+
+const PATH: Parameter = Parameter::required(
+    "path",
+    "A perf.data file, a folder of them or from `perf record --threads`, a glob, a list of those, or `'-'` for standard input.",
+);
+
+pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
+    ("recording", "The path of the perf.data file."),
+    ("event", "What was sampled. Never add the periods of different events."),
+    ("time", "Nanoseconds on the recording's own clock, as perf prints it."),
+    (
+        "period",
+        "How many events the sample stands for. `sum(period)` estimates the event's count; `count(*)` counts samples.",
+    ),
+    ("pid, tid, comm", "The process, the thread, and the thread's name at that time."),
+    ("cpu", "Where the recording has it."),
+    ("ip", "The instruction's address in the running process."),
+    ("file, dso, build_id", "The binary that was mapped there: its path, its base name and its build id."),
+    ("address", "The instruction's ELF virtual address, which with `file` joins to other tables."),
+    ("symbol", "The function, demangled."),
+    ("source_file, line", "The instruction's own line, inside any inlined call."),
+    ("stack", "Function names, leaf first, without inlined calls. An unknown one is NULL."),
+    ("frames", "`{file, address, symbol, source_file, line, inlined}` for each frame, inlined calls included."),
+    ("stack_complete", "Whether the stack reaches the start of its thread. NULL where no callers were recorded."),
+    (
+        "branch_stack",
+        "`{from_ip, to_ip, from_symbol, to_symbol, mispredicted, cycles}` for each recent branch, newest first.",
+    ),
+    ("data_address", "The address of the data that was accessed."),
+    ("weight", "The cost that the CPU gave the sample, usually a latency in cycles."),
+];
+
+pub static SAMPLES: Source = Source {
+    name: "samples",
+    description: "One row for each sample of a perf.data file. `FROM 'perf.data'` is short for it. \
+                  A column that the query does not use costs nothing.",
+    parameters: &[&[
+        PATH,
+        Parameter::optional("symfs", "A folder with the recorded machine's binaries, under their paths or base names."),
+        LOCAL,
+    ]],
+    columns: &[SAMPLE_COLUMNS, FOLDERS],
+    example: "SELECT event, dso, symbol, sum(period) AS cost FROM samples('perf.data') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
+    effect: Effect::Reads,
+    bind: |arguments| {
+        files(Format::Samples { symfs: arguments.read("symfs", Argument::text)?, names_only: false }, arguments)
+    },
+};
+
+pub static RECORDING: Source = Source {
+    name: "recording",
+    description: "One row for each event of a perf.data file, with where and how it was recorded.",
+    parameters: &[&[PATH, LOCAL]],
+    columns: &[
+        &[
+            ("event", "Its name."),
+            ("samples, period", "How many samples it has, and the sum of their periods."),
+            ("lost", "Samples that the kernel dropped."),
+            ("throttled", "How often the kernel paused it for sampling too fast."),
+            ("frequency", "The samples a second that were asked for; NULL with a fixed period."),
+            ("host, cpu_model, architecture, kernel", "The machine."),
+            ("command_line, perf_version", "The recorder."),
+            ("truncated", "Whether the file is cut short or unfinished."),
+            ("recording", "The file's path."),
+        ],
+        FOLDERS,
+    ],
+    example: "SELECT event, samples, period, lost FROM recording('perf.data')",
+    effect: Effect::Reads,
+    bind: |arguments| files(Format::Overview, arguments),
+};

@@ -1,0 +1,68 @@
+//! `summary`.
+
+use arrow::array::RecordBatch;
+use perfql_base::Result;
+use perfql_base::columns::Columns;
+use perfql_udf::robust::{mean, median, quantile};
+
+use super::observations::{Observations, unit_of, value_at};
+
+const QUANTILES: [(&str, f64); 6] =
+    [("min", 0.0), ("p10", 0.1), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
+
+struct Row<'a> {
+    first: usize,
+    name: &'a str,
+    event: &'a str,
+    source: Option<&'a str>,
+    operations: Option<f64>,
+    count: usize,
+    quantiles: [Option<f64>; 6],
+    mean: Option<f64>,
+}
+
+/// One row for each series, event and source. With no rows, it gives the schema.
+pub fn summarize(batch: &RecordBatch, events: &[String]) -> Result<RecordBatch> {
+    let observations = Observations(batch);
+    let (groups, operations) = (observations.groups(None)?, observations.operations());
+    let values: Vec<_> = events.iter().map(|event| observations.event(event)).collect();
+    let mut rows = Vec::new();
+    for group in &groups {
+        for (event, values) in events.iter().zip(&values) {
+            let observed = values.observe(&group.rows);
+            let mut sources: Vec<Option<&str>> =
+                observed.iter().map(|one| value_at(&values.sources, one.row)).collect();
+            sources.sort_unstable();
+            sources.dedup();
+            // An event that was never counted keeps its row, of NULLs.
+            sources.resize(sources.len().max(1), None);
+            for source in sources {
+                let own = observed.iter().filter(|one| value_at(&values.sources, one.row) == source);
+                let (mut each, mut operations): (Vec<f64>, Vec<f64>) =
+                    own.map(|one| (one.value, operations[one.row])).unzip();
+                rows.push(Row {
+                    first: group.rows[0],
+                    name: &group.name,
+                    event,
+                    source,
+                    operations: median(&mut operations),
+                    count: each.len(),
+                    mean: mean(&each),
+                    quantiles: QUANTILES.map(|(_, fraction)| quantile(&mut each, fraction)),
+                });
+            }
+        }
+    }
+    let columns = observations
+        .add_setting(Columns::of(&rows).column("name", |row| row.name), rows.iter().map(|row| row.first))?
+        .column("event", |row| row.event)
+        .column("unit", |row| unit_of(row.event))
+        .column("source", |row| row.source)
+        .column("operations", |row| row.operations.map(|operations| operations.round() as i64))
+        .column("n", |row| row.count as i64);
+    let columns = QUANTILES
+        .iter()
+        .enumerate()
+        .fold(columns, |columns, (at, (name, _))| columns.column(name, |row| row.quantiles[at]));
+    columns.column("mean", |row| row.mean).into_batch()
+}

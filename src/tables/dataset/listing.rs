@@ -1,0 +1,136 @@
+//! From paths and patterns, as arguments give them, to files.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use perfql_base::access::{Access, is_refusal};
+use perfql_base::entry::{Entry, STANDARD_INPUT, name_of};
+use perfql_base::folders;
+use perfql_base::{Result, expand_home, fail, failure};
+
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+/// The path itself if it exists, or else what it matches as a pattern, sorted. It is never empty.
+pub fn matching_files(pattern: &str) -> Result<Vec<PathBuf>> {
+    let path = expand_home(pattern);
+    match path.metadata() {
+        Ok(_) => return Ok(vec![path]),
+        Err(_) if pattern.contains(WILDCARDS) => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => fail!("the file {pattern} does not exist"),
+        Err(error) => fail!("cannot open {pattern}: {error}"),
+    }
+    match matches(&path, pattern)?.collect::<Result<Vec<_>>>()? {
+        none if none.is_empty() => fail!("no file matches {pattern}"),
+        files => Ok(files),
+    }
+}
+
+fn matches<'a>(path: &Path, pattern: &'a str) -> Result<impl Iterator<Item = Result<PathBuf>> + use<'a>> {
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let paths =
+        glob::glob_with(&path.to_string_lossy(), options).map_err(|e| failure!("bad pattern {pattern}: {e}"))?;
+    Ok(paths.map(move |path| path.map_err(|error| failure!("cannot search for {pattern}: {error}"))))
+}
+
+/// The same under a worker's root. It may be empty, since other workers may have the files.
+fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<PathBuf>> {
+    if !Access::stays_below(pattern) {
+        fail!("{pattern} is outside the root; write paths relative to it, without '..'");
+    }
+    if !root.is_dir() {
+        fail!("its root is gone");
+    }
+    let checked = |path: PathBuf| match access.check(&path) {
+        Err(error) if is_refusal(&error) => fail!("cannot read {}: {error}", name_of(&path, access)),
+        _ => Ok(path),
+    };
+    match checked(root.join(pattern))?.metadata() {
+        Ok(_) => return Ok(vec![root.join(pattern)]),
+        Err(_) if pattern.contains(WILDCARDS) => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) => fail!("cannot open {pattern}: {error}"),
+    }
+    // One level at a time, so that a link that leads outside is refused before anything behind it is matched.
+    let (mut prefix, mut found) = (PathBuf::from(glob::Pattern::escape(&root.to_string_lossy())), Vec::new());
+    let mut parts = Path::new(pattern).components().peekable();
+    while let Some(part) = parts.next() {
+        prefix.push(part);
+        let leads_on = |path: &Result<PathBuf>| parts.peek().is_none() || path.as_ref().map_or(true, |p| p.is_dir());
+        found = matches(&prefix, pattern)?.filter(leads_on).map(|path| checked(path?)).collect::<Result<_>>()?;
+    }
+    Ok(found)
+}
+
+/// What a pattern matches, and the files in the folders among that. `is_whole` tells a folder that is one input.
+pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) -> Result<Vec<Entry>> {
+    // By itself, `**` matches only folders, and would miss the files beside them.
+    let pattern = &if Path::new(pattern).ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
+    let paths = match access.root() {
+        Some(root) => matching_below(root, pattern, access)?,
+        None if pattern == STANDARD_INPUT => vec![pattern.into()],
+        None => matching_files(pattern)?,
+    };
+    let mut entries = Vec::new();
+    let mut pending: Vec<_> = outermost(paths).into_iter().rev().map(|path| (path, true)).collect();
+    while let Some((path, was_named)) = pending.pop() {
+        if path.is_dir() && !is_whole(&path) {
+            let inside = access.check(&path).and_then(|()| inside(&path));
+            let inside = inside.map_err(|error| failure!("cannot read {}: {error}", name_of(&path, access)))?;
+            pending.extend(inside.into_iter().rev().map(|path| (path, false)));
+        } else {
+            entries.push(Entry::new(path, was_named, access));
+        }
+    }
+    Ok(if pattern.contains(WILDCARDS) { once_despite_links(entries) } else { entries })
+}
+
+/// A wildcard matches a link such as `latest` as well as its folder. The file stays under its own folder's name.
+fn once_despite_links(mut entries: Vec<Entry>) -> Vec<Entry> {
+    let identity = |entry: &Entry| {
+        let (folder, file) = (entry.path.parent()?, entry.path.file_name()?);
+        let columns: Vec<_> = folder.iter().filter_map(|name| folders::parse(name.to_str()?)).collect();
+        Some((folder.canonicalize().ok()?.join(file), columns))
+    };
+    let links = |entry: &Entry| entry.path.ancestors().filter(|folder| folder.is_symlink()).count();
+    let mut kept: HashMap<_, Entry> = HashMap::new();
+    let mut repeated = HashSet::new();
+    for (entry, identity) in entries.iter().filter_map(|entry| Some((entry, identity(entry)?))) {
+        let best = kept.entry(identity).or_insert_with(|| entry.clone());
+        if best.path != entry.path {
+            let is_better = links(entry) < links(best);
+            repeated.insert(if is_better { std::mem::replace(best, entry.clone()).path } else { entry.path.clone() });
+        }
+    }
+    entries.retain(|entry| !repeated.contains(&entry.path));
+    entries
+}
+
+/// A pattern with `**` can match both a folder and what is in it, which must not be read twice.
+fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    let matched: HashSet<PathBuf> = paths.iter().cloned().collect();
+    paths.retain(|path| !path.ancestors().skip(1).any(|folder| matched.contains(folder)));
+    paths
+}
+
+/// Sorted, without what is hidden. A link to a folder, such as `latest`, would give its files twice, unless it is
+/// named as a column's value.
+fn inside(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let is_wanted = match entry.file_type()? {
+            _ if name.starts_with('.') => false,
+            kind if kind.is_symlink() && path.is_dir() => {
+                folders::parse(&name).is_some() && !folder.canonicalize()?.starts_with(path.canonicalize()?)
+            }
+            // A broken link that is named like data must not pass unnoticed.
+            kind if kind.is_symlink() && !path.exists() => name.contains(['=', '.']),
+            kind => kind.is_dir() || kind.is_file() || path.is_file(),
+        };
+        paths.extend(is_wanted.then_some(path));
+    }
+    paths.sort();
+    Ok(paths)
+}

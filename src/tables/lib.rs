@@ -1,0 +1,6 @@
+//! Internal to perfql: files as tables. It lists them, saves and imports runs, and compares those.
+
+pub mod comparison;
+pub mod dataset;
+pub mod spreadsheet;
+pub mod store;
