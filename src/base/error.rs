@@ -4,7 +4,13 @@
 pub enum Error {
     #[error("cancelled")]
     Cancelled,
-    /// The cause, and the remedy where there is one.
+    /// The measured program crashed, hung or ended early.
+    #[error("{0}")]
+    Program(String),
+    /// The request is valid, but no number that perfql could give would be right. The message has the remedy.
+    #[error("{0}")]
+    Refused(String),
+    /// Any other failure: its cause, and the remedy where there is one.
     #[error("{0}")]
     Failed(String),
 }
@@ -13,6 +19,8 @@ impl Error {
     /// Says which function failed.
     pub fn within(self, function: &str) -> Self {
         match self {
+            Self::Program(cause) => Self::Program(format!("{function}: {cause}")),
+            Self::Refused(cause) => Self::Refused(format!("{function}: {cause}")),
             Self::Failed(cause) => Self::Failed(format!("{function}: {cause}")),
             Self::Cancelled => Self::Cancelled,
         }
@@ -31,6 +39,12 @@ macro_rules! failure {
 #[macro_export]
 macro_rules! fail {
     ($($message:tt)*) => { return Err($crate::failure!($($message)*).into()) };
+}
+
+/// Returns an `Error::Refused` with a formatted message.
+#[macro_export]
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::Error::Refused(format!($($message)*)).into()) };
 }
 
 /// For errors whose own message says enough.
