@@ -38,7 +38,7 @@ impl RemoteScan {
 
 impl DisplayAs for RemoteScan {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "RemoteScan: {}({})", self.scan.dataset.format.name(), self.scan.dataset.patterns.join(", "))
+        write!(f, "RemoteScan: {}({})", self.scan.dataset.format.function(), self.scan.dataset.patterns.join(", "))
     }
 }
 

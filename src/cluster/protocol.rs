@@ -7,7 +7,8 @@ use arrow::datatypes::Schema;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion_proto::protobuf;
 use perfql_base::access::Access;
-use perfql_tables::dataset::{Content, Dataset, Format, Layout, Question, Survey};
+use perfql_tables::dataset::{Dataset, Layout, Question, Survey};
+use perfql_tables::format::{self, Options};
 
 pub const SURVEY: &str = "/perfql.Worker/Survey";
 pub const REPORT: &str = "/perfql.Worker/Report";
@@ -20,7 +21,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(1);
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Raise it when a message, or the partial state of an aggregate, changes between releases.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 /// Both sides must have the same, since plans and partial aggregates have no stable form.
 pub fn version() -> String {
@@ -37,8 +38,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 /// They travel as their positions here.
-const QUESTIONS: [Question; 4] = [Question::Matches, Question::Content, Question::Columns, Question::Events];
-const CONTENTS: [Content; 3] = [Content::Other, Content::Recordings, Content::Parquet];
+const QUESTIONS: [Question; 4] = [Question::Matches, Question::Formats, Question::Columns, Question::Events];
 
 fn position<T: PartialEq>(all: &[T], one: T) -> u32 {
     all.iter().take_while(|other| **other != one).count() as u32
@@ -54,25 +54,18 @@ pub struct DatasetMessage {
     function: String,
     #[prost(string, repeated, tag = 2)]
     patterns: Vec<String>,
-    #[prost(string, optional, tag = 3)]
-    symfs: Option<String>,
-    #[prost(bool, tag = 4)]
-    names_only: bool,
+    #[prost(btree_map = "string, string", tag = 3)]
+    options: Options,
 }
 
 impl DatasetMessage {
     pub fn new(dataset: &Dataset) -> Self {
-        let (symfs, names_only) = match &dataset.format {
-            Format::Samples { symfs, names_only } => (symfs.clone(), *names_only),
-            Format::Overview | Format::Runs => (None, false),
-        };
-        Self { function: dataset.format.name().into(), patterns: dataset.patterns.clone(), symfs, names_only }
+        let Dataset { format, patterns, .. } = dataset;
+        Self { function: format.function().into(), patterns: patterns.clone(), options: format.options() }
     }
 
     pub fn within(self, access: &Access) -> Result<Dataset> {
-        let formats =
-            [Format::Samples { symfs: self.symfs, names_only: self.names_only }, Format::Overview, Format::Runs];
-        let format = formats.into_iter().find(|format| format.name() == self.function);
+        let format = format::named(&self.function, &self.options);
         let format = format.ok_or_else(|| internal_datafusion_err!("a worker does not run {}", self.function))?;
         Ok(Dataset::new(format, self.patterns, access.clone()))
     }
@@ -111,12 +104,12 @@ impl SurveyRequest {
 
     pub fn answer(self, access: &Access, instance: String) -> Result<SurveyReply> {
         let survey = self.dataset.within(access)?.survey(at(&QUESTIONS, self.question)?);
-        let Survey { matched, content, layout, events } = survey.map_err(perfql_sql::fleet::external)?;
+        let Survey { matched, formats, layout, events } = survey.map_err(perfql_sql::fleet::external)?;
         Ok(SurveyReply {
             version: version(),
             instance,
             matched: matched.into_iter().collect(),
-            content: position(&CONTENTS, content),
+            formats: formats.into_iter().collect(),
             layout: LayoutMessage::new(&layout)?,
             events: events.into_iter().collect(),
         })
@@ -132,8 +125,8 @@ pub struct SurveyReply {
     pub instance: String,
     #[prost(string, repeated, tag = 3)]
     matched: Vec<String>,
-    #[prost(uint32, tag = 4)]
-    content: u32,
+    #[prost(string, repeated, tag = 4)]
+    formats: Vec<String>,
     #[prost(message, required, tag = 5)]
     layout: LayoutMessage,
     #[prost(string, repeated, tag = 6)]
@@ -144,7 +137,7 @@ impl SurveyReply {
     pub fn survey(self) -> Result<Survey> {
         Ok(Survey {
             matched: self.matched.into_iter().collect(),
-            content: at(&CONTENTS, self.content)?,
+            formats: self.formats.into_iter().collect(),
             layout: self.layout.layout()?,
             events: self.events.into_iter().collect(),
         })

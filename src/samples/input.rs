@@ -23,6 +23,13 @@ pub fn is_folder_recording(path: &Path) -> bool {
     path.join(HEADER_FILE).is_file() && ["data.0", "kcore_dir"].iter().any(|name| path.join(name).exists())
 }
 
+/// Whether `FROM 'path'` means `samples('path')`.
+pub fn is_recording(file: &Entry, access: &Access) -> bool {
+    file.name == STANDARD_INPUT
+        || is_folder_recording(&file.path)
+        || file.first_bytes(access).is_ok_and(|start| perfql_perfdata::has_magic(&start))
+}
+
 /// Drops the other files that were met in folders. One that cannot be read, or is named `*.data`, stays, to fail.
 pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
     let is_other = |file: &mut Entry| {

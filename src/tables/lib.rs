@@ -2,5 +2,6 @@
 
 pub mod comparison;
 pub mod dataset;
+pub mod format;
 pub mod spreadsheet;
 pub mod store;

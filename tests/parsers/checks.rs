@@ -22,7 +22,8 @@ use perfql_linux::events::Catalog;
 use perfql_linux::files::MemoryFile;
 use perfql_linux::topology::Model;
 use perfql_perfdata::{CallFrames, Recording, Sample, Section, Step, Unwinder};
-use perfql_tables::dataset::{Dataset, Format, Question, Wanted};
+use perfql_tables::dataset::{Dataset, Question, Wanted};
+use perfql_tables::format::Runs;
 
 const BUDGET: Budget = Budget { paths: 4, steps: 100, conflicts: 10, time: Duration::from_millis(20) };
 
@@ -78,7 +79,8 @@ pub fn imports(input: &[u8]) -> bool {
         return false;
     }
     let file = MemoryFile::new("results", input).unwrap();
-    let runs = Dataset::new(Format::Runs, vec![file.path().to_string_lossy().into_owned()], Access::default());
+    let runs =
+        Dataset::new(Arc::new(Runs::default()), vec![file.path().to_string_lossy().into_owned()], Access::default());
     let Ok(layout) = runs.survey(Question::Columns).map(|survey| survey.layout) else { return false };
     let schema = layout.schema();
     let wanted =

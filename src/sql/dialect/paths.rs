@@ -1,8 +1,11 @@
 //! Which source a path stands for, told by what is there.
 
+use std::sync::Arc;
+
 use datafusion::common::Result;
 use perfql_base::access::Access;
-use perfql_tables::dataset::{Content, Dataset, Format, Question, Survey};
+use perfql_tables::dataset::{Dataset, Question, Survey};
+use perfql_tables::format::{Format, Runs, Samples};
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArgOperator, Ident, TableFactor, Value};
 
 use super::build;
@@ -18,33 +21,36 @@ pub fn rows_at(first: &Expr, paths: &Expr, host: &Host) -> Result<TableFactor> {
 /// For a quoted path after FROM. `None` where it is a plain file of this machine, for DataFusion to read.
 pub fn source_for(path: &str, host: Option<&Host>) -> Result<Option<TableFactor>> {
     let (survey, is_remote) = look_at(path, host)?;
-    let is_ours = match survey.content {
-        Content::Recordings => true,
-        Content::Parquet => is_remote || !survey.layout.keys.is_empty(),
-        Content::Other => false,
+    let is_ours = match survey.function() {
+        // DataFusion reads plain Parquet faster, but knows neither workers nor our columns for folders.
+        Some(function) if function == Runs::default().function() => is_remote || !survey.layout.keys.is_empty(),
+        function => function.is_some(),
     };
     Ok(is_ours.then(|| call(&survey, build::text(path), is_remote)))
 }
 
 /// What the workers have at a path, or else what this machine has, and whether it was the workers.
 fn look_at(path: &str, host: Option<&Host>) -> Result<(Survey, bool)> {
-    let dataset = Dataset::new(Format::Overview, vec![path.into()], Access::default());
+    let dataset = Dataset::new(Arc::new(Samples::default()), vec![path.into()], Access::default());
     let fleet = host.and_then(Host::fleet).filter(|_| Access::stays_below(path));
-    let theirs = fleet.map(|fleet| fleet.survey(&dataset, Question::Content)).transpose()?;
-    let ours = || dataset.survey(Question::Content);
+    let theirs = fleet.map(|fleet| fleet.survey(&dataset, Question::Formats)).transpose()?;
+    let ours = || dataset.survey(Question::Formats);
     Ok(match theirs {
         Some(theirs) if !theirs.matched.is_empty() => (theirs, true),
         // So that the error says that no worker has it.
-        Some(_) if ours().is_err() => (Survey { content: Content::Recordings, ..Survey::default() }, true),
+        Some(_) if ours().is_err() => {
+            (Survey { formats: [dataset.format.function().into()].into(), ..Survey::default() }, true)
+        }
         _ => (ours().unwrap_or_default(), false),
     })
 }
 
 /// A recording of this machine is never taken for the workers' without a word: that needs `local`.
 fn call(survey: &Survey, paths: Expr, is_remote: bool) -> TableFactor {
-    let function = if survey.content == Content::Recordings { "samples" } else { "runs" };
+    let runs = Runs::default().function();
+    let function = survey.function().unwrap_or(runs);
     let mut arguments = vec![FunctionArg::Unnamed(FunctionArgExpr::Expr(paths))];
-    if !is_remote && survey.content != Content::Recordings {
+    if !is_remote && function == runs {
         let arg = FunctionArgExpr::Expr(Expr::value(Value::Boolean(true)));
         arguments.push(FunctionArg::Named { name: LOCAL.name.into(), arg, operator: FunctionArgOperator::RightArrow });
     }

@@ -1,5 +1,6 @@
 //! The table of `samples`, `recording` and `runs`: files that are read in parallel, here or on workers.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
@@ -14,7 +15,8 @@ use futures::{StreamExt, TryStreamExt};
 use perfql_base::entry::Batches;
 use perfql_base::{Error, Job, failure, lock};
 use perfql_samples::MixedEvents;
-use perfql_tables::dataset::{Dataset, Format, Layout, Question, Survey, Wanted};
+use perfql_tables::dataset::{Dataset, Layout, Question, Survey, Wanted};
+use perfql_tables::format::Format;
 
 use super::{OpenPartition, pushdown, scan_of};
 use crate::error::external;
@@ -45,6 +47,11 @@ impl FilesTable {
         Ok(table)
     }
 
+    /// The format, if it is this one.
+    pub fn format<F: Format>(&self) -> Option<&F> {
+        (&*self.dataset.format as &dyn Any).downcast_ref()
+    }
+
     /// It fails unless each pattern has files somewhere.
     pub fn survey(&self, question: Question) -> Result<Survey> {
         let survey = match &self.fleet {
@@ -58,13 +65,12 @@ impl FilesTable {
     }
 
     fn holds_nothing(&self, pattern: &str) -> DataFusionError {
-        external(match (&self.fleet, &self.dataset.format) {
-            (Some(_), _) => failure!(
+        external(match &self.fleet {
+            Some(_) => failure!(
                 "no worker has anything to read at {pattern}. Paths are relative to each worker's root; for a file \
                  on this machine, pass local => true"
             ),
-            (None, Format::Runs) => failure!("{pattern} holds no runs; save some there with save => '{pattern}'"),
-            (None, _) => failure!("{pattern} holds no recordings"),
+            None => Error::Failed(self.dataset.format.nothing_at(pattern)),
         })
     }
 }
@@ -80,9 +86,9 @@ impl TableProvider for FilesTable {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
-        let has_samples = matches!(self.dataset.format, Format::Samples { .. });
+        let takes_filter = self.dataset.format.takes_filter();
         let support = |filter: &&Expr| {
-            if pushdown::is_about_folders(filter, &self.layout) || has_samples && pushdown::is_for_decoder(filter) {
+            if pushdown::is_about_folders(filter, &self.layout) || takes_filter && pushdown::is_for_decoder(filter) {
                 TableProviderFilterPushDown::Inexact
             } else {
                 TableProviderFilterPushDown::Unsupported
@@ -132,7 +138,7 @@ impl FileScan {
     }
 
     fn failed(&self, error: Error) -> DataFusionError {
-        external(error.within(self.dataset.format.name()))
+        external(error.within(self.dataset.format.function()))
     }
 
     /// A plan over the files of this machine.
@@ -151,7 +157,7 @@ impl FileScan {
                 let partitions = self.dataset.read(files.clone(), &wanted, count, &job);
                 *unopened = partitions.map_err(|error| self.failed(error))?.into_iter().map(Some).collect();
             }
-            Ok(stream_of(unopened[number].take().into_iter().flatten(), self.dataset.format.name()))
+            Ok(stream_of(unopened[number].take().into_iter().flatten(), self.dataset.format.function()))
         });
         let partition = |number: usize| -> OpenPartition {
             let open = Arc::clone(&open);

@@ -15,7 +15,8 @@ use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator};
 use datafusion::physical_expr::create_physical_expr;
 use perfql_base::entry::Entry;
 use perfql_samples::Filter;
-use perfql_tables::dataset::{Format, Layout};
+use perfql_tables::dataset::Layout;
+use perfql_tables::format::Samples;
 
 use super::FilesTable;
 use crate::error::external;
@@ -116,9 +117,9 @@ pub fn with_names_only(plan: LogicalPlan) -> Result<LogicalPlan> {
         LogicalPlan::TableScan(mut scan) => {
             let provider = source_as_provider(&scan.source).ok();
             if let Some(mut table) = provider.and_then(|provider| provider.downcast_ref::<FilesTable>().cloned())
-                && let Format::Samples { names_only, .. } = &mut table.dataset.format
+                && let Some(samples) = table.format::<Samples>()
             {
-                *names_only = true;
+                table.dataset.format = Arc::new(Samples { names_only: true, ..samples.clone() });
                 scan.source = provider_as_source(Arc::new(table));
             }
             Ok(LogicalPlan::TableScan(scan))

@@ -15,7 +15,8 @@ use datafusion::logical_expr::{Expr, ExprFunctionExt, JoinType, LogicalPlan, Log
 use perfql_benchmark::Sweep;
 use perfql_code::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
 use perfql_samples::declared_events;
-use perfql_tables::dataset::{Format, Question};
+use perfql_tables::dataset::Question;
+use perfql_tables::format::Samples;
 
 use crate::arguments::{Argument, Arguments};
 use crate::binding::unique_scan_name;
@@ -146,7 +147,7 @@ fn events_of(samples: &LogicalPlan) -> Result<Vec<String>> {
         };
         events.extend(declared_events(&field));
         if let Some(recordings) = table.downcast_ref::<FilesTable>()
-            && matches!(recordings.dataset.format, Format::Samples { .. })
+            && recordings.format::<Samples>().is_some()
         {
             events.extend(recordings.survey(Question::Events)?.events);
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use perfql_base::access::Access;
 use perfql_base::command::{Launch, Stream};
-use perfql_tables::dataset::{Dataset, Format};
+use perfql_tables::dataset::Dataset;
+use perfql_tables::format::Format;
 
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Offer, Parameter};
@@ -40,8 +41,8 @@ pub const FOLDERS: &[(&str, &str)] = &[(
 )];
 
 /// The table of the files that `path` and `local` mean.
-pub fn files(format: Format, arguments: &Arguments) -> Result<Bound> {
-    let dataset = Dataset::new(format, arguments.required("path")?.texts()?, Access::default());
+pub fn files(format: impl Format, arguments: &Arguments) -> Result<Bound> {
+    let dataset = Dataset::new(Arc::new(format), arguments.required("path")?.texts()?, Access::default());
     let is_local = arguments.read(LOCAL.name, Argument::boolean)? == Some(true);
     let fleet = arguments.host.fleet().filter(|_| !is_local);
     Ok(Bound::Table(Arc::new(FilesTable::new(dataset, fleet, Arc::clone(&arguments.host))?)))

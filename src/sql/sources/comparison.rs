@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use datafusion::logical_expr::LogicalPlanBuilder;
 use perfql_base::{Error, Job};
 use perfql_tables::comparison::{Compare, columns_read, event_columns, summarize};
-use perfql_tables::dataset::Format;
+use perfql_tables::format::Runs;
 
 use super::common::{FOLDERS, LOCAL, files};
 use crate::arguments::{Argument, Arguments};
@@ -30,7 +30,7 @@ pub static RUNS: Source = Source {
     columns: &[&[("SAVED", "Every column of any of the files; NULL in the rows of those that lack it.")], FOLDERS],
     example: "SELECT name, measured_at, p50(cycles / operations) FROM runs('saved') GROUP BY ALL",
     effect: Effect::Reads,
-    bind: |arguments| files(Format::Runs, arguments),
+    bind: |arguments| files(Runs::default(), arguments),
 };
 
 pub static SUMMARY: Source = Source {

@@ -1,6 +1,6 @@
 //! perf.data files.
 
-use perfql_tables::dataset::Format;
+use perfql_tables::format::{Recording, Samples};
 
 use super::common::{FOLDERS, LOCAL, files};
 use crate::arguments::Argument;
@@ -49,9 +49,7 @@ pub static SAMPLES: Source = Source {
     columns: &[SAMPLE_COLUMNS, FOLDERS],
     example: "SELECT event, dso, symbol, sum(period) AS cost FROM samples('perf.data') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
     effect: Effect::Reads,
-    bind: |arguments| {
-        files(Format::Samples { symfs: arguments.read("symfs", Argument::text)?, names_only: false }, arguments)
-    },
+    bind: |arguments| files(Samples { symfs: arguments.read("symfs", Argument::text)?, names_only: false }, arguments),
 };
 
 pub static RECORDING: Source = Source {
@@ -74,5 +72,5 @@ pub static RECORDING: Source = Source {
     ],
     example: "SELECT event, samples, period, lost FROM recording('perf.data')",
     effect: Effect::Reads,
-    bind: |arguments| files(Format::Overview, arguments),
+    bind: |arguments| files(Recording, arguments),
 };

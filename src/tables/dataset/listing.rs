@@ -63,7 +63,7 @@ fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<Pat
 }
 
 /// What a pattern matches, and the files in the folders among that. `is_whole` tells a folder that is one input.
-pub(super) fn list(pattern: &str, access: &Access, is_whole: fn(&Path) -> bool) -> Result<Vec<Entry>> {
+pub(super) fn list(pattern: &str, access: &Access, is_whole: impl Fn(&Path) -> bool) -> Result<Vec<Entry>> {
     // By itself, `**` matches only folders, and would miss the files beside them.
     let pattern = &if Path::new(pattern).ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
     let paths = match access.root() {

@@ -7,56 +7,34 @@ mod notices;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 pub use folders::Layout;
 pub use listing::matching_files;
 use perfql_base::access::Access;
-use perfql_base::entry::{Batches, Entry, STANDARD_INPUT};
+use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result};
-use perfql_samples as samples;
-use perfql_samples::{Filter, MixedEvents, Selection};
+use perfql_samples::{Filter, MixedEvents};
 
-use crate::store;
+use crate::format::{self, Format, Options, Partition, Scan};
 
 /// Less than this is not worth a second thread, and then rows keep their order.
 const PARALLEL_BYTES: u64 = 2 << 20;
 const PARALLEL_FILES: usize = 64;
 
 #[derive(Clone, Debug)]
-pub enum Format {
-    /// A row for each sample of some recordings. `names_only` is that of [`Selection`].
-    Samples { symfs: Option<String>, names_only: bool },
-    /// A row for each event of some recordings.
-    Overview,
-    /// Parquet, and other tools' results.
-    Runs,
-}
-
-#[derive(Clone, Debug)]
 pub struct Dataset {
-    pub format: Format,
+    pub format: Arc<dyn Format>,
     pub patterns: Vec<String>,
     access: Access,
-    pipes: store::Pipes,
 }
 
 /// What planning needs to know. Each costs more than listing the files, so only one is answered at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Question {
     Matches,
-    Content,
+    Formats,
     Columns,
     Events,
-}
-
-/// Where files differ, the later kind counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Content {
-    #[default]
-    Other,
-    Recordings,
-    Parquet,
 }
 
 /// The answer to a question. Those of several machines merge.
@@ -64,7 +42,8 @@ pub enum Content {
 pub struct Survey {
     /// The patterns that have files.
     pub matched: BTreeSet<String>,
-    pub content: Content,
+    /// The functions whose formats were recognized among the files.
+    pub formats: BTreeSet<String>,
     pub layout: Layout,
     pub events: BTreeSet<String>,
 }
@@ -72,9 +51,15 @@ pub struct Survey {
 impl Survey {
     pub fn merge(&mut self, other: Self) {
         self.matched.extend(other.matched);
-        self.content = self.content.max(other.content);
+        self.formats.extend(other.formats);
         self.layout.merge(other.layout);
         self.events.extend(other.events);
+    }
+
+    /// The function that the path stands for, if a format was recognized.
+    pub fn function(&self) -> Option<&'static str> {
+        let formats = format::all(&Options::new());
+        formats.iter().map(|format| format.function()).find(|function| self.formats.contains(*function))
     }
 }
 
@@ -84,39 +69,18 @@ pub struct Wanted {
     pub layout: Layout,
     /// A part of the layout's schema.
     pub columns: SchemaRef,
-    /// Only samples heed it.
+    /// Only some formats heed it.
     pub filter: Filter,
     pub mixed_events: MixedEvents,
 }
 
-impl Format {
-    /// The SQL function.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Samples { .. } => "samples",
-            Self::Overview => "recording",
-            Self::Runs => "runs",
-        }
-    }
-
-    /// `None` where they depend on the files.
-    pub fn fixed_columns(&self) -> Option<Fields> {
-        match self {
-            Self::Samples { .. } => Some(Selection::everything().schema().fields().clone()),
-            Self::Overview => Some(samples::overview_fields()),
-            Self::Runs => None,
-        }
-    }
-}
-
 impl Dataset {
-    pub fn new(format: Format, patterns: Vec<String>, access: Access) -> Self {
-        Self { format, patterns, access, pipes: store::Pipes::default() }
+    pub fn new(format: Arc<dyn Format>, patterns: Vec<String>, access: Access) -> Self {
+        Self { format, patterns, access }
     }
 
     fn files_of(&self, pattern: &str) -> Result<Vec<Entry>> {
-        let is_whole = if matches!(self.format, Format::Runs) { |_: &_| false } else { samples::is_folder_recording };
-        listing::list(pattern, &self.access, is_whole)
+        listing::list(pattern, &self.access, |folder| self.format.is_one_input(folder))
     }
 
     /// It opens none of them.
@@ -133,80 +97,53 @@ impl Dataset {
         }
         survey.layout = Layout::new(self.format.fixed_columns().unwrap_or_default(), &files);
         match question {
-            Question::Content => survey.content = self.content(&files),
-            Question::Columns if matches!(self.format, Format::Runs) => {
-                survey.layout.own = store::columns_of(&files, &self.access, &self.pipes)?;
-            }
-            Question::Events => survey.events = samples::recorded_events(&files, &self.access)?,
-            Question::Matches | Question::Columns => {}
+            Question::Matches => {}
+            Question::Formats => survey.formats.extend(self.recognize(&files).map(String::from)),
+            Question::Columns => survey.layout.own = self.format.columns(&files, &self.access)?,
+            Question::Events => survey.events = self.format.events(&files, &self.access)?,
         }
         Ok(survey)
     }
 
-    fn content(&self, files: &[Entry]) -> Content {
-        let content = |file: &Entry| match file.first_bytes(&self.access).unwrap_or_default() {
-            _ if file.name == STANDARD_INPUT || samples::is_folder_recording(&file.path) => Some(Content::Recordings),
-            start if perfql_perfdata::has_magic(&start) => Some(Content::Recordings),
-            start => start.starts_with(store::PARQUET_MAGIC).then_some(Content::Parquet),
-        };
-        // A folder of saved runs may hold a recording too.
+    /// The function of the first file that a format recognizes.
+    fn recognize(&self, files: &[Entry]) -> Option<&'static str> {
+        let formats = format::all(&Options::new());
+        // A folder of saved runs may hold a recording too, so those are looked at first.
         let parquet = files.iter().filter(|file| file.has_extension("parquet"));
-        parquet.chain(files).find_map(content).unwrap_or_default()
+        let format_of = |file: &Entry| formats.iter().find(|format| format.recognizes(file, &self.access));
+        parquet.chain(files).find_map(format_of).map(|format| format.function())
     }
 
     pub fn useful_partitions(&self, files: &[Entry], threads: usize) -> usize {
         let is_small = || files.iter().map(|file| file.size().unwrap_or(PARALLEL_BYTES)).sum::<u64>() < PARALLEL_BYTES;
-        match self.format {
-            Format::Samples { .. } if files.len() > 1 || !is_small() => threads,
-            _ if files.len() >= PARALLEL_FILES || !is_small() => threads.min(files.len()),
-            _ => 1,
+        if self.format.splits_files() && (files.len() > 1 || !is_small()) {
+            threads
+        } else if files.len() >= PARALLEL_FILES || !is_small() {
+            threads.min(files.len())
+        } else {
+            1
         }
     }
 
     /// `count` partitions, which together give each row once. Each does its work on the thread that asks for a batch.
     pub fn read(&self, mut files: Vec<Entry>, wanted: &Wanted, count: usize, job: &Job) -> Result<Vec<Batches>> {
-        let own = wanted.columns.fields().iter().filter(|field| wanted.layout.own.find(field.name()).is_some());
-        let own = Arc::new(Schema::new(own.cloned().collect::<Fields>()));
-        let (access, pipes, of_files) = (self.access.clone(), self.pipes.clone(), notices::limited(job));
-        if !matches!(self.format, Format::Runs) {
-            samples::retain_recordings(&mut files, &access, job);
-        }
+        self.format.retain_own(&mut files, &self.access, job);
         let files: Arc<[Entry]> = files.into();
-        let partitions = match &self.format {
-            Format::Samples { symfs, names_only } => {
-                let mut selection = Selection { names_only: *names_only, ..Selection::everything() };
-                selection.columns.retain(|column| own.index_of(column.name()).is_ok());
-                selection.filter = wanted.filter.clone();
-                let symfs = symfs.as_ref().map(|symfs| access.symfs(symfs)).transpose()?;
-                let names = samples::names::Names::of_recordings(symfs, access, Arc::clone(&files), job.clone());
-                samples::Scan::new(&files, selection, names, wanted.mixed_events.clone(), of_files).partitions(count)
-            }
-            Format::Overview => one_by_one(&files, count, move |file| {
-                Ok(Box::new(std::iter::once(samples::overview(file, &access, &of_files))))
-            }),
-            Format::Runs => one_by_one(&files, count, move |file| store::read(file, &own, &access, &pipes, &of_files)),
-        };
-        let completed = |partition: Batches<(usize, RecordBatch)>| -> Batches {
+        let own = wanted.columns.fields().iter().filter(|field| wanted.layout.own.find(field.name()).is_some());
+        let partitions = self.format.read(Scan {
+            files: Arc::clone(&files),
+            columns: Arc::new(Schema::new(own.cloned().collect::<Fields>())),
+            filter: wanted.filter.clone(),
+            mixed_events: wanted.mixed_events.clone(),
+            partitions: count,
+            access: self.access.clone(),
+            job: job.clone(),
+            file_job: notices::limited(job),
+        })?;
+        let completed = |partition: Partition| -> Batches {
             let (files, Wanted { layout, columns, .. }) = (Arc::clone(&files), wanted.clone());
             Box::new(partition.map(move |item| item.and_then(|(at, rows)| layout.complete(rows, &files[at], &columns))))
         };
         Ok(partitions.into_iter().map(completed).collect())
     }
-}
-
-/// Gives each partition a stretch of the files, so that one partition after another has the rows in order.
-/// Each batch comes with the position of its file.
-fn one_by_one(
-    files: &Arc<[Entry]>,
-    count: usize,
-    read: impl Fn(&Entry) -> Result<Batches> + Clone + Send + 'static,
-) -> Vec<Batches<(usize, RecordBatch)>> {
-    let partition = |number: usize| -> Batches<(usize, RecordBatch)> {
-        let (files, read) = (Arc::clone(files), read.clone());
-        Box::new((files.len() * number / count..files.len() * (number + 1) / count).flat_map(move |at| {
-            let batches = read(&files[at]).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
-            batches.map(move |batch| Ok((at, batch?)))
-        }))
-    };
-    (0..count).map(partition).collect()
 }
