@@ -165,5 +165,5 @@ fn a_partitioned_copy_keeps_any_value_and_leaves_nothing_if_it_fails() {
 
     let failing = "SELECT value % 2 AS k, assert(value < 90000, 'too far') AS fine FROM range(100000)";
     sandbox.fails(&format!("COPY ({failing}) TO 'failed' STORED AS PARQUET PARTITIONED BY (k)"), &["too far"]);
-    assert_eq!(sandbox.sh("find failed -type f"), "");
+    assert_eq!(sandbox.sh("find . -name failed -o -name '.partial*'"), "");
 }

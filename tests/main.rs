@@ -19,7 +19,9 @@ mod fleet;
 mod inventory;
 mod labels;
 mod limits;
+mod meant_inputs;
 mod ordinary_input;
+mod outputs;
 mod parsers;
 #[cfg(target_arch = "x86_64")]
 mod paths;

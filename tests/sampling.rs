@@ -73,7 +73,7 @@ fn a_saved_file_holds_the_live_rows_and_perf_reads_it() {
             assert!(sandbox.sh("perf script -i x.data --no-inline -F ip,sym").contains("worker"));
         }
     }
-    assert_eq!(sandbox.value("SELECT count(*) FROM samples('x.data*') WHERE recording = 'x.data.old' AND stack_complete GROUP BY recording").as_i64().map(|n| n > 0), Some(true));
+    assert_eq!(sandbox.value("SELECT count(*) FROM samples(['x.data*', '*.old']) WHERE recording = 'x.data.old' AND stack_complete GROUP BY recording").as_i64().map(|n| n > 0), Some(true));
     let kept = sandbox.sh("cksum x.data*");
     sandbox.fails("FROM sampling('./x.data', save => 'x.data')", &["cannot run"]);
     sandbox.fails("FROM sampling('true', save => 'absent/x.data')", &["cannot save"]);

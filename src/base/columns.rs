@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::array::{
-    ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, ListArray, RecordBatch, RecordBatchOptions,
-    StringArray, StructArray, TimestampNanosecondArray, UInt64Array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Float64Array, Int64Array, ListArray, RecordBatch,
+    RecordBatchOptions, StringArray, StructArray, TimestampNanosecondArray, UInt64Array, make_array,
 };
-use arrow::buffer::OffsetBuffer;
+use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
 use arrow::error::ArrowError;
 use perfql_linux::{sysfs, topology};
@@ -63,6 +63,29 @@ pub fn list_array(lengths: &[Option<usize>], items: ArrayRef) -> ArrayRef {
 /// It may have no columns, as when a query only counts its rows.
 pub fn batch_of(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch, ArrowError> {
     RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))
+}
+
+/// Each column with its name, and a struct as one dotted column for each field.
+pub fn flat_columns(batch: &RecordBatch) -> Result<Vec<(String, ArrayRef)>, ArrowError> {
+    type Flat = Vec<(String, ArrayRef)>;
+    fn add(name: String, column: &ArrayRef, outer: Option<&NullBuffer>, flat: &mut Flat) -> Result<(), ArrowError> {
+        let nulls = NullBuffer::union(outer, column.nulls());
+        match column.as_struct_opt() {
+            Some(inner) => {
+                for (field, column) in inner.fields().iter().zip(inner.columns()) {
+                    add(format!("{name}.{}", field.name()), column, nulls.as_ref(), flat)?;
+                }
+            }
+            None if outer.is_none() || column.data_type().is_null() => flat.push((name, Arc::clone(column))),
+            None => flat.push((name, make_array(column.to_data().into_builder().nulls(nulls).build()?))),
+        }
+        Ok(())
+    }
+    let mut flat = Vec::new();
+    for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+        add(field.name().clone(), column, None, &mut flat)?;
+    }
+    Ok(flat)
 }
 
 /// The columns of a table or of a struct, all nullable.

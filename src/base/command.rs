@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use perfql_linux::files::find_in_path;
+use perfql_linux::files::{find_in_path, resolve};
 use perfql_linux::launch::{Output, Program};
 
+pub use crate::shell_syntax::split_words;
 use crate::{Result, expand_home, fail, failure};
 
 /// Where a program's output goes.
@@ -52,17 +53,27 @@ impl Launch {
             env: self.env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
             cwd: self.cwd.clone(),
             stdin: self.stdin.clone(),
-            stderr: if self.stderr == self.stdout { stdout.clone() } else { open(&self.stderr)? },
+            stderr: if self.has_one_output() { stdout.clone() } else { open(&self.stderr)? },
             stdout,
             ..Program::default()
         })
     }
 
+    /// Whether standard output and standard error go to the same place, however its path is spelled.
+    pub fn has_one_output(&self) -> bool {
+        match (&self.stdout, &self.stderr) {
+            (Stream::File(first), Stream::File(second)) if first != second => {
+                matches!((resolve(first), resolve(second)), (Ok(first), Ok(second)) if first == second)
+            }
+            (first, second) => first == second,
+        }
+    }
+
     /// The program's absolute path, and its `argv`.
-    fn find(&self, command: &str) -> Result<(PathBuf, Vec<String>)> {
+    pub fn find(&self, command: &str) -> Result<(PathBuf, Vec<String>)> {
         let words = match &self.args {
             Some(args) => [command.to_owned()].into_iter().chain(args.iter().cloned()).collect(),
-            None => shlex::split(command).ok_or_else(|| failure!("the command has an unclosed quote: {command}"))?,
+            None => split_words(command)?,
         };
         let Some(name) = words.first().filter(|name| !name.is_empty()) else { fail!("the command is empty") };
         let local = self.cwd.as_deref().unwrap_or(Path::new("")).join(expand_home(name));

@@ -20,11 +20,13 @@ pub struct Entry {
     pub name: String,
     /// Otherwise it was met in a folder, and is passed over if it is of another kind.
     pub was_named: bool,
+    /// Which item of a list of paths it came from. `None` if there was only one path.
+    pub list_position: Option<usize>,
 }
 
 impl Entry {
     pub fn new(path: PathBuf, was_named: bool, access: &Access) -> Self {
-        Self { name: name_of(&path, access), path, was_named }
+        Self { name: name_of(&path, access), path, was_named, list_position: None }
     }
 
     /// Reading a pipe would use it up, so only regular files are looked at.

@@ -1,9 +1,14 @@
 //! The keys and values of folders named `key=value`.
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
 use crate::entry::Entry;
 
 /// How Hive, Spark and DuckDB write NULL.
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+
+/// What a folder's name cannot hold, or a pattern would take for a wildcard.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%').add(b'*').add(b'?').add(b'[');
 
 pub fn is_folder_key(key: &str) -> bool {
     key.starts_with(char::is_alphabetic) && key.chars().all(|c| c.is_alphanumeric() || c == '_')
@@ -17,24 +22,21 @@ pub fn parse(folder: &str) -> Option<(String, Option<String>)> {
 
 /// The name from which `parse` gives this key and value back.
 pub fn folder_name(key: &str, value: Option<&str>) -> String {
-    let escape = |c: char| match c {
-        '/' | '%' | '*' | '?' | '[' | '\0'..'\x20' => format!("%{:02X}", c as u8),
-        _ => c.into(),
-    };
-    format!("{key}={}", value.map_or(NULL.into(), |value| value.chars().map(escape).collect::<String>()))
+    let Some(value) = value else { return format!("{key}={NULL}") };
+    let mut name = format!("{key}=");
+    for character in value.chars() {
+        // Letters beyond ASCII stay readable, and take a third of the room that they would escaped.
+        if character.is_ascii() {
+            name.extend(utf8_percent_encode(character.encode_utf8(&mut [0]), ESCAPED));
+        } else {
+            name.push(character);
+        }
+    }
+    name
 }
 
 fn unescaped(text: &str) -> String {
-    let mut parts = text.split('%');
-    let mut bytes = Vec::from(parts.next().unwrap_or_default());
-    for part in parts {
-        let digits = part.get(..2).filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
-        match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-            Some(byte) => bytes.extend([byte].into_iter().chain(part[2..].bytes())),
-            None => bytes.extend(format!("%{part}").bytes()),
-        }
-    }
-    String::from_utf8(bytes).unwrap_or_else(|_| text.into())
+    percent_decode_str(text).decode_utf8().map_or_else(|_| text.into(), String::from)
 }
 
 impl Entry {

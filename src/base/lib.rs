@@ -8,6 +8,8 @@ mod error;
 pub mod event_set;
 pub mod folders;
 mod job;
+mod shell_syntax;
+pub mod units;
 mod value;
 
 pub use error::{Error, Result};

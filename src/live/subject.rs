@@ -174,6 +174,10 @@ impl Running<'_> {
         self.ended.is_some()
     }
 
+    pub fn has_reached_duration(&self) -> bool {
+        matches!(self.ended, Some((_, Reason::Duration)))
+    }
+
     /// Sleeps for a moment: no longer than to `until`, to the end, or until one of `events` has filled its ring.
     /// Gives the positions of the events that have hung up.
     pub fn wait(&mut self, job: &Job, events: &[BorrowedFd], until: Option<Duration>) -> Result<Vec<usize>> {

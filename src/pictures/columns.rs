@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray, make_array};
-use arrow::buffer::NullBuffer;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Float64Type, TimeUnit};
-use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+pub use perfql_base::columns::flat_columns;
 use rustc_hash::FxHashMap;
 
 use crate::units::Unit;
@@ -38,29 +37,6 @@ const IDENTIFIERS: [&str; 22] = [
     "block",
     "path",
 ];
-
-/// Each column with its name, and a struct as one dotted column for each field.
-pub fn flat_columns(batch: &RecordBatch) -> Result<Vec<(String, ArrayRef)>, ArrowError> {
-    type Flat = Vec<(String, ArrayRef)>;
-    fn add(name: String, column: &ArrayRef, outer: Option<&NullBuffer>, flat: &mut Flat) -> Result<(), ArrowError> {
-        let nulls = NullBuffer::union(outer, column.nulls());
-        match column.as_struct_opt() {
-            Some(inner) => {
-                for (field, column) in inner.fields().iter().zip(inner.columns()) {
-                    add(format!("{name}.{}", field.name()), column, nulls.as_ref(), flat)?;
-                }
-            }
-            None if outer.is_none() || column.data_type().is_null() => flat.push((name, Arc::clone(column))),
-            None => flat.push((name, make_array(column.to_data().into_builder().nulls(nulls).build()?))),
-        }
-        Ok(())
-    }
-    let mut flat = Vec::new();
-    for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
-        add(field.name().clone(), column, None, &mut flat)?;
-    }
-    Ok(flat)
-}
 
 /// Whether it is a number that could be a result.
 pub fn is_value(field: &Field) -> bool {
@@ -139,10 +115,15 @@ impl Column {
     }
 
     pub fn unit(&self) -> Unit {
-        match (Unit::of_column(&self.name, self.array.data_type()), self.traced_unit) {
-            (named, _) if named == Unit::Date || self.name.ends_with("_ns") || self.name.ends_with("bytes") => named,
-            (named, traced) => traced.unwrap_or(named),
+        match self.array.data_type() {
+            DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => Unit::Date,
+            DataType::Duration(_) => Unit::Nanoseconds,
+            _ => Unit::spelled_in(&self.name).or(self.traced_unit).map_or(Unit::Plain, Unit::as_drawn),
         }
+    }
+
+    pub fn is_periods(&self) -> bool {
+        self.traced_unit == Some(Unit::Periods)
     }
 
     /// NaN stands for NULL.
@@ -204,7 +185,7 @@ impl Table {
     /// What the query did to a value counts for more than the name that it was then given.
     pub fn with_units(mut self, options: &Options) -> Self {
         for column in self.columns.iter_mut().filter(|column| column.array.data_type().is_numeric()) {
-            column.traced_unit = options.units.iter().find(|(name, _)| *name == column.name).map(|(_, unit)| *unit);
+            column.traced_unit = options.units.get(&column.name).copied();
         }
         self
     }

@@ -12,15 +12,13 @@ mod options;
 mod picture;
 mod stacks;
 mod text;
-mod units;
 
 use arrow::array::RecordBatch;
+use perfql_base::units;
 
-pub use columns::flat_columns;
 pub use options::Options;
 pub use picture::{Format, Picture};
 pub use text::{escape_html, fitted, fitting, is_unprintable, printable};
-pub use units::{KEEP_UNIT, Unit};
 
 /// The cause, and the remedy where there is one.
 #[derive(Debug, thiserror::Error)]

@@ -2,10 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use arrow::datatypes::Schema;
-
 use crate::Result;
-use crate::units::Unit;
+use crate::units::{Unit, Units};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -49,7 +47,7 @@ pub struct Options {
     pub(crate) bins: Option<usize>,
     pub(crate) width: Option<usize>,
     pub(crate) height: Option<usize>,
-    pub(crate) units: Vec<(String, Unit)>,
+    pub(crate) units: Units,
 }
 
 impl Options {
@@ -60,10 +58,8 @@ impl Options {
     pub const CHARTS: &[&str] = &["ecdf", "histogram", "box", "bar", "line", "scatter", "flame"];
 
     /// The units of the columns, where they are known.
-    pub fn set_units(&mut self, schema: &Schema, units: &[Option<Unit>]) {
-        let known =
-            schema.fields().iter().zip(units).filter_map(|(field, unit)| Some((field.name().clone(), (*unit)?)));
-        self.units = known.collect();
+    pub fn set_units(&mut self, units: Units) {
+        self.units = units;
     }
 
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {

@@ -71,10 +71,10 @@ impl Shell {
                 Ok(format) => self.with_output(|output| output.set_format(format))?,
                 Err(_) => self.fail(&format!("the formats are: {}", Format::names().join(", ")))?,
             },
-            (".output", "" | "stdout") => self.with_output(|output| output.redirect(None))?,
+            (".output", "" | "stdout") => self.with_output(super::Output::close)?,
             (".output", _) if !self.settings.may_run => self.fail(".output writes a file, which --no-run forbids")?,
             (".output", file) => {
-                let redirected = self.output.redirect(Some(&path_of(file)));
+                let redirected = self.output.redirect(&path_of(file), &Default::default());
                 redirected.or_else(|error| self.fail(&format!("cannot write {file}: {error}")))?
             }
             (".set", "") => {

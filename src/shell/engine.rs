@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::{FutureExt, StreamExt, TryStreamExt};
+use perfql_linux::files::{abandon_unfinished, remove_while_in_use};
 use perfql_sql::assist::{self, Completions, Explained};
 use perfql_sql::datafusion::common::DataFusionError;
 use perfql_sql::datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -110,7 +111,7 @@ impl Engine {
         let _inside = runtime.enter();
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
             let mut signals = signal(kind).map_err(|error| format!("cannot handle signals: {error}"))?;
-            let (interrupts, host) = (Arc::clone(&interrupts), Arc::clone(&host));
+            let (interrupts, host, context) = (Arc::clone(&interrupts), Arc::clone(&host), context.clone());
             let survives = settings.interactive && kind == SignalKind::interrupt();
             runtime.spawn(async move {
                 while signals.recv().await.is_some() {
@@ -119,7 +120,9 @@ impl Engine {
                     if kind == SignalKind::interrupt() && interrupts.running.swap(survives, Ordering::SeqCst) {
                         interrupts.cancel.notify_waiters();
                     } else if !survives {
+                        abandon_unfinished();
                         host.end_statement();
+                        remove_spills(&context);
                         std::process::exit(128 + kind.as_raw_value());
                     }
                 }
@@ -228,6 +231,10 @@ impl Engine {
     }
 }
 
+fn remove_spills(context: &SessionContext) {
+    context.runtime_env().disk_manager.temp_dir_paths().iter().for_each(|folder| remove_while_in_use(folder));
+}
+
 async fn show_progress() {
     let started = Instant::now();
     tokio::time::sleep(PROGRESS_AFTER).await;
@@ -243,5 +250,7 @@ impl Drop for Engine {
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
         }
+        abandon_unfinished();
+        remove_spills(&self.context);
     }
 }

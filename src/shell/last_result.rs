@@ -9,9 +9,9 @@ use perfql_sql::Units;
 use perfql_sql::assist::{Kind, lexemes};
 use perfql_sql::datafusion::datasource::MemTable;
 use perfql_sql::datafusion::prelude::SessionContext;
+use perfql_tables::export::distinct_names;
 
 use super::engine::{Outcome, Sink};
-use super::format::distinct_names;
 
 pub const NAME: &str = "_";
 const WRITING: [&str; 5] = ["CREATE", "DROP", "INSERT", "UPDATE", "DELETE"];

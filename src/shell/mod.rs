@@ -9,6 +9,7 @@ mod last_result;
 pub mod manual;
 pub mod messages;
 pub mod output;
+mod output_file;
 mod page;
 mod plot;
 mod reader;
@@ -133,9 +134,12 @@ impl Shell {
             *line = entry.line;
         }
         self.output.page.introduce(entry);
-        if entry.is_command {
-            return self.run_command(&entry.text);
-        }
+        if entry.is_command { self.run_command(&entry.text) } else { self.run_statement(entry) }?;
+        let kept = self.output.note_success(self.settings.interactive);
+        self.settle(kept.map_err(Outcome::from), "")
+    }
+
+    fn run_statement(&mut self, entry: &Entry) -> Result<(), Failed> {
         let started = Instant::now();
         let mut keeper = Keeper::new(self.keeps_results || self.output.is_page(), self.settings.memory_limit);
         let mut printer = self.output.printer();

@@ -1,19 +1,20 @@
 //! Where results go, and in which format.
 
-use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use perfql_linux::cancel::Cancel;
 use perfql_linux::files::find_in_path;
 use perfql_linux::terminal::{self, Size};
 use perfql_sql::Units;
 
 use super::engine::{Outcome, Sink};
-use super::format::{Format, Look, ResultWriter, Screen};
+use super::format::{Encoder, Format, Look, Screen};
 use super::messages;
+use super::output_file::Redirection;
 use super::page::Page;
 use super::style::{Palette, moves_cursor};
 
@@ -29,30 +30,55 @@ pub struct Output {
     pub uses_pager: bool,
     pub page: Page,
     stream: BufWriter<Box<dyn Write>>,
+    /// The file that `stream` writes to, if it is not standard output.
+    redirection: Option<Redirection>,
     is_terminal: bool,
 }
 
 impl Output {
     pub fn new(format: Format, guards_formulas: bool, uses_pager: bool) -> Self {
         let (stream, is_terminal) = (buffered(io::stdout()), io::stdout().is_terminal());
-        Self { format, guards_formulas, rows: DEFAULT_ROWS, uses_pager, page: Page::default(), stream, is_terminal }
+        Self {
+            format,
+            guards_formulas,
+            rows: DEFAULT_ROWS,
+            uses_pager,
+            page: Page::default(),
+            stream,
+            redirection: None,
+            is_terminal,
+        }
     }
 
-    /// Without a path, back to standard output.
-    pub fn redirect(&mut self, path: Option<&Path>) -> io::Result<()> {
-        let stream = path.map(File::create).transpose()?.map_or_else(|| buffered(io::stdout()), buffered);
-        let closed = self.close();
-        (self.stream, self.is_terminal) = (stream, path.is_none() && io::stdout().is_terminal());
-        closed
+    /// Ends the present output, and goes on in a file.
+    pub fn redirect(&mut self, path: &Path, cancel: &Cancel) -> io::Result<()> {
+        self.close()?;
+        let redirection = Redirection::open(path, cancel)?;
+        (self.stream, self.is_terminal) = (buffered(redirection.writer()?), false);
+        self.redirection = Some(redirection);
+        Ok(())
     }
 
     pub fn set_format(&mut self, format: Format) -> io::Result<()> {
-        if std::mem::replace(&mut self.format, format) == format { Ok(()) } else { self.close() }
+        if std::mem::replace(&mut self.format, format) == format { Ok(()) } else { self.end_page() }
     }
 
-    pub fn close(&mut self) -> io::Result<()> {
+    fn end_page(&mut self) -> io::Result<()> {
         self.page.close(&mut self.stream)?;
         self.stream.flush()
+    }
+
+    /// Ends the present output, and goes on in standard output.
+    pub fn close(&mut self) -> io::Result<()> {
+        let ended = self.end_page();
+        let Some(redirection) = self.redirection.take() else { return ended };
+        (self.stream, self.is_terminal) = (buffered(io::stdout()), io::stdout().is_terminal());
+        ended.and_then(|()| redirection.close())
+    }
+
+    /// A statement or a command has ended well. At the prompt, the file shows its result at once.
+    pub fn note_success(&mut self, is_interactive: bool) -> io::Result<()> {
+        self.redirection.as_mut().map_or(Ok(()), |redirection| redirection.note_success(is_interactive))
     }
 
     pub fn is_page(&self) -> bool {
@@ -99,11 +125,20 @@ impl Output {
         self.stream.flush()
     }
 
-    /// A page is read far from standard error, so it holds its own errors.
+    /// The user has been told of the failure, so a further one in tidying up after it is not reported.
     pub fn note_failure(&mut self, message: &str) {
+        // A page is read far from standard error, so it holds its own errors.
         if self.is_page() {
             self.page.collect_notices();
             let _ = self.add_to_page(&super::page::paragraph("error", message));
+            let _ = self.note_success(false);
+        }
+        if let Some(redirection) = &mut self.redirection {
+            if let Ok(file) = redirection.writer() {
+                // Taking the writer apart drops the bytes that it still holds.
+                let _ = std::mem::replace(&mut self.stream, buffered(file)).into_parts();
+            }
+            let _ = redirection.note_failure();
         }
     }
 }
@@ -129,7 +164,7 @@ fn page_through(text: &str) -> bool {
 /// Writes the result of one statement.
 pub struct Printer<'a> {
     output: &'a mut Output,
-    writer: Option<Box<dyn ResultWriter>>,
+    writer: Option<Box<dyn Encoder>>,
 }
 
 impl Sink for Printer<'_> {

@@ -40,7 +40,7 @@ fn parse<'a>(mut text: &'a str, options: &mut Options) -> Result<&'a str, String
 /// The rows in one batch. `options` learns their units.
 fn whole(result: Option<LastResult>, options: &mut Options) -> Result<RecordBatch, String> {
     let result = result.ok_or("there is no result to draw yet; run a query, or write one after .plot")?;
-    options.set_units(&result.schema, &result.units);
+    options.set_units(result.units);
     let batches =
         result.batches.ok_or("the result is too large to draw here; aggregate it, or COPY it to a picture")?;
     concat_batches(&result.schema, &batches).map_err(|error| error.to_string())

@@ -9,7 +9,7 @@ use perfql_pictures::fitted;
 use perfql_sql::{Units, parse_duration};
 
 use super::engine::{Outcome, Sink};
-use super::format::{Look, ResultWriter, Screen};
+use super::format::{Encoder, Look, Screen};
 use super::last_result::Keeper;
 use super::style::{Color, moves_cursor};
 use super::{Failed, Shell, messages};
@@ -47,7 +47,7 @@ fn parse(mut text: &str) -> Result<Watch<'_>, String> {
 /// A result as the text of one screen.
 struct Frame {
     look: Look,
-    writer: Option<Box<dyn ResultWriter>>,
+    writer: Option<Box<dyn Encoder>>,
     text: Vec<u8>,
 }
 

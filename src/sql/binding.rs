@@ -103,7 +103,7 @@ impl CallPlanner {
                 if let Some(folder) = arguments.save_folder(source)? {
                     measurement = Box::new(Saving { measurement, function: source.name, folder });
                 }
-                Arc::new(MeasuredTable::new(source, measurement, Arc::clone(&self.host)))
+                Arc::new(MeasuredTable::new(source, measurement, &arguments)?)
             }
         };
         LogicalPlanBuilder::scan(unique_scan_name(source.name), provider_as_source(table), None)?.build()

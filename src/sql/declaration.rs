@@ -6,6 +6,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::Result;
 use datafusion::logical_expr::{AggregateUDF, LogicalPlan, ScalarUDF};
 use perfql_base::Measurement;
+use perfql_base::units::Unit;
 
 use crate::arguments::Arguments;
 
@@ -18,6 +19,8 @@ pub struct Source {
     pub parameters: &'static [&'static [Parameter]],
     /// Names, separated by commas where they share a description. A name in capitals stands for several columns.
     pub columns: &'static [&'static [(&'static str, &'static str)]],
+    /// The unit of a column that holds numbers. A struct's field has a dotted name.
+    pub units: fn(&str) -> Option<Unit>,
     pub example: &'static str,
     pub effect: Effect,
     /// Checks the arguments. It runs while planning, so it must not start or measure anything.

@@ -5,10 +5,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
+use perfql_base::units::Units;
 use perfql_base::{Cancel, Job, Observer, lock};
 
 use crate::fleet::Fleet;
-use crate::units::{StoredUnits, Units};
+use crate::units::StoredUnits;
 
 pub struct Host {
     observer: Arc<dyn Observer>,

@@ -10,14 +10,14 @@ use datafusion::logical_expr::{LogicalPlan, Statement};
 use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
 use perfql_base::lock;
+use perfql_base::units::Units;
 
 use crate::binding::CallPlanner;
-use crate::copy;
 use crate::declaration::Implementation;
 use crate::dialect::{self, Parameters};
 use crate::host::Host;
 use crate::registry::FUNCTIONS;
-use crate::units::Units;
+use crate::{copy, file_uses};
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
     let state = context.state_ref();
@@ -85,8 +85,7 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     }
     let units = lock(&host.units).follow(&plan);
     let only_writes = writes(&plan);
-    let is_copy = matches!(plan, LogicalPlan::Copy(_));
-    let frame = context.execute_logical_plan(copy::complete(plan, picture, &host)?).await?;
-    let frame = if is_copy { copy::in_order(frame) } else { frame };
+    file_uses::check_statement(&plan)?;
+    let frame = context.execute_logical_plan(copy::complete(plan, picture, &state, &host)?).await?;
     Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units })
 }

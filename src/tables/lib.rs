@@ -2,6 +2,7 @@
 
 pub mod comparison;
 pub mod dataset;
+pub mod export;
 pub mod format;
 pub mod spreadsheet;
 pub mod store;

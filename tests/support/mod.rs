@@ -1,5 +1,6 @@
 //! A scratch folder in which to build fixture programs and run perfql.
 
+pub mod python;
 pub mod recording;
 pub mod terminal;
 #[cfg(feature = "cluster")]

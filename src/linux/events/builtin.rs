@@ -109,3 +109,8 @@ impl Builtin {
         }
     }
 }
+
+/// Each name of each built-in event.
+pub fn builtin_names() -> Vec<String> {
+    all(true).into_iter().map(|event| event.name).collect()
+}

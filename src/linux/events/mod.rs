@@ -9,6 +9,7 @@ mod vendor;
 
 use nix::errno::Errno;
 
+pub use builtin::builtin_names;
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
 pub use refusal::explain_refusal;

@@ -60,6 +60,8 @@ struct Row<'a> {
     place: Place,
     /// Only on the rows that end a command's run.
     finished: Option<Finished>,
+    /// perfql ended the command after `duration`, which is no failure of its own.
+    was_stopped: bool,
     estimates: Vec<Estimate>,
 }
 
@@ -106,7 +108,10 @@ impl Counting {
             .column("user_time", |row| usage(row).map(|usage| nanoseconds(usage.user_time)))
             .column("system_time", |row| usage(row).map(|usage| nanoseconds(usage.system_time)))
             .column("max_rss", |row| row.finished.map(|finished| finished.max_rss_bytes as i64))
-            .column("exit_code", |row| row.finished.map(|finished| i64::from(finished.exit.code())));
+            .column("exit_code", |row| match row.finished {
+                Some(finished) if !row.was_stopped => Some(i64::from(finished.exit.code())),
+                _ => None,
+            });
         let events = || self.events.shown.iter().enumerate().filter(|(_, event)| event.kind != EventKind::Tool);
         for (at, event) in events() {
             columns = if event.scale == 1.0 {
@@ -158,7 +163,7 @@ impl Counting {
             counters.enable()?;
         }
         let mut running = ready.start()?;
-        let mut report = |counters: &mut Counters, from, to, finished| {
+        let mut report = |counters: &mut Counters, from, to, finished, was_stopped| {
             let rows = counters.read()?.into_iter().map(|(place, counted): (Place, Vec<_>)| Row {
                 name,
                 run,
@@ -166,6 +171,7 @@ impl Counting {
                 to,
                 place,
                 finished,
+                was_stopped,
                 estimates: self.shown(counters, &counted, job),
             });
             emit(&rows.collect::<Vec<_>>())
@@ -180,14 +186,14 @@ impl Counting {
             counters.collect_exits()?;
             let now = running.elapsed();
             if let Some(interval) = self.request.interval.filter(|_| due.is_some_and(|due| now >= due)) {
-                report(&mut counters, std::mem::replace(&mut from, now), now, None)?;
+                report(&mut counters, std::mem::replace(&mut from, now), now, None, false)?;
                 // On the original beat, so that lateness does not add up.
                 due = Some(now + interval - Duration::from_nanos((now.as_nanos() % interval.as_nanos()) as u64));
             }
         }
-        let to = running.elapsed();
+        let (to, was_stopped) = (running.elapsed(), running.has_reached_duration());
         let finished = running.finish(job, name)?;
-        report(&mut counters, from, to, finished)
+        report(&mut counters, from, to, finished, was_stopped)
     }
 }
 

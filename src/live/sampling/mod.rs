@@ -163,7 +163,7 @@ impl Measurement for Sampling {
         let (programs, name) = (subject.programs()?, &subject.names()[0]);
         let ready = Ready::new(subject, programs[0].as_ref())?;
         let recorder = self.open(&ready, job)?;
-        let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events)).transpose()?;
+        let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events, &job.cancel)).transpose()?;
 
         let mut selection = Selection::everything();
         selection.columns.retain(|column| output.wants(column.name()));

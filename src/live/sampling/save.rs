@@ -1,15 +1,13 @@
 //! `save => 'x.data'`: the live records as a perf.data file.
 
-use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use perfql_base::{Error, Result, failure};
+use perfql_base::{Cancel, Error, Result, failure};
 use perfql_linux::counter::{attr_bytes, bindings};
 use perfql_linux::events::Catalog;
-use perfql_linux::files::PendingFile;
+use perfql_linux::files::OutputFile;
 use perfql_perfdata::{BuildId, Image, ImageKind, Timeline, Tracepoint, Writer, tracing_data};
 use perfql_samples::names::{Origin, Places, is_recorded_file, this_machine};
 
@@ -20,8 +18,7 @@ const SHORTEST_ATTR: usize = 96;
 
 pub struct Saver {
     path: PathBuf,
-    name: String,
-    pending: PendingFile,
+    output: OutputFile,
     writer: Writer<BufWriter<File>>,
     tracing_data: Option<Vec<u8>>,
 }
@@ -32,16 +29,12 @@ fn failed(path: &Path, error: io::Error) -> Error {
 
 impl Saver {
     /// Nothing appears at `path`, or is moved, until `finish`.
-    pub fn new(path: &Path, events: &[Sampled]) -> Result<Self> {
-        Self::create(path, events).map_err(|error| failed(path, error))
+    pub fn new(path: &Path, events: &[Sampled], cancel: &Cancel) -> Result<Self> {
+        Self::create(path, events, cancel).map_err(|error| failed(path, error))
     }
 
-    fn create(path: &Path, events: &[Sampled]) -> io::Result<Self> {
-        let name = path.file_name().and_then(|name| name.to_str()).filter(|_| !path.exists() || path.is_file());
-        let name = name.ok_or_else(|| io::Error::other("it must name a regular file"))?.to_owned();
-        let pending = PendingFile::new(&Path::new(".").join(path.parent().unwrap_or(path)))?;
-        // Stack copies and addresses are private to the user, as perf has it.
-        pending.file().set_permissions(Permissions::from_mode(0o600))?;
+    fn create(path: &Path, events: &[Sampled], cancel: &Cancel) -> io::Result<Self> {
+        let output = OutputFile::create_recording(path, cancel)?;
         let used =
             |event: &Sampled| attr_bytes(&event.attr).iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
         let size = events.iter().map(used).fold(SHORTEST_ATTR, usize::max).next_multiple_of(8);
@@ -52,8 +45,8 @@ impl Saver {
             .zip(&attrs)
             .map(|(event, attr)| (&*event.name, &attr_bytes(attr)[..size], &*event.ids))
             .collect();
-        let writer = Writer::new(BufWriter::new(pending.file().try_clone()?), &described)?;
-        Ok(Self { path: path.to_owned(), name, pending, writer, tracing_data: describe_tracepoints(events)? })
+        let writer = Writer::new(BufWriter::new(output.file().try_clone()?), &described)?;
+        Ok(Self { path: path.to_owned(), output, writer, tracing_data: describe_tracepoints(events)? })
     }
 
     pub fn write(&mut self, round: &[u8]) -> Result<()> {
@@ -67,16 +60,11 @@ impl Saver {
     }
 
     pub fn finish(self, origin: &Origin, timeline: &Timeline) -> Result<()> {
-        let Self { path, name, pending, writer, tracing_data } = self;
+        let Self { path, output, writer, tracing_data } = self;
         let build_ids: Vec<_> = timeline.images().iter().filter_map(|image| build_id(origin, image)).collect();
         let publish = || {
             writer.finish(&origin.metadata, &build_ids, tracing_data)?;
-            let mut old = OsString::from(&path);
-            old.push(".old");
-            match fs::rename(&path, old) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-                _ => pending.publish(&name),
-            }
+            output.commit()
         };
         publish().map_err(|error| failed(&path, error))
     }

@@ -119,8 +119,7 @@ fn numbers(table: &Table, column: &Column) -> Result<(Vec<f64>, String)> {
 
 /// Sums of periods have the unit of their event, if the rows have only one.
 fn unit_of(table: &Table, column: &Column) -> Unit {
-    let is_periods = ["period", "sum(period)", "self", "total", "before", "after", "delta"].contains(&&*column.name);
-    let events = table.get("event").filter(|_| is_periods).and_then(|events| events.labels(false).ok());
+    let events = table.get("event").filter(|_| column.is_periods()).and_then(|events| events.labels(false).ok());
     match events.as_ref().map(|events| &events.names[..]) {
         Some([event]) => Unit::of_event(event),
         _ => column.unit(),

@@ -7,7 +7,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use perfql_pictures::printable;
 
-use super::ResultWriter;
+use super::Encoder;
 
 pub struct Asm {
     column: usize,
@@ -23,7 +23,7 @@ impl Asm {
     }
 }
 
-impl ResultWriter for Asm {
+impl Encoder for Asm {
     fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()> {
         self.finish(out)?;
         let lines = cast(batch.column(self.column), &DataType::Utf8).map_err(io::Error::other)?;

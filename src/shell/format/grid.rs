@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use perfql_pictures::{Unit, flat_columns};
+use perfql_base::columns::flat_columns;
+use perfql_base::units::Unit;
 use perfql_sql::Units;
 
-use super::{Format, Look, ResultWriter, Screen, flat_names, values};
+use super::{Encoder, Format, Look, Screen, flat_names, values};
 
 pub struct Grid {
     pub columns: Vec<Column>,
@@ -48,11 +49,9 @@ pub struct Gatherer {
 
 impl Gatherer {
     pub fn new(schema: &SchemaRef, units: &Units, look: Look, layout: Layout) -> Self {
-        let plain = schema.fields().iter().zip(units).filter(|(field, _)| field.data_type().is_numeric());
         let column = |name: String| {
             let is_field = schema.column_with_name(&name).is_none();
-            let mut named = plain.clone().filter(|(field, _)| *field.name() == name).map(|(_, unit)| *unit);
-            let unit = named.next().flatten().filter(|unit| named.all(|other| other == Some(*unit)));
+            let unit = units.get(&name).copied();
             Gathered { name, unit, is_visible: !is_field, is_constant: true, chunks: Vec::new() }
         };
         let is_page = look.format == Format::Html;
@@ -65,7 +64,7 @@ impl Gatherer {
     }
 }
 
-impl ResultWriter for Gatherer {
+impl Encoder for Gatherer {
     fn write(&mut self, batch: &RecordBatch, _: &mut dyn Write) -> io::Result<()> {
         let room = self.limit().saturating_sub(self.total).min(batch.num_rows());
         for (column, (_, array)) in self.columns.iter_mut().zip(flat_columns(batch).map_err(io::Error::other)?) {

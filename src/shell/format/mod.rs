@@ -1,21 +1,21 @@
 //! The ways to write a result.
 
 mod asm;
-mod csv;
 mod grid;
 mod json;
 mod markup;
 mod table;
 mod values;
 
-use std::io::{self, Write};
-
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use clap::ValueEnum;
 use grid::Gatherer;
 use perfql_linux::terminal::Size;
+use perfql_pictures::printable;
 use perfql_sql::Units;
+pub use perfql_tables::export::Encoder;
+use perfql_tables::export::{Csv, CsvStyle, Json};
 
 use super::style::Palette;
 
@@ -49,24 +49,23 @@ pub struct Look {
     pub guards_formulas: bool,
 }
 
-/// Writes the result of one statement. It writes nothing before the first rows, so a failed statement leaves no header.
-pub trait ResultWriter {
-    fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()>;
-    fn finish(&mut self, out: &mut dyn Write) -> io::Result<()>;
-}
-
 impl Look {
     /// The error says why this format cannot show these columns.
-    pub fn writer(self, schema: &SchemaRef, units: &Units) -> Result<Box<dyn ResultWriter>, String> {
+    pub fn writer(self, schema: &SchemaRef, units: &Units) -> Result<Box<dyn Encoder>, String> {
         let laid_out = |layout| Box::new(Gatherer::new(schema, units, self, layout));
         Ok(match self.format {
             Format::Table => laid_out(table::write),
             Format::Line => laid_out(table::write_lines),
             Format::Markdown => laid_out(markup::write_markdown),
             Format::Html => laid_out(markup::write_html),
-            Format::Csv => Box::new(csv::Csv::new(schema, self)),
+            Format::Csv => {
+                let escape = self.screen.is_some().then_some(printable as _);
+                let style = CsvStyle { guards_formulas: self.guards_formulas, escape, ..CsvStyle::default() };
+                Box::new(Csv::new(schema, style).map_err(|error| error.to_string())?)
+            }
             Format::Json | Format::Jsonl => {
-                Box::new(json::Json::new(schema, self.format == Format::Json, self.screen.is_some()))
+                let json = Json::new(schema, self.format == Format::Json);
+                if self.screen.is_some() { Box::new(json::PrintableJson(json)) } else { Box::new(json) }
             }
             Format::Asm => Box::new(asm::Asm::new(schema)?),
         })
@@ -90,16 +89,6 @@ impl Format {
 
 /// A struct has a dotted name for each field.
 fn flat_names(schema: &SchemaRef) -> Vec<String> {
-    let columns = perfql_pictures::flat_columns(&RecordBatch::new_empty(schema.clone())).unwrap_or_default();
+    let columns = perfql_base::columns::flat_columns(&RecordBatch::new_empty(schema.clone())).unwrap_or_default();
     columns.into_iter().map(|(name, _)| name).collect()
-}
-
-/// A second column of one name gets `:2`, where only one of them could be reached.
-pub fn distinct_names(schema: &Schema) -> Vec<String> {
-    let mut names: Vec<String> = Vec::new();
-    for name in schema.fields().iter().map(|field| field.name()) {
-        let mut numbered = (1..).map(|copy| if copy == 1 { name.clone() } else { format!("{name}:{copy}") });
-        names.extend(numbered.find(|name| !names.contains(name)));
-    }
-    names
 }

@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type, UInt64Type};
 use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
-use perfql_pictures::Unit;
+use perfql_base::units::Unit;
 
 pub const NULL: &str = "NULL";
 
@@ -53,7 +53,7 @@ pub fn exact(chunks: &[ArrayRef], name: &str) -> Result<Vec<String>, ArrowError>
 
 /// All of a column is in one unit, which suits its median, so that its rows compare at a glance.
 pub fn readable(chunks: &[ArrayRef], name: &str, unit: Option<Unit>) -> Result<Vec<String>, ArrowError> {
-    let Some(unit) = unit.filter(|unit| *unit != Unit::Plain) else {
+    let Some(unit) = unit.filter(|unit| matches!(unit, Unit::Nanoseconds | Unit::Bytes | Unit::Share)) else {
         return each(chunks, |array, row| cell(array, row, name, true));
     };
     let chunks = chunks.iter().map(|array| cast(array, &DataType::Float64)).collect::<Result<Vec<_>, _>>()?;

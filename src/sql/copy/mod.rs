@@ -1,32 +1,30 @@
-//! `COPY ... TO`: pictures and profile files, and CSV that is safe to open.
+//! `COPY ... TO`: rows, pictures and profile files, all written through `OutputFile` or `StagingFolder`.
 
-mod csv;
-mod partitioned;
+mod encoding;
 mod picture;
+mod rows;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt64Array};
-pub use csv::{guard_formula, is_text, json_texts};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, Result, plan_err};
-use datafusion::dataframe::DataFrame;
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::dml::CopyTo;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::sql::parser::{CopyToStatement, Statement};
-use perfql_base::{expand_home, failure};
+use perfql_base::{Cancel, failure};
+use perfql_linux::files::OutputFile;
 use perfql_pictures::Format;
 use sqlparser::ast::Value;
 
 use crate::binding::unique_scan_name;
-use crate::dialect::file_url;
-use crate::error::external;
+use crate::error::{external, lost_task};
 use crate::host::Host;
-use crate::provider::{DerivedTable, keep_order};
+use crate::provider::DerivedTable;
 
 fn copy_in(statement: &mut Statement) -> Option<&mut CopyToStatement> {
     match statement {
@@ -64,32 +62,24 @@ pub fn prepare(statement: &mut Statement, state: &SessionState) -> Result<Option
 }
 
 /// Gives a planned COPY its meaning here.
-pub fn complete(plan: LogicalPlan, picture: Option<Format>, host: &Arc<Host>) -> Result<LogicalPlan> {
+pub fn complete(
+    plan: LogicalPlan,
+    picture: Option<Format>,
+    state: &SessionState,
+    host: &Arc<Host>,
+) -> Result<LogicalPlan> {
     if !matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) {
         return Ok(plan);
     }
     let completed = plan.transform_up(|node| {
-        let LogicalPlan::Copy(mut copy) = node else { return Ok(Transformed::no(node)) };
-        if let Some(format) = picture {
-            return picture::plan(&copy, format, host).map(Transformed::yes);
-        }
-        if partitioned::is_meant(&copy) {
-            return partitioned::plan(&copy, host).map(Transformed::yes);
-        }
-        if copy.file_type.get_ext() == "csv" {
-            csv::flatten_and_guard(&mut copy)?;
-        }
-        if !copy.output_url.contains("://") {
-            copy.output_url = file_url(&expand_home(&copy.output_url), copy.output_url.ends_with('/'))?;
-        }
-        Ok(Transformed::yes(LogicalPlan::Copy(copy)))
+        let LogicalPlan::Copy(copy) = &node else { return Ok(Transformed::no(node)) };
+        let ours = match picture {
+            Some(format) => Some(picture::plan(copy, format, host)?),
+            None => rows::plan(copy, state, host)?,
+        };
+        Ok(ours.map_or(Transformed::no(node), Transformed::yes))
     });
     Ok(completed?.data)
-}
-
-pub fn in_order(frame: DataFrame) -> DataFrame {
-    let (state, plan) = frame.into_parts();
-    DataFrame::new(keep_order(state), plan)
 }
 
 /// A COPY that we carry out ourselves: a table whose scan runs `write`, and gives the number of rows that it wrote.
@@ -104,6 +94,22 @@ fn written_by<F: Future<Output = Result<u64>> + Send + 'static>(
         async move { Ok(RecordBatch::try_new(schema, vec![Arc::new(UInt64Array::from(vec![count.await?]))])?) }
     });
     LogicalPlanBuilder::scan(unique_scan_name("copy"), provider_as_source(Arc::new(table)), None)?.build()
+}
+
+/// Opens the output on another thread, since a named pipe waits for its reader. Dropping the future ends the wait.
+async fn create_output(path: &Path) -> Result<OutputFile> {
+    struct CancelOnDrop(Cancel);
+
+    impl Drop for CancelOnDrop {
+        fn drop(&mut self) {
+            self.0.request();
+        }
+    }
+
+    let waiting = CancelOnDrop(Cancel::default());
+    let (own_path, cancel) = (path.to_owned(), waiting.0.clone());
+    let created = tokio::task::spawn_blocking(move || OutputFile::create(&own_path, &cancel)).await;
+    created.map_err(lost_task)?.map_err(|error| failed(path, error))
 }
 
 fn failed(path: &Path, cause: impl std::fmt::Display) -> DataFusionError {

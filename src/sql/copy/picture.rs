@@ -1,9 +1,7 @@
 //! A COPY to a picture or a profile.
 
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
@@ -19,7 +17,7 @@ use futures::TryStreamExt;
 use perfql_base::{expand_home, lock};
 use perfql_pictures::{Format, Options, Picture};
 
-use super::{failed, written_by};
+use super::{create_output, failed, written_by};
 use crate::error::lost_task;
 use crate::host::Host;
 
@@ -52,7 +50,7 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
         rows = with_event(&rows).unwrap_or(rows);
     }
     let selected = Arc::clone(rows.schema().inner());
-    options.set_units(&selected, &lock(&host.units).of(&rows));
+    options.set_units(lock(&host.units).of(&rows));
     let picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
     let read = rows.schema().iter().filter(|(_, field)| picture.reads(field.name(), field.data_type()));
     let columns: Vec<Expr> = read.map(Expr::from).collect();
@@ -109,6 +107,7 @@ fn with_event(plan: &LogicalPlan) -> Option<LogicalPlan> {
 impl Export {
     async fn write(self, rows: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<u64> {
         let Self { path, format, options, selected, host } = self;
+        let output = create_output(&path).await?;
         let memory = MemoryConsumer::new("the picture").register(context.memory_pool());
         let mut picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
         let (mut batches, mut count) = (execute_stream(rows, context)?, 0);
@@ -121,24 +120,10 @@ impl Export {
         picture.notes().into_iter().for_each(|note| host.job().notice(note));
         let is_gzipped = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
         let drawn = tokio::task::spawn_blocking(move || picture.finish(is_gzipped)).await;
-        let bytes = drawn.map_err(lost_task)?;
-        replace(&path, &bytes.map_err(|error| failed(&path, error))?).map_err(|error| failed(&path, error))?;
+        let bytes = drawn.map_err(lost_task)?.map_err(|error| failed(&path, error))?;
+        let mut file = output.file().try_clone().map_err(|error| failed(&path, error))?;
+        let written = tokio::task::spawn_blocking(move || file.write_all(&bytes)).await.map_err(lost_task)?;
+        written.and_then(|()| output.commit()).map_err(|error| failed(&path, error))?;
         Ok(count)
     }
-}
-
-/// Readers see the old file or the whole new one. A link is followed, and a pipe or a device is written to.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return fs::write(path, bytes);
-    }
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().unwrap_or(&path);
-    fs::create_dir_all(folder)?;
-    let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    let mut file = tempfile::Builder::new().prefix(".partial-").permissions(permissions).tempfile_in(folder)?;
-    file.as_file_mut().write_all(bytes)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
 }

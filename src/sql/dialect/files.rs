@@ -12,6 +12,7 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, SessionContext};
 use datafusion::sql::parser::Statement;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use perfql_base::{Job, expand_home};
 use perfql_tables::dataset::matching_files;
 use perfql_tables::spreadsheet::{self, Csv};
@@ -121,13 +122,10 @@ async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job
 }
 
 /// As a URL, a path with `*`, `[` or a colon in it is taken as it stands.
-pub fn file_url(path: &Path, is_folder: bool) -> Result<String> {
+fn file_url(path: &Path, is_folder: bool) -> Result<String> {
     let absolute: PathBuf = std::path::absolute(path)?.components().collect();
-    let escape = |byte: &u8| match byte {
-        b'/' | b'.' | b'-' | b'_' | b'=' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(*byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    let escaped: String = absolute.as_os_str().as_encoded_bytes().iter().map(escape).collect();
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'=');
+    let escaped = percent_encode(absolute.as_os_str().as_encoded_bytes(), ESCAPED);
     Ok(format!("file://{escaped}{}", if is_folder { "/" } else { "" }))
 }
 

@@ -26,7 +26,6 @@ use sqlparser::ast::{VisitMut, VisitorMut};
 use sqlparser::dialect::GenericDialect;
 
 pub use arithmetic::division;
-pub use files::file_url;
 pub use limits::{MAX_STATEMENT_BYTES, check_length, check_plan};
 pub use paths::rows_at;
 pub use tokens::{Parameters, Piece, split_statements, starts_query};

@@ -39,6 +39,10 @@ impl DerivedTable {
         Self { schema, input, derive: Arc::new(move |rows, context| derive(rows, context).boxed()) }
     }
 
+    pub fn input(&self) -> &LogicalPlan {
+        &self.input
+    }
+
     /// `compute` gets all the input's rows at once, so project and aggregate them first.
     pub fn computed(
         function: &'static str,

@@ -13,23 +13,26 @@ use perfql_base::{Measurement, lock};
 
 use super::run::{Run, Work};
 use super::{projected, scan_of};
+use crate::arguments::Arguments;
 use crate::declaration::Source;
-use crate::host::Host;
+use crate::file_uses::{self, FileUse};
 
 pub struct MeasuredTable {
     schema: SchemaRef,
     work: Work,
+    pub file_uses: Vec<FileUse>,
     /// The run of each statement that is under way, by the time at which that started. Its plan keeps a run alive.
     runs: Mutex<Vec<(Option<i64>, Weak<Run>)>>,
 }
 
 impl MeasuredTable {
-    pub fn new(source: &'static Source, measurement: Box<dyn Measurement>, host: Arc<Host>) -> Self {
-        Self {
+    pub fn new(source: &'static Source, measurement: Box<dyn Measurement>, arguments: &Arguments) -> Result<Self> {
+        Ok(Self {
             schema: measurement.schema(),
-            work: Work { source, measurement: measurement.into(), host },
+            work: Work { source, measurement: measurement.into(), host: Arc::clone(&arguments.host) },
+            file_uses: file_uses::of_call(source, arguments)?,
             runs: Mutex::default(),
-        }
+        })
     }
 
     fn run_of(&self, session: &dyn Session) -> Arc<Run> {

@@ -33,7 +33,7 @@ pub fn projected(schema: &SchemaRef, projection: Option<&Vec<usize>>) -> Result<
 }
 
 /// Otherwise DataFusion deals batches out to threads, even sorted ones, and takes them as they come back.
-pub fn keep_order(mut state: SessionState) -> SessionState {
+fn keep_order(mut state: SessionState) -> SessionState {
     state.config_mut().options_mut().optimizer.enable_round_robin_repartition = false;
     state
 }

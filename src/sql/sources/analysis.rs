@@ -12,6 +12,7 @@ use datafusion::datasource::{MemTable, provider_as_source, source_as_provider};
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::logical_expr::{Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, ident, lit};
+use perfql_base::units::Unit;
 use perfql_benchmark::Sweep;
 use perfql_code::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
 use perfql_samples::declared_events;
@@ -80,6 +81,7 @@ pub static ANALYZE: Source = Source {
             "With `recording`: the number of samples here, and for each event the sum of their periods.",
         ),
     ]],
+    units: |column| (column == "address").then_some(Unit::Address),
     example: "SELECT index, assembly, latency FROM analyze('a.out:fizz_buzz') WHERE array_has(data.rdi, 15)",
     effect: Effect::Reads,
     bind: bind_analyze,
@@ -109,6 +111,7 @@ pub static PATHS: Source = Source {
             "`{register, as_double, as_float, bits}` for each floating-point argument that the path depends on.",
         ),
     ]],
+    units: |_| None,
     example: "SELECT path, data.rdi, instructions, complete FROM paths('a.out:fizz_buzz')",
     effect: Effect::Reads,
     bind: |arguments| Bound::measurement(Paths(exploring(arguments)?)),
@@ -130,7 +133,7 @@ fn bind_analyze(arguments: &Arguments) -> Result<Bound> {
     let analyze =
         Analyze { exploring: exploring(arguments)?, cpu_model: arguments.read("cpu_model", |cpu| cpu.choice(&cpus))? };
     let Ok(samples) = arguments.rows("recording") else { return Bound::measurement(analyze) };
-    let table = Arc::new(MeasuredTable::new(&ANALYZE, Box::new(analyze), Arc::clone(&arguments.host)));
+    let table = Arc::new(MeasuredTable::new(&ANALYZE, Box::new(analyze), arguments)?);
     let listing = LogicalPlanBuilder::scan(unique_scan_name(ANALYZE.name), provider_as_source(table), None)?;
     with_samples(listing, samples).map(Bound::Plan)
 }

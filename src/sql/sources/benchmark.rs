@@ -75,6 +75,7 @@ pub static BENCHMARK: Source = Source {
         ],
         PROVENANCE,
     ],
+    units: super::common::measured_unit,
     example: "SELECT name, median(cycles / operations) FROM benchmark('a.out:fizz_buzz', mode => 'latency') GROUP BY ALL",
     effect: Effect::Runs,
     bind,

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use perfql_base::access::Access;
 use perfql_base::command::{Launch, Stream};
+use perfql_base::units::Unit;
+use perfql_tables::comparison::is_event_column;
 use perfql_tables::dataset::Dataset;
 use perfql_tables::format::Format;
 
@@ -39,6 +41,25 @@ pub const FOLDERS: &[(&str, &str)] = &[(
     "KEY",
     "Text, from each folder in the path that is named `key=value`. A condition on these columns alone skips files.",
 )];
+
+/// The unit of a column of samples.
+pub fn sample_unit(column: &str) -> Option<Unit> {
+    match column {
+        "time" => Some(Unit::Instant),
+        "period" => Some(Unit::Periods),
+        "ip" | "address" | "data_address" => Some(Unit::Address),
+        _ => None,
+    }
+}
+
+/// The unit of a column of `benchmark`, `counting` or `profile`. `runs` has the same, and may have samples too.
+pub fn measured_unit(column: &str) -> Option<Unit> {
+    match column.strip_prefix("exclusive.").unwrap_or(column) {
+        "start" => Some(Unit::Instant),
+        event if is_event_column(event) => sample_unit(event).or(Some(Unit::counted_by(event))),
+        other => sample_unit(other),
+    }
+}
 
 /// The table of the files that `path` and `local` mean.
 pub fn files(format: impl Format, arguments: &Arguments) -> Result<Bound> {

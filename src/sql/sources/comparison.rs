@@ -5,8 +5,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::logical_expr::LogicalPlanBuilder;
-use perfql_base::{Error, Job};
-use perfql_tables::comparison::{Compare, columns_read, event_columns, summarize};
+use perfql_base::units::Unit;
+use perfql_base::{Error, Job, lock};
+use perfql_tables::comparison::{Compare, Event, columns_read, events_of, summarize};
 use perfql_tables::format::Runs;
 
 use super::common::{FOLDERS, LOCAL, files};
@@ -27,7 +28,14 @@ pub static RUNS: Source = Source {
     description: "The rows that `save` wrote, with columns united by name. It also reads `perf stat -x` and `-j`, and the \
                   JSON of Google Benchmark and hyperfine.",
     parameters: &[&[Parameter::required("path", "A file, folder or pattern, or a list of them."), LOCAL]],
-    columns: &[&[("SAVED", "Every column of any of the files; NULL in the rows of those that lack it.")], FOLDERS],
+    columns: &[
+        &[
+            ("SAVED", "Every column of any of the files; NULL in the rows of those that lack it."),
+            ("list_position", "Only for a list of paths: which of them the row is from, counted from 0."),
+        ],
+        FOLDERS,
+    ],
+    units: super::common::measured_unit,
     example: "SELECT name, measured_at, p50(cycles / operations) FROM runs('saved') GROUP BY ALL",
     effect: Effect::Reads,
     bind: |arguments| files(Runs::default(), arguments),
@@ -40,16 +48,20 @@ pub static SUMMARY: Source = Source {
     columns: &[&[
         ("name", "What was measured."),
         SETTING,
-        ("event, unit, source", "What the figures count, and how that was obtained."),
+        (
+            "event, unit, source",
+            "What the figures count, and how that was obtained. The unit is NULL where it is not known.",
+        ),
         ("operations", "The denominator: the median number of operations in a sample."),
         ("n", "The samples, or the runs of `counting`, that have a value."),
         ("min, p10, p50, p90, p99, max, mean", "For one operation."),
     ]],
+    units: |_| None,
     example: "FROM summary(benchmark('a.out:fizz_buzz'))",
     effect: Effect::Reads,
     bind: |arguments| {
         let events = events(arguments)?;
-        computed("summary", arguments, &events.clone(), move |rows, _| summarize(rows, &events))
+        computed("summary", arguments, &events.clone(), move |rows, job| summarize(rows, &events, job))
     },
 };
 
@@ -74,8 +86,12 @@ pub static COMPARE: Source = Source {
         ("significant", "Whether the verdict is `lower` or `higher`."),
         ("method", "`paired` or `unpaired`."),
         ("drift", "If unpaired, the change that is put down to the machine."),
-        ("verdict", "`lower`, `higher`, `no measurable difference` or `inconclusive`."),
+        (
+            "verdict",
+            "`lower`, `higher`, `no measurable difference` or `inconclusive`, which it always is if a run failed.",
+        ),
     ]],
+    units: |column| ["change", "ci_low", "ci_high", "drift"].contains(&column).then_some(Unit::Share),
     example: "FROM compare(benchmark(['a.old:fizz_buzz', 'a.new:fizz_buzz'], name => ['old', 'new']))",
     effect: Effect::Reads,
     bind: |arguments| {
@@ -92,16 +108,17 @@ pub static COMPARE: Source = Source {
     },
 };
 
-fn events(arguments: &Arguments) -> Result<Vec<String>> {
+fn events(arguments: &Arguments) -> Result<Vec<Event>> {
     let named = arguments.read("events", Argument::texts)?;
-    event_columns(arguments.rows("rows")?.schema().as_arrow(), named.as_deref()).map_err(external)
+    let rows = arguments.rows("rows")?;
+    events_of(rows.schema().as_arrow(), named.as_deref(), &lock(&arguments.host.units).of(rows)).map_err(external)
 }
 
 /// A table that `compute` makes from the columns that matter. Over no rows, it gives the schema.
 fn computed(
     function: &'static str,
     arguments: &Arguments,
-    events: &[String],
+    events: &[Event],
     compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
 ) -> Result<Bound> {
     let rows = arguments.rows("rows")?;

@@ -1,5 +1,6 @@
 //! What is here.
 
+use perfql_base::units::Unit;
 use perfql_code::symbols::Symbols;
 use perfql_live::inventory::{Cpus, Events, Preflight};
 
@@ -18,6 +19,7 @@ pub static SYMBOLS: Source = Source {
         ("mangled", "The name as the linker spells it."),
         ("file, build_id", "The file's resolved path and its build id."),
     ]],
+    units: |column| (column == "address").then_some(Unit::Address),
     example: "SELECT kind, name, size FROM symbols('a.out') WHERE name LIKE 'fizz%'",
     effect: Effect::Reads,
     bind: |arguments| Bound::measurement(Symbols { file: arguments.required("file")?.text()? }),
@@ -36,6 +38,9 @@ pub static CPUS: Source = Source {
         ("tsc_frequency, max_frequency", "In hertz. The first is measured."),
         ("l1d_size, l1i_size, l2_size, l3_size, line_size", "Cache sizes in bytes."),
     ]],
+    units: |column| {
+        ["l1d_size", "l1i_size", "l2_size", "l3_size", "line_size"].contains(&column).then_some(Unit::Bytes)
+    },
     example: "SELECT model, count(*) AS cpus, max(l2_size) AS l2 FROM cpus() GROUP BY ALL",
     effect: Effect::Reads,
     bind: |_| Bound::measurement(Cpus),
@@ -52,6 +57,7 @@ pub static EVENTS: Source = Source {
         ("description", "What it counts, or its encoding."),
         ("available", "Whether the kernel accepts it. `benchmark` has fallbacks for some that are not."),
     ]],
+    units: |_| None,
     example: "SELECT name, description FROM events() WHERE available AND kind = 'software'",
     effect: Effect::Reads,
     bind: |_| Bound::measurement(Events),
@@ -70,6 +76,7 @@ pub static PREFLIGHT: Source = Source {
         ("detail", "What was found."),
         ("remedy", "For a warning, what to do about it."),
     ]],
+    units: |_| None,
     example: "SELECT name, detail, remedy FROM preflight() WHERE status = 'warn'",
     effect: Effect::Times,
     bind: |_| Bound::measurement(Preflight),

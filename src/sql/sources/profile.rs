@@ -44,6 +44,7 @@ pub static PROFILE: Source = Source {
         ],
         PROVENANCE,
     ],
+    units: super::common::measured_unit,
     example: "SELECT name, calls, duration_time, exclusive.duration_time AS own FROM profile('./a.out', summary => true)",
     effect: Effect::Runs,
     bind,

@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Fields, Schema};
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
 use perfql_base::Job;
+use perfql_base::units::Unit;
 use perfql_samples::summaries::{DiffSummary, FunctionSummary, Summary, TreeSummary};
 
 use crate::arguments::Arguments;
@@ -28,6 +29,7 @@ pub static FUNCTIONS: Source = Source {
         ("self", "The sum of the periods of the samples in the function, calls inlined into it included."),
         ("total", "The same for the samples that have it anywhere on their stack. Recursion counts once."),
     ]],
+    units: |column| ["self", "total"].contains(&column).then_some(Unit::Periods),
     example: "FROM functions('perf.data') ORDER BY total DESC LIMIT 10",
     effect: Effect::Reads,
     bind: |arguments| {
@@ -54,6 +56,7 @@ pub static CALL_TREE: Source = Source {
             "The sum of the periods of the samples whose stack is this path, and of those that begin with it.",
         ),
     ]],
+    units: |column| ["self", "total"].contains(&column).then_some(Unit::Periods),
     example: "SELECT repeat('  ', depth) || symbol AS calls, total FROM call_tree('perf.data') WHERE depth < 5 ORDER BY id",
     effect: Effect::Reads,
     bind: |arguments| {
@@ -81,6 +84,7 @@ pub static DIFF: Source = Source {
             "The 95% interval of `delta` that sampling alone explains. It leaves out noise between runs.",
         ),
     ]],
+    units: |column| ["before", "after", "delta", "ci_low", "ci_high"].contains(&column).then_some(Unit::Periods),
     example: "FROM diff('old.data', 'new.data') WHERE ci_low > 0 OR ci_high < 0",
     effect: Effect::Reads,
     bind: bind_diff,

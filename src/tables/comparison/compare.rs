@@ -4,18 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{Float64Array, RecordBatch, StringArray};
 use perfql_base::columns::Columns;
+use perfql_base::units::Unit;
 use perfql_base::{Job, Result, fail};
+use perfql_udf::difference::Difference;
 use perfql_udf::robust::{mean_without_outliers, median};
 use perfql_udf::verdict::{Context, Judgement, Verdict, judge_apart, judge_pairs};
 
-use super::observations::{EventValues, Group, Observation, Observations, ProcessKey, number_at, unit_of, value_at};
+use super::observations::{Event, EventValues, Group, Observation, Observations, ProcessKey, number_at, value_at};
+use crate::format::LIST_POSITION;
 
 const IN_LOCKSTEP: &str = "Measure them in lockstep, with benchmark([a, b]) or counting([a, b])";
 
 #[derive(Clone)]
 pub struct Compare {
     pub baseline: Option<String>,
-    pub events: Vec<String>,
+    pub events: Vec<Event>,
     pub alpha: f64,
 }
 
@@ -35,7 +38,7 @@ type Processes<'a> = BTreeMap<ProcessKey<'a>, Vec<Observation>>;
 impl Compare {
     /// With no rows, it gives the schema.
     pub fn run(&self, batch: &RecordBatch, job: &Job) -> Result<RecordBatch> {
-        let observations = Observations(batch);
+        let observations = Observations::of(batch)?;
         let groups = in_order_of_measuring(&observations, job)?;
         let names: Vec<&str> = groups.iter().map(|group| group.name.as_str()).collect();
         let distinct = || Vec::from_iter(BTreeSet::from_iter(names.iter().copied())).join(", ");
@@ -49,7 +52,7 @@ impl Compare {
         }
 
         let comparer = Comparer::new(&observations, self.alpha, job);
-        let values: Vec<EventValues> = self.events.iter().map(|event| observations.event(event)).collect();
+        let values: Vec<EventValues> = self.events.iter().map(|event| observations.event(&event.column)).collect();
         let mut rows = Vec::new();
         for candidate in groups.iter().filter(|group| group.name != baseline) {
             let mut of_baseline = groups.iter().filter(|group| group.name == baseline);
@@ -68,12 +71,20 @@ impl Compare {
     }
 }
 
+/// In the order of the list of paths that they were read from, and then of time.
+///
 /// If all rows share one name but not one measurement, as after a rebuild, the measurements are the candidates.
 fn in_order_of_measuring(observations: &Observations, job: &Job) -> Result<Vec<Group>> {
     let (times, positions) = (observations.texts("measured_at"), observations.numbers("harness.position"));
+    let places_in_list = observations.numbers(LIST_POSITION);
+    let place = |numbers: &Float64Array, row: usize| number_at(numbers, row).map(|number| number as i64);
     let sorted = |mut groups: Vec<Group>| {
         groups.sort_by_cached_key(|group| {
-            group.rows.iter().map(|row| (value_at(&times, *row), number_at(&positions, *row).map(|p| p as i64))).min()
+            group
+                .rows
+                .iter()
+                .map(|row| (place(&places_in_list, *row), value_at(&times, *row), place(&positions, *row)))
+                .min()
         });
         groups
     };
@@ -113,6 +124,7 @@ struct Comparer<'a> {
     alpha: f64,
     job: &'a Job,
     samples: Float64Array,
+    exit_codes: Float64Array,
     operations: Vec<f64>,
     cpu_models: StringArray,
     pools: StringArray,
@@ -129,6 +141,7 @@ impl<'a> Comparer<'a> {
             alpha,
             job,
             samples: rows.numbers("sample"),
+            exit_codes: rows.numbers("exit_code"),
             operations: rows.operations(),
             cpu_models: rows.texts("cpu_model"),
             pools: rows.texts("inputs"),
@@ -140,7 +153,8 @@ impl<'a> Comparer<'a> {
         }
     }
 
-    fn compare<'r>(&self, groups: [&'r Group; 2], event: &'r str, values: &EventValues) -> Option<Row<'r>> {
+    fn compare<'r>(&self, groups: [&'r Group; 2], event: &'r Event, values: &EventValues) -> Option<Row<'r>> {
+        let (event, unit) = (event.column.as_str(), event.unit);
         let [baseline, candidate] = groups.map(|group| &group.name);
         let observed = groups.map(|group| values.observe(&group.rows));
         match observed.each_ref().map(Vec::is_empty) {
@@ -196,7 +210,7 @@ impl<'a> Comparer<'a> {
         let pairs: Vec<(f64, f64)> =
             in_lockstep.filter_map(|(key, own)| self.pair(own, processes[1].get(key)?)).collect();
         let (runs, judged, drift) = if pairs.is_empty() {
-            context.known_drift = self.known_drift(&observed, unit_of(event), all(&self.methods, &observed).len() > 1);
+            context.known_drift = self.known_drift(&observed, unit, all(&self.methods, &observed).len() > 1);
             let [before, after] =
                 processes.each_ref().map(|side| side.values().filter_map(|own| self.centre(own)).collect::<Vec<_>>());
             let (judged, drift) = judge_apart(&before, &after, context);
@@ -205,6 +219,15 @@ impl<'a> Comparer<'a> {
             ([pairs.len(); 2], judge_pairs(pairs, context), None)
         };
         let mut row = Row { groups, event, source: sources.into_iter().next(), runs, judged, drift };
+        // A program that fails early looks fast.
+        if let Some(failure) = groups.iter().find_map(|group| group.failure(&self.exit_codes)) {
+            (row.judged.verdict, row.judged.difference) = (Verdict::TooFewRuns, Difference::default());
+            self.job.notice(format!(
+                "inconclusive: {failure}. Mend it; or if that is how it should end, compare the rows of \
+                 SELECT * EXCLUDE (exit_code)"
+            ));
+            return Some(row);
+        }
         let cpus = all(&self.cpu_models, &observed);
         match row.judged.verdict {
             _ if cpus.len() > 1 => {
@@ -253,7 +276,7 @@ impl<'a> Comparer<'a> {
     }
 
     /// What the harness saw change between the two measurements, as a share of the value.
-    fn known_drift(&self, observed: &[Vec<Observation>; 2], unit: &str, methods_differ: bool) -> f64 {
+    fn known_drift(&self, observed: &[Vec<Observation>; 2], unit: Option<Unit>, methods_differ: bool) -> f64 {
         /// A fence and a link disagree by up to this many cycles.
         const METHOD_CYCLES: f64 = 5.0;
         let middles = |numbers: &Float64Array| {
@@ -271,11 +294,11 @@ impl<'a> Comparer<'a> {
         let could_explain = (canary_after > canary_before) == (self.centre(&observed[1]) > self.centre(&observed[0]));
         let from_sibling = if could_explain { 2.0 * sensitivity * shift(&self.canaries) } else { 0.0 };
         let value = self.centre(&observed[0]).unwrap_or(0.0)
-            * if unit == "ns" { middles(&self.clock_rates)[0].unwrap_or(1.0) } else { 1.0 };
+            * if unit == Some(Unit::Nanoseconds) { middles(&self.clock_rates)[0].unwrap_or(1.0) } else { 1.0 };
         let from_method = if methods_differ && value > 0.0 { METHOD_CYCLES / value } else { 0.0 };
         match unit {
-            "ns" => from_sibling + from_method + shift(&self.clock_rates),
-            "cycles" | "slots" => from_sibling + from_method,
+            Some(Unit::Nanoseconds) => from_sibling + from_method + shift(&self.clock_rates),
+            Some(Unit::Cycles | Unit::Slots) => from_sibling + from_method,
             _ => 0.0,
         }
     }

@@ -5,5 +5,5 @@ mod observations;
 mod summary;
 
 pub use compare::Compare;
-pub use observations::{columns_read, event_columns};
+pub use observations::{Event, columns_read, events_of, is_event_column};
 pub use summary::summarize;

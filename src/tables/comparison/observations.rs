@@ -3,19 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, UInt64Array, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, StructArray, UInt64Array, new_null_array,
+};
 use arrow::compute::{cast, take};
-use arrow::datatypes::{DataType, Float64Type, Schema};
+use arrow::datatypes::{DataType, Field, Float64Type, Schema};
 use arrow::row::{RowConverter, SortField};
 use arrow::util::display::array_value_to_string;
-use perfql_base::columns::Columns;
+use perfql_base::columns::{Columns, batch_of};
+use perfql_base::units::{Unit, Units};
 use perfql_base::{Result, fail};
 use perfql_linux::events::column_name;
 
+use crate::format::LIST_POSITION;
+
 /// Two series match where these are the same.
 pub const SETTING: [&str; 3] = ["mode", "config", "data"];
-const DESCRIPTIVE: [&str; 14] = [
+const DESCRIPTIVE: [&str; 16] = [
     "name",
+    "exit_code",
+    LIST_POSITION,
     "measurement_id",
     "measured_at",
     "cpu_model",
@@ -30,57 +37,129 @@ const DESCRIPTIVE: [&str; 14] = [
     "sample",
     "time",
 ];
-/// Numbers that are not events, or that are compared only when asked for.
-const NOT_EVENTS: [&str; 16] = [
+/// Other columns that are not events. In CSV, a host's or a file's name may read as a number.
+const NOT_EVENTS: [&str; 14] = [
     "iterations",
     "samples",
     "rejected",
     "tid",
     "pid",
     "cpu",
-    "exit_code",
-    "user_time",
-    "system_time",
-    "max_rss",
     "address",
     "call_id",
     "parent_id",
     "depth",
     "start",
     "line",
+    "host",
+    "file",
 ];
+/// Events that are compared only when they are named.
+const ON_REQUEST: [&str; 3] = ["user_time", "system_time", "max_rss"];
+/// The structs of a measurement. CSV has a dotted column for each of their fields.
+const STRUCTS: [&str; 7] = ["config", "data", "source", "harness", "running", "exclusive", "counters"];
 
-/// The columns of the events that were named, or else of all that the rows have.
-pub fn event_columns(schema: &Schema, named: Option<&[String]>) -> Result<Vec<String>> {
-    let is_other = |name: &&String| SETTING.contains(&name.as_str()) || DESCRIPTIVE.contains(&name.as_str());
-    let numbers = || {
-        schema
-            .fields()
-            .iter()
-            .filter(|field| field.data_type().is_numeric())
-            .map(|field| field.name())
-            .filter(|name| !is_other(name))
-    };
-    let find = |event: &String| match numbers().find(|name| *name == event || **name == column_name(event)) {
-        Some(name) => Ok(name.clone()),
-        None => {
-            fail!("the rows have no event '{event}'. They have: {}", numbers().cloned().collect::<Vec<_>>().join(", "))
+/// Whether a number of this name, in the rows of a measurement, is an event's.
+pub fn is_event_column(name: &str) -> bool {
+    !is_descriptive(name) && !NOT_EVENTS.contains(&name)
+}
+
+fn is_descriptive(name: &str) -> bool {
+    SETTING.contains(&name) || DESCRIPTIVE.contains(&name) || struct_and_field(name).is_some()
+}
+
+fn struct_and_field(name: &str) -> Option<(&str, &str)> {
+    name.split_once('.').filter(|(parent, _)| STRUCTS.contains(parent))
+}
+
+/// Whether `source` or `running` has a field for this column, which only events have.
+fn is_listed_as_event(schema: &Schema, column: &str) -> bool {
+    ["source", "running"].into_iter().any(|parent| match schema.field_with_name(parent).map(Field::data_type) {
+        Ok(DataType::Struct(fields)) => fields.find(column).is_some(),
+        _ => schema.index_of(&format!("{parent}.{column}")).is_ok(),
+    })
+}
+
+/// An event that is summarized or compared.
+#[derive(Clone)]
+pub struct Event {
+    pub column: String,
+    pub unit: Option<Unit>,
+}
+
+/// The events that were named, or else all that the rows have. `units` are those that the rows' source declares.
+pub fn events_of(schema: &Schema, named: Option<&[String]>, units: &Units) -> Result<Vec<Event>> {
+    let mut numbers = Vec::new();
+    for field in schema.fields() {
+        let name = field.name();
+        // In a text file, an event that was never counted has no type.
+        let is_number =
+            field.data_type().is_numeric() || field.data_type().is_null() && is_listed_as_event(schema, name);
+        if is_number && (name == "exit_code" || !is_descriptive(name)) {
+            numbers.push(name.as_str());
         }
+    }
+    let find = |event: &String| match numbers.iter().find(|name| *name == event || **name == column_name(event)) {
+        Some(name) => Ok(*name),
+        None => fail!("the rows have no event '{event}'. They have: {}", numbers.join(", ")),
     };
-    let events: Vec<String> = match named {
+    let columns: Vec<&str> = match named {
         Some(events) => events.iter().map(find).collect::<Result<_>>()?,
-        None => numbers().filter(|name| !NOT_EVENTS.contains(&name.as_str())).cloned().collect(),
+        None => numbers.iter().copied().filter(|name| is_event_column(name) && !ON_REQUEST.contains(name)).collect(),
     };
-    if events.is_empty() {
+    if columns.is_empty() {
         fail!("the rows have no event; give those of benchmark, counting, profile or runs, with their columns");
     }
-    Ok(events)
+    let event = |column: &str| {
+        // A file declares no units, but a column that is an event's has the unit of that event.
+        let undeclared = || match is_listed_as_event(schema, column) {
+            true => Some(Unit::counted_by(column)),
+            false => Unit::of_known_event(column),
+        };
+        Event { column: column.into(), unit: units.get(column).copied().or_else(undeclared) }
+    };
+    Ok(columns.into_iter().map(event).collect())
 }
 
 /// The positions of the columns that are needed for these events.
-pub fn columns_read(schema: &Schema, events: &[String]) -> Vec<usize> {
-    let names = SETTING.into_iter().chain(DESCRIPTIVE).chain(events.iter().map(String::as_str));
-    names.filter_map(|name| schema.index_of(name).ok()).collect()
+pub fn columns_read(schema: &Schema, events: &[Event]) -> Vec<usize> {
+    let is_read = |name: &str| {
+        let name = struct_and_field(name).map_or(name, |(parent, _)| parent);
+        is_descriptive(name) || events.iter().any(|event| event.column == name)
+    };
+    (0..schema.fields().len()).filter(|position| is_read(schema.field(*position).name())).collect()
+}
+
+/// The rows with a struct in place of the dotted columns that CSV made of it. It is NULL where all of those are.
+fn with_structs(batch: &RecordBatch) -> Result<RecordBatch> {
+    let (mut fields, mut columns) = (batch.schema_ref().fields().to_vec(), batch.columns().to_vec());
+    for parent in STRUCTS {
+        let mut parts = Vec::new();
+        for (column, values) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+            if let Some((_, field)) = struct_and_field(column.name()).filter(|(own, _)| *own == parent) {
+                parts.push((Arc::new(Field::new(field, values.data_type().clone(), true)), Arc::clone(values)));
+            }
+        }
+        if parts.is_empty() {
+            continue;
+        }
+        if let Some(whole) = batch.column_by_name(parent) {
+            if !whole.data_type().is_null() {
+                fail!("the rows have both {parent} and {parent}.{}; select one form of it", parts[0].0.name());
+            }
+            let position = fields.iter().position(|field| field.name() == parent).unwrap_or_default();
+            fields.remove(position);
+            columns.remove(position);
+        }
+        let nulls: Vec<_> = parts.iter().map(|(_, values)| values.logical_nulls()).collect();
+        let has_value = |row| nulls.iter().any(|nulls| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+        let present = (0..batch.num_rows()).map(has_value).collect();
+        let (own_fields, values): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        let whole = StructArray::try_new(own_fields.into(), values, Some(present))?;
+        fields.push(Arc::new(Field::new(parent, whole.data_type().clone(), true)));
+        columns.push(Arc::new(whole));
+    }
+    Ok(batch_of(Arc::new(Schema::new(fields)), columns, batch.num_rows())?)
 }
 
 /// A value for one operation, and the row that stands for it.
@@ -97,9 +176,23 @@ pub struct Group {
     pub rows: Vec<usize>,
 }
 
-pub struct Observations<'a>(pub &'a RecordBatch);
+impl Group {
+    /// Says so if any of its runs ended with an exit code other than 0.
+    pub fn failure(&self, exit_codes: &Float64Array) -> Option<String> {
+        let codes: Vec<f64> = self.rows.iter().filter_map(|row| number_at(exit_codes, *row)).collect();
+        let failed: Vec<&f64> = codes.iter().filter(|code| **code != 0.0).collect();
+        let share = if failed.len() == codes.len() { "every run" } else { "some runs" };
+        failed.first().map(|code| format!("{share} of '{}' failed, with exit code {code}", self.name))
+    }
+}
 
-impl Observations<'_> {
+pub struct Observations(RecordBatch);
+
+impl Observations {
+    pub fn of(batch: &RecordBatch) -> Result<Self> {
+        with_structs(batch).map(Self)
+    }
+
     /// A column, or the field of one: `harness.position`.
     fn array(&self, path: &str) -> Option<&ArrayRef> {
         self.0.column_by_name(path).or_else(|| {
@@ -262,16 +355,5 @@ impl EventValues {
             }
         }
         observed
-    }
-}
-
-pub fn unit_of(event: &str) -> &'static str {
-    let has = |word: &str| event.split('_').any(|part| part == word);
-    match () {
-        () if has("time") || has("clock") => "ns",
-        () if has("cycles") => "cycles",
-        () if has("topdown") => "slots",
-        () if event == "max_rss" => "bytes",
-        () => "count",
     }
 }

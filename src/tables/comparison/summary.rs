@@ -1,11 +1,12 @@
 //! `summary`.
 
 use arrow::array::RecordBatch;
-use perfql_base::Result;
 use perfql_base::columns::Columns;
+use perfql_base::units::Unit;
+use perfql_base::{Job, Result};
 use perfql_udf::robust::{mean, median, quantile};
 
-use super::observations::{Observations, unit_of, value_at};
+use super::observations::{Event, Observations, value_at};
 
 const QUANTILES: [(&str, f64); 6] =
     [("min", 0.0), ("p10", 0.1), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
@@ -13,7 +14,7 @@ const QUANTILES: [(&str, f64); 6] =
 struct Row<'a> {
     first: usize,
     name: &'a str,
-    event: &'a str,
+    event: &'a Event,
     source: Option<&'a str>,
     operations: Option<f64>,
     count: usize,
@@ -22,12 +23,16 @@ struct Row<'a> {
 }
 
 /// One row for each series, event and source. With no rows, it gives the schema.
-pub fn summarize(batch: &RecordBatch, events: &[String]) -> Result<RecordBatch> {
-    let observations = Observations(batch);
+pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<RecordBatch> {
+    let observations = Observations::of(batch)?;
     let (groups, operations) = (observations.groups(None)?, observations.operations());
-    let values: Vec<_> = events.iter().map(|event| observations.event(event)).collect();
+    let values: Vec<_> = events.iter().map(|event| observations.event(&event.column)).collect();
     let mut rows = Vec::new();
+    let exit_codes = observations.numbers("exit_code");
     for group in &groups {
+        if let Some(failure) = group.failure(&exit_codes) {
+            job.notice(format!("{failure}. To leave failed runs out, select the rows WHERE exit_code = 0"));
+        }
         for (event, values) in events.iter().zip(&values) {
             let observed = values.observe(&group.rows);
             let mut sources: Vec<Option<&str>> =
@@ -55,8 +60,8 @@ pub fn summarize(batch: &RecordBatch, events: &[String]) -> Result<RecordBatch> 
     }
     let columns = observations
         .add_setting(Columns::of(&rows).column("name", |row| row.name), rows.iter().map(|row| row.first))?
-        .column("event", |row| row.event)
-        .column("unit", |row| unit_of(row.event))
+        .column("event", |row| row.event.column.as_str())
+        .column("unit", |row| row.event.unit.and_then(Unit::name))
         .column("source", |row| row.source)
         .column("operations", |row| row.operations.map(|operations| operations.round() as i64))
         .column("n", |row| row.count as i64);

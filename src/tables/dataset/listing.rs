@@ -82,28 +82,34 @@ pub(super) fn list(pattern: &str, access: &Access, is_whole: impl Fn(&Path) -> b
             entries.push(Entry::new(path, was_named, access));
         }
     }
-    Ok(if pattern.contains(WILDCARDS) { once_despite_links(entries) } else { entries })
+    // `save` and perf keep the recording that they replace, with `.old` added. It is read only when it is asked for.
+    let asks_for_old = Path::new(pattern).file_name().is_some_and(|name| name.to_string_lossy().contains(".old"));
+    entries.retain(|entry| !entry.has_extension("old") || entry.was_named && asks_for_old);
+    Ok(entries)
 }
 
-/// A wildcard matches a link such as `latest` as well as its folder. The file stays under its own folder's name.
-fn once_despite_links(mut entries: Vec<Entry>) -> Vec<Entry> {
-    let identity = |entry: &Entry| {
-        let (folder, file) = (entry.path.parent()?, entry.path.file_name()?);
-        let columns: Vec<_> = folder.iter().filter_map(|name| folders::parse(name.to_str()?)).collect();
-        Some((folder.canonicalize().ok()?.join(file), columns))
-    };
-    let links = |entry: &Entry| entry.path.ancestors().filter(|folder| folder.is_symlink()).count();
-    let mut kept: HashMap<_, Entry> = HashMap::new();
-    let mut repeated = HashSet::new();
-    for (entry, identity) in entries.iter().filter_map(|entry| Some((entry, identity(entry)?))) {
-        let best = kept.entry(identity).or_insert_with(|| entry.clone());
-        if best.path != entry.path {
-            let is_better = links(entry) < links(best);
-            repeated.insert(if is_better { std::mem::replace(best, entry.clone()).path } else { entry.path.clone() });
+/// Several paths may lead to one file: two items of a list, or a link such as `latest` and what it points to.
+///
+/// The file keeps its first place, under the name with the fewest links in it. Under different `key=value` folders it
+/// stands for different rows, and is read for each.
+pub(super) fn each_once(entries: Vec<Entry>) -> Vec<Entry> {
+    let links = |entry: &Entry| entry.path.ancestors().filter(|path| path.is_symlink()).count();
+    let (mut kept, mut places) = (Vec::<Entry>::new(), HashMap::new());
+    for entry in entries {
+        let columns: Vec<_> = entry.folders().collect();
+        let identity = (entry.path.canonicalize().unwrap_or_else(|_| entry.path.clone()), columns);
+        let place = *places.entry(identity).or_insert(kept.len());
+        match kept.get_mut(place) {
+            None => kept.push(entry),
+            Some(first) => {
+                first.was_named |= entry.was_named;
+                if links(&entry) < links(first) {
+                    (first.path, first.name) = (entry.path, entry.name);
+                }
+            }
         }
     }
-    entries.retain(|entry| !repeated.contains(&entry.path));
-    entries
+    kept
 }
 
 /// A pattern with `**` can match both a folder and what is in it, which must not be read twice.

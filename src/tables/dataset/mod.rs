@@ -79,22 +79,28 @@ impl Dataset {
         Self { format, patterns, access }
     }
 
-    fn files_of(&self, pattern: &str) -> Result<Vec<Entry>> {
-        listing::list(pattern, &self.access, |folder| self.format.is_one_input(folder))
-    }
-
     /// It opens none of them.
     pub fn files(&self) -> Result<Vec<Entry>> {
-        Ok(self.patterns.iter().map(|pattern| self.files_of(pattern)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(self.list()?.0)
+    }
+
+    /// The files, each once, and the patterns that have any.
+    fn list(&self) -> Result<(Vec<Entry>, BTreeSet<String>)> {
+        let (mut files, mut matched) = (Vec::new(), BTreeSet::new());
+        for (position, pattern) in self.patterns.iter().enumerate() {
+            let found = listing::list(pattern, &self.access, |folder| self.format.is_one_input(folder))?;
+            if !found.is_empty() {
+                matched.insert(pattern.clone());
+            }
+            let list_position = (self.patterns.len() > 1).then_some(position);
+            files.extend(found.into_iter().map(|file| Entry { list_position, ..file }));
+        }
+        Ok((listing::each_once(files), matched))
     }
 
     pub fn survey(&self, question: Question) -> Result<Survey> {
-        let (mut survey, mut files) = (Survey::default(), Vec::new());
-        for pattern in &self.patterns {
-            let found = self.files_of(pattern)?;
-            survey.matched.extend(found.first().map(|_| pattern.clone()));
-            files.extend(found);
-        }
+        let (files, matched) = self.list()?;
+        let mut survey = Survey { matched, ..Survey::default() };
         survey.layout = Layout::new(self.format.fixed_columns().unwrap_or_default(), &files);
         match question {
             Question::Matches => {}

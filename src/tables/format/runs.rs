@@ -1,12 +1,18 @@
 //! `runs`: Parquet, such as saved runs, and other tools' results.
 
-use arrow::datatypes::Fields;
+use std::sync::Arc;
+
+use arrow::array::{Int64Array, RecordBatch};
+use arrow::datatypes::{DataType, Field, Fields};
 use perfql_base::Result;
 use perfql_base::access::Access;
 use perfql_base::entry::Entry;
 
 use super::{Format, Partition, Scan};
 use crate::store;
+
+/// The column by which `compare` finds the first file of a list, in whatever order the rows arrive.
+pub const LIST_POSITION: &str = "list_position";
 
 #[derive(Debug, Default)]
 pub struct Runs {
@@ -27,7 +33,11 @@ impl Format for Runs {
     }
 
     fn columns(&self, files: &[Entry], access: &Access) -> Result<Fields> {
-        store::columns_of(files, access, &self.pipes)
+        let columns = store::columns_of(files, access, &self.pipes)?;
+        if columns.is_empty() || files.iter().all(|file| file.list_position.is_none()) {
+            return Ok(columns);
+        }
+        Ok(store::united(&columns, &vec![Field::new(LIST_POSITION, DataType::Int64, true)].into()))
     }
 
     fn nothing_at(&self, path: &str) -> String {
@@ -37,6 +47,17 @@ impl Format for Runs {
     fn read(&self, scan: Scan) -> Result<Vec<Partition>> {
         let (columns, access, job) = (scan.columns.clone(), scan.access.clone(), scan.file_job.clone());
         let pipes = self.pipes.clone();
-        Ok(scan.file_by_file(move |file| store::read(file, &columns, &access, &pipes, &job)))
+        Ok(scan.file_by_file(move |file| {
+            let (batches, position) = (store::read(file, &columns, &access, &pipes, &job)?, file.list_position);
+            Ok(Box::new(batches.map(move |batch| with_list_position(batch?, position))))
+        }))
     }
+}
+
+fn with_list_position(batch: RecordBatch, position: Option<usize>) -> Result<RecordBatch> {
+    let (Some(position), Ok(column)) = (position, batch.schema().index_of(LIST_POSITION)) else { return Ok(batch) };
+    let (schema, mut columns, rows) = batch.into_parts();
+    let positions = Arc::new(Int64Array::from_value(position as i64, rows)) as _;
+    columns[column] = store::conformed_column(&positions, schema.field(column).data_type())?;
+    Ok(RecordBatch::try_new(schema, columns)?)
 }

@@ -1,7 +1,6 @@
-//! Rows in files: saved runs, whose format docs/saved-runs.md describes, partitioned Parquet, and other tools' results.
+//! Rows in files: saved runs, whose format docs/saved-runs.md describes, and other tools' results.
 
 mod import;
-mod partitioned;
 mod read;
 mod unite;
 mod write;
@@ -12,9 +11,8 @@ use std::os::unix::fs::FileExt;
 
 use parquet::basic::Compression;
 use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
-pub use partitioned::{PartitionedWriter, Staged};
 pub(crate) use read::{Pipes, columns_of, read};
-pub(crate) use unite::united;
+pub(crate) use unite::{conformed_column, united};
 pub use write::Saving;
 
 pub(crate) const PARQUET_MAGIC: &[u8] = b"PAR1";

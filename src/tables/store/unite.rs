@@ -42,26 +42,33 @@ pub fn conformed(batch: RecordBatch, schema: &SchemaRef) -> perfql_base::Result<
 }
 
 fn conformed_fields(array: &StructArray, fields: &Fields) -> Result<Vec<ArrayRef>, ArrowError> {
-    let column = |field: &Arc<Field>| match (array.column_by_name(field.name()), field.data_type()) {
-        (Some(own), kind) if own.data_type() == kind => Ok(Arc::clone(own)),
-        (Some(own), DataType::Struct(fields)) if own.as_struct_opt().is_some() => {
-            let columns = conformed_fields(own.as_struct(), fields)?;
-            Ok(Arc::new(StructArray::try_new_with_length(fields.clone(), columns, own.nulls().cloned(), own.len())?)
-                as ArrayRef)
-        }
-        (Some(own), DataType::List(item)) if own.as_list_opt::<i32>().is_some() => {
-            let (_, offsets, items, nulls) = own.as_list::<i32>().clone().into_parts();
-            let items = StructArray::try_from(vec![(item.name().as_str(), items)])?;
-            let items = conformed_fields(&items, &[Arc::clone(item)].into())?.remove(0);
-            Ok(Arc::new(ListArray::try_new(Arc::clone(item), offsets, items, nulls)?) as ArrayRef)
-        }
-        (Some(own), DataType::Utf8) if !own.data_type().is_string() && !own.data_type().is_null() => {
-            let texts =
-                (0..own.len()).map(|row| own.is_valid(row).then(|| array_value_to_string(own, row)).transpose());
-            Ok(Arc::new(texts.collect::<Result<StringArray, _>>()?) as ArrayRef)
-        }
-        (Some(own), kind) => cast(own, kind),
-        (None, kind) => Ok(new_null_array(kind, array.len())),
+    let column = |field: &Arc<Field>| match array.column_by_name(field.name()) {
+        Some(own) => conformed_column(own, field.data_type()),
+        None => Ok(new_null_array(field.data_type(), array.len())),
     };
     fields.iter().map(column).collect()
+}
+
+/// A cast that matches a struct's fields by name, and makes text of anything.
+pub fn conformed_column(own: &ArrayRef, kind: &DataType) -> Result<ArrayRef, ArrowError> {
+    Ok(match (own.data_type(), kind) {
+        (same, _) if same == kind => Arc::clone(own),
+        (DataType::Null, _) | (_, DataType::Null) => new_null_array(kind, own.len()),
+        (DataType::Struct(_), DataType::Struct(fields)) => {
+            let columns = conformed_fields(own.as_struct(), fields)?;
+            Arc::new(StructArray::try_new_with_length(fields.clone(), columns, own.nulls().cloned(), own.len())?)
+        }
+        (DataType::List(_), DataType::List(item)) => {
+            let (_, offsets, items, nulls) = own.as_list::<i32>().clone().into_parts();
+            let items = conformed_column(&items, item.data_type())?;
+            Arc::new(ListArray::try_new(Arc::clone(item), offsets, items, nulls)?)
+        }
+        (from, DataType::Utf8) if !from.is_string() => {
+            let nulls = own.logical_nulls();
+            let is_valid = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+            let texts = (0..own.len()).map(|row| is_valid(row).then(|| array_value_to_string(own, row)).transpose());
+            Arc::new(texts.collect::<Result<StringArray, _>>()?)
+        }
+        _ => cast(own, kind)?,
+    })
 }

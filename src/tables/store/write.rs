@@ -1,7 +1,7 @@
 //! `save => 'folder'`.
 
 use std::fmt::Display;
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::PathBuf;
 
 use arrow::array::RecordBatch;
@@ -12,7 +12,7 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use perfql_base::columns::Provenance;
 use perfql_base::{Error, Job, Measurement, Output, Result, failure};
-use perfql_linux::files::PendingFile;
+use perfql_linux::files::OutputFile;
 
 use super::{CHECKSUM_KEY, FORMAT_VERSION, FUNCTION_KEY, VERSION_KEY, checksum, writer_properties};
 
@@ -73,7 +73,7 @@ impl Measurement for Saving {
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let pending = fs::create_dir_all(&self.folder).and_then(|()| PendingFile::new(&self.folder));
+        let pending = OutputFile::create(&self.folder.join(self.file_name()), &job.cancel);
         let pending = pending.map_err(|error| self.failed(error))?;
         let file = pending.file().try_clone().map_err(|error| self.failed(error))?;
         let writer = ArrowWriter::try_new(file, self.schema(), Some(self.properties()));
@@ -81,7 +81,7 @@ impl Measurement for Saving {
         self.measurement.run(job, &mut to_file)?;
         let file = finish(to_file.writer).map_err(|error| self.failed(error))?;
         job.check_cancelled()?;
-        pending.publish(&self.file_name()).map_err(|error| self.failed(error))?;
+        pending.commit().map_err(|error| self.failed(error))?;
 
         let mut saved =
             ParquetRecordBatchReader::try_new(file, 8192).map_err(|e| failure!("cannot read the saved run: {e}"))?;

@@ -94,6 +94,9 @@ fn google_benchmark(context: &Value, benchmarks: &[Value]) -> Result<Imported, S
     Ok(imported)
 }
 
+/// For a run that a signal ended, to which hyperfine gives no exit code.
+const KILLED: i64 = -1;
+
 fn hyperfine(results: &[Value]) -> Result<Imported, String> {
     let mut rows = Vec::new();
     for (measurement, result) in results.iter().enumerate() {
@@ -105,7 +108,7 @@ fn hyperfine(results: &[Value]) -> Result<Imported, String> {
             name: name.into(),
             measurement,
             run: run as i64,
-            exit_code: result["exit_codes"][run].as_i64(),
+            exit_code: result["exit_codes"].get(run).map(|code| code.as_i64().unwrap_or(KILLED)),
             events: vec![("duration_time".into(), seconds.as_f64().map(|seconds| seconds * 1e9))],
             ..Row::default()
         }));

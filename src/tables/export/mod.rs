@@ -1,0 +1,49 @@
+//! Rows as the bytes of a file. Each format is one file here that implements [`Encoder`].
+
+mod csv;
+mod folder;
+mod ipc;
+mod json;
+mod parquet;
+mod portable;
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+pub use csv::{Csv, CsvStyle, unguarded};
+pub use folder::FolderWriter;
+pub use ipc::Ipc;
+pub use json::Json;
+pub use parquet::Parquet;
+
+/// Encodes one result. It writes nothing before the first rows, so a statement that fails at once leaves no header.
+pub trait Encoder: Send {
+    fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()>;
+
+    /// Writes the rows that it holds back, to free their memory.
+    fn flush(&mut self, _out: &mut dyn Write) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, out: &mut dyn Write) -> io::Result<()>;
+}
+
+/// Makes the encoder for a file with these columns, or says why the format cannot hold them.
+pub type NewEncoder = Arc<dyn Fn(&SchemaRef) -> io::Result<Box<dyn Encoder>> + Send + Sync>;
+
+/// The columns' names. A second column of one name gets `:2`, since only one of them could be reached otherwise.
+pub fn distinct_names(schema: &Schema) -> Vec<String> {
+    let mut names: Vec<String> = Vec::new();
+    for name in schema.fields().iter().map(|field| field.name()) {
+        let mut numbered = (1..).map(|copy| if copy == 1 { name.clone() } else { format!("{name}:{copy}") });
+        names.extend(numbered.find(|name| !names.contains(name)));
+    }
+    names
+}
+
+/// Moves the bytes that a library's writer has produced so far.
+fn drain(buffer: &mut Vec<u8>, out: &mut dyn Write) -> io::Result<()> {
+    out.write_all(&std::mem::take(buffer))
+}
