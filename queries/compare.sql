@@ -1,8 +1,18 @@
--- Whether two targets differ, measured in lockstep.
+-- Whether two targets differ.
 -- $old  the baseline, such as a.old:fizz_buzz
 -- $new  the candidate, such as a.new:fizz_buzz
 -- $event = cycles  what to compare
+-- $call = ''  all, for the program's real calls where they happen; or the number of one to replay
+-- $args = ''  the program's arguments
+-- $old_command = ''  for targets in a library, the program that calls the old one
+-- $new_command = ''  the same for the new one
+-- $data = ''  inputs of your own, such as {arg0: 'text', arg1: 4}
+-- $inputs = ''  a pool, written like data; or explored
+-- $setup = ''  a function of the same file that prepares its data
 
 -- change: 0.05 is 5% more in the candidate, with its 95% interval.
-SELECT mode, event, baseline_value AS old, candidate_value AS new, change, ci_low, ci_high, p_value, verdict
-FROM compare(benchmark([$old, $new], name => ['old', 'new'], events => $event));
+SELECT mode, event, baseline_value AS old, candidate_value AS new, change, ci_low, ci_high, p_value, verdict, data, inputs
+FROM compare(benchmark([$old, $new], name => ['old', 'new'], events => $event,
+    call => nullif($call::text, ''), args => split_command(nullif($args::text, '')),
+    command => CASE WHEN $old_command || $new_command <> '' THEN [$old_command, $new_command] END,
+    data => nullif($data, ''), inputs => nullif($inputs, ''), setup => nullif($setup, '')));

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::recording::{assert_near, wait_until, with_perf, with_programs};
-use crate::support::{Sandbox, Value, skip};
+use crate::support::{Sandbox, Value, kernel_allows, skip};
 
 fn numbers(rows: &[Value], column: &str) -> Vec<f64> {
     rows.iter().map(|row| row[column].as_f64().unwrap_or_else(|| panic!("{column} of {row}"))).collect()
@@ -135,10 +135,10 @@ fn a_running_process_is_counted_in_all_its_threads_and_left_alone() {
 #[test]
 fn all_cpus_counts_every_cpu_for_the_duration() {
     let Some(sandbox) = with_programs() else { return };
-    let ran = sandbox.run("FROM counting(all_cpus => true, duration => '50ms', per => 'cpu', events => 'cpu-clock')");
-    if ran.stderr.contains("all_cpus needs the capability") {
+    if !kernel_allows("all-cpus") {
         return skip("this user may not count all CPUs");
     }
+    let ran = sandbox.run("FROM counting(all_cpus => true, duration => '50ms', per => 'cpu', events => 'cpu-clock')");
     assert_eq!(ran.rows().len() as f64, sandbox.number("SELECT count(*) FROM cpus()"));
     assert!(numbers(&ran.rows(), "cpu_clock").iter().all(|&time| time >= 49e6), "{}", ran.stdout);
 }
@@ -193,8 +193,8 @@ fn bad_requests_name_their_fault() {
 fn unlike_events_of_one_column_name_are_both_counted() {
     let events = "software/config=2,name=n/u,software/config=7,name=n/u,software/config=2,name=n/u";
     let rows = Sandbox::new().rows(&format!("FROM counting('true', events => '{events}')"));
-    if rows[0]["n"].is_null() {
-        return crate::support::skip("perf events are forbidden");
+    if !kernel_allows("cpu-clock") {
+        return skip("perf events are forbidden");
     }
     assert!(rows[0]["n"].as_i64() > Some(0) && rows[0]["n_2"] == 0 && rows[0].get("n_3").is_none(), "{rows:?}");
 }

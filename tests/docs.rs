@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use crate::support::{PERFQL, Sandbox, has_program, in_repository, skip};
+use crate::support::{PERFQL, Sandbox, has_program, in_repository, skip_on_this_machine};
 
 #[test]
 fn the_reference_page_is_current() {
@@ -79,7 +79,7 @@ fn every_example_runs() {
         sandbox.sh(&format!("cp -r '{}'/. .", files.path("").display()));
         for example in examples(&text) {
             if example.contains("events => 'topdown-*'") && !has_top_down {
-                skip(&format!("an example of {} needs top-down counters", page.display()));
+                skip_on_this_machine(&format!("an example of {} needs top-down counters", page.display()));
             } else if !example.contains("| llvm-mca") || has_program("llvm-mca") {
                 sandbox.sh(&format!("{path} PID={}\n# {}\n{example}", idle.id(), page.display()));
                 count += 1;

@@ -123,7 +123,8 @@ fn a_count_is_never_asked_to_be_precise_and_a_term_is_never_a_path() {
     let machine = Machine::intel(0x8f, METRICS);
     let event = &machine.set("cycles:pp").shown[0];
     assert_eq!((event.modifiers.precise, event.attr(&event.encodings[0]).precise_ip()), (2, 0));
-    assert!(EventSet::resolve(&machine.catalog(), &["cpu/../format/event=1/"]).is_err());
+    let error = EventSet::resolve(&machine.catalog(), &["cpu/../format/event=1/"]).unwrap_err().to_string();
+    assert!(error.contains("has no event or term '../format/event'"), "{error}");
 }
 
 #[test]

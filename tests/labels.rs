@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Sandbox, has_program, skip};
+use crate::support::{Sandbox, has_program, skip_on_this_machine};
 
 pub fn zig_build(flags: &str, output: &str) -> String {
     format!(
@@ -47,7 +47,7 @@ fn check(sandbox: &Sandbox, build: &str) {
 
 fn is_x86() -> bool {
     cfg!(target_arch = "x86_64") || {
-        skip("the fixtures are x86-64");
+        skip_on_this_machine("the fixtures are x86-64");
         false
     }
 }

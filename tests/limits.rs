@@ -1,7 +1,7 @@
 //! `counting` and `sampling` as a user without privileges, and under a container's limits; and files that are too large.
 
 use crate::support::recording::{assert_near, with_programs};
-use crate::support::{PERFQL, Ran, Sandbox, has_program, skip};
+use crate::support::{PERFQL, Ran, Sandbox, has_program, skip, skip_on_this_machine};
 
 /// Runs statements after some shell commands. Root first gives up all its capabilities, and keeps only its files.
 fn unprivileged(sandbox: &Sandbox, before: &str, sql: &str) -> Ran {
@@ -14,7 +14,7 @@ fn unprivileged(sandbox: &Sandbox, before: &str, sql: &str) -> Ran {
 
 fn at_paranoid_level_2() -> Option<Sandbox> {
     if perfql_linux::sysfs::paranoid_level() != Some(2) {
-        skip("kernel.perf_event_paranoid is not 2");
+        skip_on_this_machine("kernel.perf_event_paranoid is not 2");
         return None;
     }
     with_programs().filter(|_| has_program("setpriv"))

@@ -440,7 +440,7 @@ async fn an_embedding_program_writes_when_it_runs_the_frame() {
     let (context, guarded) = (SessionContext::new(), SessionContext::new());
     perfql::register(&context).unwrap();
     perfql::register_with(&guarded, perfql::Options::default().no_run(true)).unwrap();
-    assert!(perfql::sql(&guarded, &copy).await.is_err());
+    assert!(perfql::sql(&guarded, &copy).await.unwrap_err().to_string().contains("--no-run"));
     let frame = perfql::sql(&context, &copy).await.unwrap();
     assert!(!sandbox.path("x.folded").exists());
     frame.collect().await.unwrap();

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::support::{Sandbox, Value, in_repository, skip};
+use crate::support::{Sandbox, Value, in_repository, skip_on_this_machine};
 
 fn public(name: &str) -> Option<String> {
     let path = in_repository("../shared/perf-data").join(name);
     if !path.exists() {
-        skip("the public recordings are not here");
+        skip_on_this_machine("the public recordings are not here");
     }
     path.exists().then(|| path.to_string_lossy().into_owned())
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::recordings::assert_same_as_perf_script;
 use crate::support::recording::{Background, assert_near, wait_until, with_perf, with_programs};
-use crate::support::{PERFQL, skip};
+use crate::support::{PERFQL, kernel_allows, skip};
 
 #[test]
 fn the_default_is_4000_samples_a_second() {
@@ -123,7 +123,7 @@ fn all_cpus_names_a_process_that_was_already_running() {
     let ran = sandbox.run(&format!(
         "SELECT comm, symbol FROM sampling(all_cpus => true, duration => '200ms', events => 'cpu-clock') {own}"
     ));
-    if ran.stderr.contains("all_cpus needs the capability") {
+    if !kernel_allows("all-cpus") {
         return skip("this user may not sample all CPUs");
     }
     assert_eq!(ran.rows(), [json!({"comm": "spin", "symbol": "warm"})]);

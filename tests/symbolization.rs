@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::recording::{RECORD, with_perf};
-use crate::support::{PERFQL, Sandbox, has_program, skip};
+use crate::support::{PERFQL, Sandbox, has_program, skip, skip_on_this_machine};
 
 fn line_of(sandbox: &Sandbox, mark: &str) -> u32 {
     sandbox.sh(&format!("grep -n LINE:{mark} $FIXTURES/spin.c | cut -d: -f1")).trim().parse().unwrap()
@@ -130,14 +130,14 @@ fn stubs_the_vdso_and_generated_code_have_names() {
             }
         }
         if checked == 0 {
-            skip("this CPU took no sample in a PLT entry");
+            skip_on_this_machine("this CPU took no sample in a PLT entry");
         }
     }
     let in_vdso = sandbox
         .run("SELECT count(symbol) AS named FROM 'perf.data' WHERE dso = '[vdso]' AND symbol LIKE '%clock_gettime'");
     assert_eq!(in_vdso.stderr, "");
     if in_vdso.rows()[0]["named"] == 0 {
-        skip("this kernel's vdso does its work in a function that has no symbol");
+        skip_on_this_machine("this kernel's vdso does its work in a function that has no symbol");
     }
 
     sandbox.record("", "./spin jit 0.05");

@@ -25,6 +25,15 @@ impl Value {
         }
     }
 
+    /// The bytes of text or of a binary value, without a copy. Anything else has none.
+    pub fn contents(&self) -> &[u8] {
+        match self {
+            Self::Text(text) => text.as_bytes(),
+            Self::Bytes(bytes) => bytes,
+            _ => &[],
+        }
+    }
+
     /// A number, text or bytes as it lies in memory; text ends in a NUL. Anything else has none.
     pub fn bytes(&self) -> Vec<u8> {
         match self {

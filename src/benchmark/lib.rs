@@ -1,17 +1,37 @@
-//! `benchmark`: times a function, a region or a snippet inside a real process. docs/benchmark-method.md explains how.
+//! Internal to perfql: `benchmark`, which times a function, a region or a snippet inside a real process.
+//!
+//! docs/benchmark-method.md explains the method, and docs/architecture.md how the modules fit together.
 
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "without the engine, only the columns are used"))]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "without the harness, only the columns are used"))]
 
 #[cfg(target_arch = "x86_64")]
-mod engine;
+mod codegen;
+#[cfg(target_arch = "x86_64")]
+mod harness;
+#[cfg(target_arch = "x86_64")]
+mod in_place;
+#[cfg(target_arch = "x86_64")]
+mod inputs;
+#[cfg(target_arch = "x86_64")]
+mod measure;
+#[cfg(target_arch = "x86_64")]
+mod placement;
+#[cfg(target_arch = "x86_64")]
+mod program;
+#[cfg(target_arch = "x86_64")]
+mod ranges;
+#[cfg(target_arch = "x86_64")]
+mod replay;
 mod request;
 mod rows;
+#[cfg(target_arch = "x86_64")]
+mod target;
 
 use arrow::datatypes::SchemaRef;
 use perfql_base::columns::Provenance;
 use perfql_base::{Job, Measurement, Output, Result};
-pub use perfql_code::inputs::{Assignment, Key, Slot, Sweep};
-pub use request::{Backend, Branch, Level, Mode, Request, State, Temperature, resolve_events};
+pub use perfql_code::inputs::Sweep;
+pub use request::{Backend, Branch, Calls, Inputs, Level, Mode, Request, State, Temperature, resolve_events};
 
 impl Measurement for Request {
     fn schema(&self) -> SchemaRef {
@@ -20,11 +40,18 @@ impl Measurement for Request {
 
     #[cfg(target_arch = "x86_64")]
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
+        const BATCH_ROWS: usize = 8192;
         let provenance = Provenance::now();
-        // All at once, so that the rest of the query does not compete with the series that are still to come.
-        let series = engine::measure(self, job)?;
-        let rows: Vec<_> = series.iter().flat_map(rows::Series::rows).collect();
-        output.emit(rows::columns(self, &rows, &provenance).into_batch()?)
+        // No row goes out before all are measured, so that the rest of the query does not compete with the target.
+        let series =
+            if self.calls == Some(Calls::All) { in_place::measure(self, job)? } else { measure::measure(self, job)? };
+        let mut rows = series.iter().flat_map(rows::Series::rows).peekable();
+        while rows.peek().is_some() {
+            // The values of `data` are built once for each batch, so they all go in one.
+            let batch: Vec<_> = rows.by_ref().take(if self.data.is_some() { usize::MAX } else { BATCH_ROWS }).collect();
+            output.emit(rows::columns(self, &batch, &provenance).into_batch()?)?;
+        }
+        Ok(())
     }
 
     #[cfg(not(target_arch = "x86_64"))]

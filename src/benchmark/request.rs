@@ -62,11 +62,23 @@ impl State {
     pub fn has_cold_code(&self) -> bool {
         self.icache == Temperature::Cold || self.itlb == Temperature::Cold
     }
+}
 
-    /// Whether a call undoes the state, so that it must be set again for the next.
-    pub fn wears_off(&self) -> bool {
-        self.dcache != Level::Hot || self.dtlb == Temperature::Cold || self.has_cold_code()
-    }
+/// The `inputs` argument.
+#[derive(Clone, Debug)]
+pub enum Inputs {
+    Pool(Sweep),
+    /// The inputs that exploration finds, even if they do not cover the function.
+    Explored,
+}
+
+/// The `call` argument: which of a program's real calls to measure.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Calls {
+    /// Each of them, where it happens.
+    All,
+    /// These, by replaying them. They are numbered from 1.
+    Numbered(Vec<u64>),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -76,11 +88,15 @@ pub struct Request {
     pub modes: Vec<Mode>,
     pub events: EventSet,
     pub data: Option<Sweep>,
-    pub inputs: Option<Sweep>,
+    pub inputs: Option<Inputs>,
+    pub calls: Option<Calls>,
+    /// The programs that make those calls: one for all the targets, or one for each.
+    pub commands: Option<Vec<String>>,
     pub states: Vec<State>,
     pub setup: Option<String>,
     pub teardown: Option<String>,
-    pub restore: bool,
+    /// Without it, only an input that the target changes is put back.
+    pub restore: Option<bool>,
     pub launch: Launch,
     pub samples: Option<u64>,
     pub runs: Option<u64>,
@@ -90,11 +106,26 @@ pub struct Request {
 }
 
 /// What one series measures, for each target.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Setting {
     pub mode: Mode,
     pub state: State,
     pub data: Assignment,
+    /// The number of the call that is replayed.
+    pub call: Option<u64>,
+}
+
+impl Setting {
+    /// A replay has only one input, so its branches are made unpredictable by wiping what the predictor has learnt.
+    pub fn wipes_predictor(&self) -> bool {
+        self.call.is_some() && self.state.branch == Branch::Unpredictable
+    }
+
+    /// Whether a call undoes the state of the machine, so that it must be set again for the next.
+    pub fn wears_off(&self) -> bool {
+        let state = &self.state;
+        state.dcache != Level::Hot || state.dtlb == Temperature::Cold || state.has_cold_code() || self.wipes_predictor()
+    }
 }
 
 pub fn resolve_events(lists: &[String]) -> Result<EventSet> {
@@ -102,13 +133,23 @@ pub fn resolve_events(lists: &[String]) -> Result<EventSet> {
 }
 
 impl Request {
+    pub fn pool(&self) -> Option<&Sweep> {
+        if let Some(Inputs::Pool(pool)) = &self.inputs { Some(pool) } else { None }
+    }
+
+    /// The calls to replay, if any.
+    pub fn call_numbers(&self) -> &[u64] {
+        if let Some(Calls::Numbered(numbers)) = &self.calls { numbers } else { &[] }
+    }
+
     /// Refuses a sweep of `states` combinations before they are spelled out.
     pub fn check_size(&self, states: usize) -> Result<()> {
-        let factors = [self.targets.len(), self.modes.len(), states, self.data.as_ref().map_or(1, Sweep::count)];
+        let inputs = self.data.as_ref().map_or(self.call_numbers().len().max(1), Sweep::count);
+        let factors = [self.targets.len(), self.modes.len(), states, inputs];
         match factors.into_iter().fold(1, usize::saturating_mul) {
             0..=MAX_SERIES => Ok(()),
             series => fail!(
-                "the sweep has {series} series ({} targets, {} modes, {} of config, {} of data), and the limit is \
+                "the sweep has {series} series ({} targets, {} modes, {} of config, {} of data or call), and the limit is \
                  {MAX_SERIES}. Shorten the lists, or draw from one pool with `inputs`",
                 factors[0],
                 factors[1],
@@ -127,7 +168,11 @@ impl Request {
                 fail!("the name '{name}' is given twice");
             }
         }
-        if let Some(inputs) = &self.inputs {
+        self.check_real_calls()?;
+        if matches!(self.inputs, Some(Inputs::Explored)) && self.data.is_some() {
+            fail!("inputs => 'explored' chooses all the inputs, so it takes no data");
+        }
+        if let Some(inputs) = self.pool() {
             if inputs.count() > MAX_POOL {
                 fail!("inputs has {} combinations, and the limit is {MAX_POOL}", inputs.count());
             }
@@ -138,10 +183,13 @@ impl Request {
                 fail!("{} is in both data and inputs; give it in one", key.spelling);
             }
         }
-        if let Some((runs, samples)) = self.runs.zip(self.samples).filter(|(runs, samples)| runs > samples) {
+        if let Some((runs, samples)) = self.runs.zip(self.samples)
+            && runs > samples
+            && self.calls != Some(Calls::All)
+        {
             fail!("{runs} runs cannot share {samples} samples; give at least one sample for each run");
         }
-        let own_columns = super::rows::columns(&Self::default(), &[], &Default::default()).schema();
+        let own_columns = crate::rows::columns(&Self::default(), &[], &Default::default()).schema();
         match self.events.shown.iter().find(|event| own_columns.index_of(&event.column).is_ok()) {
             Some(event) => {
                 fail!("the event {} would take the name of another column; give it another name=", event.name)
@@ -150,12 +198,62 @@ impl Request {
         }
     }
 
-    pub(super) fn settings(&self) -> Vec<Setting> {
-        let data = self.data.as_ref().map_or_else(|| vec![Assignment::default()], Sweep::combinations);
+    fn check_real_calls(&self) -> Result<()> {
+        let Some(calls) = &self.calls else {
+            if self.commands.is_some() {
+                fail!("command is the program whose calls are measured, so it needs call => 'all' or call => N");
+            }
+            return Ok(());
+        };
+        let invented = [
+            ("data", self.data.is_some()),
+            ("inputs", self.inputs.is_some()),
+            ("setup", self.setup.is_some()),
+            ("teardown", self.teardown.is_some()),
+            ("restore", self.restore.is_some()),
+        ];
+        if let Some((name, _)) = invented.iter().find(|(_, is_given)| *is_given) {
+            fail!("a real call has its own arguments and memory, so call takes no {name}");
+        }
+        if let Some(commands) = &self.commands
+            && ![1, self.targets.len()].contains(&commands.len())
+        {
+            fail!(
+                "there are {} targets and {} commands; give one for each, or one for all",
+                self.targets.len(),
+                commands.len()
+            );
+        }
+        if *calls == Calls::All {
+            let shaping = [
+                ("config", self.states != [State::default()]),
+                ("mode => 'throughput'", self.modes != [Mode::Latency]),
+                ("iterations", self.iterations.is_some()),
+            ];
+            if let Some((name, _)) = shaping.iter().find(|(_, is_given)| *is_given) {
+                fail!(
+                    "call => 'all' times each call as the program makes it, so it takes no {name}. Replay one, with call => N"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn settings(&self) -> Vec<Setting> {
+        let inputs: Vec<(Assignment, Option<u64>)> = match (&self.data, self.call_numbers()) {
+            (Some(data), _) => data.combinations().into_iter().map(|data| (data, None)).collect(),
+            (None, []) => vec![Default::default()],
+            (None, numbers) => numbers.iter().map(|number| (Assignment::new(), Some(*number))).collect(),
+        };
         let mut settings = Vec::new();
         for mode in &self.modes {
             for state in &self.states {
-                settings.extend(data.iter().map(|data| Setting { mode: *mode, state: *state, data: data.clone() }));
+                settings.extend(inputs.iter().cloned().map(|(data, call)| Setting {
+                    mode: *mode,
+                    state: *state,
+                    data,
+                    call,
+                }));
             }
         }
         settings

@@ -1,11 +1,16 @@
 //! The rows of `benchmark`.
 
-use arrow::array::ArrayRef;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryViewArray, StringViewArray, UInt32Array};
+use arrow::compute::take;
 use perfql_base::Value;
 use perfql_base::columns::{Cell, Columns, Provenance};
-use perfql_code::inputs::{ARGUMENT_REGISTERS, Slot};
+use perfql_code::inputs::{ARGUMENT_REGISTERS, Slot, file_of};
+use perfql_method::Shape;
 
-use super::request::{Request, Setting};
+use crate::request::{Request, Setting};
 
 /// The samples of one target in one setting.
 #[derive(Clone, Debug)]
@@ -18,37 +23,28 @@ pub struct Series {
     pub setting: Setting,
     pub inputs: Option<String>,
     pub method: &'static str,
-    pub shape: Shape,
-    pub seed: i64,
+    /// `None` for calls that were timed in place.
+    pub shape: Option<Shape>,
+    pub seed: Option<i64>,
     pub event_passes: usize,
     pub rejected: usize,
     /// The share of the canary's slowdown that the target showed too, if the canary varied enough to tell.
     pub sensitivity: Option<f64>,
+    /// Whether its slow calls are its own, so that the rows must be judged by their mean.
+    pub is_stateful: bool,
     /// For each event.
     pub sources: Vec<Option<&'static str>>,
     pub samples: Vec<Sample>,
 }
 
-/// How many calls make a sample. It is the mean of `windows` timings, each of `trips` times `copies` calls.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shape {
-    pub copies: u64,
-    pub trips: u64,
-    pub windows: u64,
-}
-
-impl Shape {
-    pub const ONE_CALL: Self = Self { copies: 1, trips: 1, windows: 1 };
-
-    pub fn calls(&self) -> u64 {
-        self.copies * self.trips
-    }
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Sample {
     pub run: usize,
-    pub cpu: usize,
+    pub cpu: Option<usize>,
+    /// The program's thread that made the calls, if they were timed in place.
+    pub thread: Option<i32>,
+    /// The number of the real call, or of the first of them.
+    pub call: Option<u64>,
     pub operations: u64,
     pub windows: u64,
     pub ghz: f64,
@@ -56,6 +52,8 @@ pub struct Sample {
     pub canary: Option<f64>,
     /// For each event.
     pub values: Vec<Option<f64>>,
+    /// For each event, what a replayed call took in its program. It is empty for any other.
+    pub in_place: Vec<Option<f64>>,
 }
 
 pub struct Row<'a> {
@@ -78,7 +76,7 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
         .column("name", |row| row.series.name.as_str())
         .column("mode", |row| row.series.setting.mode.name())
         .column("iterations", |row| {
-            request.iterations.unwrap_or(row.series.shape.trips * row.series.shape.windows) as i64
+            row.series.shape.map(|shape| request.iterations.unwrap_or(shape.trips * shape.windows) as i64)
         })
         .column("samples", |row| row.series.samples.len() as i64)
         .column("operations", |row| row.sample.operations as i64)
@@ -101,11 +99,11 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
         })
         .nested("harness", |harness| {
             harness
-                .column("cpu", |row| row.sample.cpu as i64)
+                .column("cpu", |row| row.sample.cpu.map(|cpu| cpu as i64))
                 .column("backend", |row| state(row).backend.name())
                 .column("method", |row| row.series.method)
-                .column("copies", |row| row.series.shape.copies as i64)
-                .column("trips", |row| row.series.shape.trips as i64)
+                .column("copies", |row| row.series.shape.map(|shape| shape.copies as i64))
+                .column("trips", |row| row.series.shape.map(|shape| shape.trips as i64))
                 .column("windows", |row| row.sample.windows as i64)
                 .column("passes", |row| row.series.event_passes as i64)
                 .column("seed", |row| row.series.seed)
@@ -113,6 +111,8 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
                 .column("ghz", |row| row.sample.ghz)
                 .column("canary", |row| row.sample.canary)
                 .column("sensitivity", |row| row.series.sensitivity)
+                .column("stateful", |row| row.series.is_stateful)
+                .column("tid", |row| row.sample.thread.map(i64::from))
         })
         .nested("data", |data| data_fields(request, rows, data))
         .column("inputs", |row| row.series.inputs.as_deref())
@@ -124,15 +124,23 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
     for (index, event) in request.events.shown.iter().enumerate() {
         table = table.column(&event.column, |row| row.sample.values[index]);
     }
-    table.provenance(provenance)
+    table.provenance(provenance).column("call", |row| row.sample.call.map(|call| call as i64)).nested(
+        "in_place",
+        |in_place| {
+            let events = request.events.shown.iter().enumerate();
+            events.fold(in_place, |fields, (index, event)| {
+                fields.column(&event.column, |row| *row.sample.in_place.get(index)?)
+            })
+        },
+    )
 }
 
 /// The six argument registers, then each key that is not spelled as one of them.
 fn data_fields<'a>(request: &Request, rows: &'a [Row<'a>], mut fields: Columns<'a, Row<'a>>) -> Columns<'a, Row<'a>> {
     let keys = request.data.as_ref().map_or(&[][..], |data| &data.keys);
     let column = |index: usize| {
-        let example = request.data.as_ref().map_or(&Value::Null, |data| &data.values[index][0]);
-        value_array(example, rows.iter().map(|row| &row.series.setting.data[index].1))
+        let values = request.data.as_ref().map_or(&[][..], |data| &data.values[index]);
+        value_array(values, rows.iter().map(|row| &row.series.setting.data[index].1))
     };
     let names = ARGUMENT_REGISTERS.map(|register| format!("{register:?}").to_lowercase());
     for (register, name) in ARGUMENT_REGISTERS.iter().zip(&names) {
@@ -145,18 +153,37 @@ fn data_fields<'a>(request: &Request, rows: &'a [Row<'a>], mut fields: Columns<'
     others.fold(fields, |fields, (index, key)| fields.array(&key.spelling, column(index)))
 }
 
-fn value_array<'a>(example: &Value, values: impl Iterator<Item = &'a Value>) -> ArrayRef {
-    fn array<'a, T: Cell>(values: impl Iterator<Item = &'a Value>, cell: fn(&'a Value) -> T) -> ArrayRef {
-        T::array(values.map(cell).collect())
-    }
-    match example {
-        Value::Text(_) => array(values, |value| if let Value::Text(text) = value { Some(text.as_str()) } else { None }),
-        Value::Bytes(_) => array(values, |value| if let Value::Bytes(bytes) = value { Some(&bytes[..]) } else { None }),
-        Value::Double(_) | Value::Float(_) => array(values, |value| match *value {
-            Value::Double(number) => Some(number),
-            Value::Float(number) => Some(f64::from(number)),
-            _ => None,
-        }),
-        _ => array(values, |value| if let Value::Integer(number) = value { Some(*number as i64) } else { None }),
-    }
+/// Above this many bytes, a value is not copied into each row. The rows are then views of one copy.
+const LONGEST_COPIED: usize = 4096;
+
+/// The column of one key. `all` are the values that it takes, which have one type, and `rows` has one of them each.
+fn value_array<'a>(all: &'a [Arc<Value>], rows: impl Iterator<Item = &'a Arc<Value>>) -> ArrayRef {
+    let text =
+        |value: &'a Arc<Value>| if let Value::Text(text) = &**value { Some(text.as_str()) } else { file_of(value) };
+    let is_long = all.iter().any(|value| value.contents().len() > LONGEST_COPIED);
+    let distinct: ArrayRef = match all.first().map(Arc::as_ref) {
+        Some(Value::Text(_)) if is_long => Arc::new(all.iter().map(text).collect::<StringViewArray>()),
+        Some(Value::Bytes(_)) if is_long => {
+            Arc::new(BinaryViewArray::from_iter_values(all.iter().map(|value| value.contents())))
+        }
+        Some(Value::Text(_) | Value::Struct(_)) => Cell::array(all.iter().map(text).collect()),
+        Some(Value::Bytes(_)) => Cell::array(all.iter().map(|value| value.contents()).collect()),
+        Some(Value::Double(_) | Value::Float(_)) => {
+            let number = |value: &Arc<Value>| match **value {
+                Value::Double(number) => Some(number),
+                Value::Float(number) => Some(f64::from(number)),
+                _ => None,
+            };
+            Cell::array(all.iter().map(number).collect())
+        }
+        _ => {
+            let number =
+                |value: &Arc<Value>| if let Value::Integer(number) = **value { Some(number as i64) } else { None };
+            Cell::array(all.iter().map(number).collect())
+        }
+    };
+    let positions: HashMap<*const Value, u32> = all.iter().map(Arc::as_ptr).zip(0..).collect();
+    let indices: UInt32Array = rows.map(|value| positions.get(&Arc::as_ptr(value)).copied()).collect();
+    take(&distinct, &indices, None)
+        .unwrap_or_else(|_| arrow::array::new_null_array(distinct.data_type(), indices.len()))
 }

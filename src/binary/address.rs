@@ -1,6 +1,7 @@
 //! The kinds of address. They coincide often enough to hide bugs, so each has its own type.
 
 use std::fmt;
+use std::ops::{Add, Sub};
 
 /// A virtual address as the ELF file states it, and as `objdump` prints it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,6 +31,29 @@ impl LoadBias {
 
     pub fn to_elf(self, address: RuntimeAddress) -> ElfAddress {
         ElfAddress(address.0.wrapping_sub(self.0))
+    }
+}
+
+impl RuntimeAddress {
+    /// Rounded down to a multiple of `alignment`.
+    pub fn align_down(self, alignment: u64) -> Self {
+        Self(self.0 / alignment * alignment)
+    }
+}
+
+impl Add<u64> for RuntimeAddress {
+    type Output = Self;
+
+    fn add(self, offset: u64) -> Self {
+        Self(self.0.wrapping_add(offset))
+    }
+}
+
+impl Sub<u64> for RuntimeAddress {
+    type Output = Self;
+
+    fn sub(self, offset: u64) -> Self {
+        Self(self.0.wrapping_sub(offset))
     }
 }
 

@@ -1,17 +1,33 @@
 //! What the probes read: the time-stamp counter, and then a counter for each event that the machine can count.
 
+use iced_x86::code_asm::*;
 use perfql_base::event_set::{EventSet, report_missing, report_narrowing};
 use perfql_base::{Job, Result, fail, failure};
-use perfql_inject::process::PAGE;
-use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings};
-use perfql_linux::events::{Accepted, Encoding, Event, EventKind, explain_refusal};
+use perfql_inject::counters::RemoteCounter;
+use perfql_inject::emitter::{Emitter, emit};
+use perfql_inject::{Remote, rdpmc};
+use perfql_linux::counter::{Attr, Counter};
+use perfql_linux::events::{Accepted, Basic, Encoding, Event, EventKind, explain_refusal};
 use perfql_linux::tracee::copy_descriptor;
 use perfql_linux::{Errno, Pid, placement, tsc};
 
-use super::ring::{DESCRIPTORS, MAX_COUNTERS, MISSING, PAGES, SCRATCH, Slot};
+use crate::ring::{DESCRIPTORS, MAX_COUNTERS, MISSING, PAGES, SCRATCH, Slot, own};
 
-/// Counters take descriptors from here up, so that the program's own get the numbers that they would have got.
-const FIRST_DESCRIPTOR: u64 = 700;
+/// What the reader can give for an event that has no counter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fallback {
+    None,
+    /// Cycles, from the time and the core's clock rate.
+    Cycles,
+}
+
+impl Fallback {
+    pub fn covers(self, event: &Event) -> bool {
+        self == Self::Cycles
+            && event.basic == Some(Basic::Cycles)
+            && (event.modifiers.user || !event.modifiers.names_a_level())
+    }
+}
 
 struct Counted {
     name: String,
@@ -30,21 +46,19 @@ pub struct Channels {
     pub nanoseconds_per_tick: f64,
 }
 
-/// One thread's counters: their descriptors and pages in its process, and perfql's own copies.
+/// One thread's counters. One that could not be opened is `None`.
 #[derive(Default)]
-pub struct Opened {
-    descriptors: Vec<Option<u64>>,
-    pages: Vec<u64>,
+pub struct ThreadCounters {
+    in_program: Vec<Option<RemoteCounter>>,
+    /// perfql's own descriptors for them.
     copies: Vec<Option<Counter>>,
 }
-
-/// Makes a system call in the thread.
-pub type SystemCall<'a> = dyn FnMut(i64, &[u64]) -> Result<u64, Errno> + 'a;
 
 impl Channels {
     /// `probe` is `Event::probe`, but in tests.
     pub fn choose(
         events: &EventSet,
+        fallback: Fallback,
         probe: fn(&Event, &Encoding) -> Result<Accepted, String>,
         job: &Job,
     ) -> Result<Self> {
@@ -52,8 +66,11 @@ impl Channels {
             1e9 / tsc::frequency().ok_or_else(|| failure!("cannot read the time-stamp counter"))?;
         let is_time = |event: &Event| event.kind == EventKind::Tool && event.name.starts_with("duration_time");
         let sources = events.counted.iter().map(|event| is_time(event).then_some((0, nanoseconds_per_tick))).collect();
-        let cpus =
-            events.counted.iter().flat_map(|event| &event.encodings).find_map(|e| e.cpus.clone().filter(|_| e.on_core));
+        let cpus = events
+            .counted
+            .iter()
+            .flat_map(|event| &event.encodings)
+            .find_map(|e| if e.on_core { e.cpus.clone() } else { None });
         let mut channels = Self { counters: Vec::new(), sources, cpus, nanoseconds_per_tick };
         let is_unknown =
             |event: &&Event| event.encodings.is_empty() && event.kind != EventKind::Topdown && !is_time(event);
@@ -88,6 +105,7 @@ impl Channels {
                 leader = leader.or(Some(channels.counters.len() - 1));
             }
         }
+        missing.retain(|(event, _)| !fallback.covers(event));
         report_missing(job, missing);
         if channels.counters.len() > MAX_COUNTERS {
             fail!("at most {MAX_COUNTERS} events can be counted besides duration_time");
@@ -108,6 +126,11 @@ impl Channels {
         confined.map_err(|errno| failure!("cannot run on the CPUs that count these events: {}", errno.desc()))
     }
 
+    /// The channel that counts one of `EventSet::counted`. Channel 0 is the time-stamp counter.
+    pub fn channel_of(&self, event: usize) -> Option<usize> {
+        self.sources[event].map(|(channel, _)| channel)
+    }
+
     /// The value of one of `EventSet::counted`, from those of the channels.
     pub fn value(&self, event: usize, channels: &[f64]) -> Option<f64> {
         let (channel, scale) = self.sources[event]?;
@@ -118,42 +141,74 @@ impl Channels {
     }
 
     /// Opens the counters in a thread, and tells its slot. One that fails reads as missing.
-    pub fn open(&self, process: Pid, slot: Slot, call: &mut SystemCall, job: &Job) -> Opened {
-        let mut opened = Opened::default();
-        for (at, counter) in (0..).zip(&self.counters) {
-            slot.write_bytes(SCRATCH, attr_bytes(&counter.attr));
-            let leader = counter.leader.and_then(|leader| opened.descriptors[leader]).unwrap_or(u64::MAX);
-            let arguments = [slot.address + SCRATCH, 0, u64::MAX, leader, bindings::PERF_FLAG_FD_CLOEXEC.into()];
-            let descriptor = call(libc::SYS_perf_event_open, &arguments).map(|low| {
-                let moved = call(libc::SYS_fcntl, &[low, libc::F_DUPFD_CLOEXEC as u64, FIRST_DESCRIPTOR]);
-                moved.inspect(|_| _ = call(libc::SYS_close, &[low])).unwrap_or(low)
-            });
-            if let Err(errno) = descriptor
-                && errno != Errno::ESRCH
-            {
-                job.notice(format!(
-                    "{} is NULL in some threads: {}",
-                    counter.name,
-                    explain_refusal(errno, &counter.attr)
-                ));
+    pub fn open(&self, remote: &Remote, process: Pid, slot: Slot, job: &Job) -> ThreadCounters {
+        let mut all = ThreadCounters::default();
+        self.leave_unopened(slot);
+        for (position, counter) in (0..).zip(&self.counters) {
+            let leader = counter.leader.and_then(|leader| all.in_program[leader]);
+            let opened = RemoteCounter::open(remote, &counter.attr, leader, counter.by_rdpmc, slot.address + SCRATCH);
+            match opened {
+                Ok(RemoteCounter { descriptor, page }) => {
+                    slot.write(DESCRIPTORS + 8 * position, descriptor);
+                    slot.write(PAGES + 8 * position, page.unwrap_or_default().0);
+                }
+                // The thread has been killed.
+                Err(Errno::ESRCH) => {}
+                Err(errno) => {
+                    job.notice(format!(
+                        "{} is NULL in some threads: {}",
+                        counter.name,
+                        explain_refusal(errno, &counter.attr)
+                    ));
+                }
             }
-            let map = |descriptor| {
-                call(libc::SYS_mmap, &[0, PAGE, libc::PROT_READ as u64, libc::MAP_SHARED as u64, descriptor, 0]).ok()
-            };
-            let page = descriptor.ok().filter(|_| counter.by_rdpmc).and_then(map);
-            slot.write(DESCRIPTORS + 8 * at, descriptor.unwrap_or(u64::MAX));
-            slot.write(PAGES + 8 * at, page.unwrap_or(0));
-            opened.pages.extend(page);
-            opened.descriptors.push(descriptor.ok());
-            opened
-                .copies
-                .push(descriptor.and_then(|descriptor| copy_descriptor(process, descriptor)).ok().map(Counter::from));
+            all.in_program.push(opened.ok());
+            all.copies
+                .push(opened.and_then(|opened| copy_descriptor(process, opened.descriptor)).ok().map(Counter::from));
         }
-        opened
+        all
+    }
+
+    /// Makes every counter of a slot read as missing.
+    pub fn leave_unopened(&self, slot: Slot) {
+        for position in 0..self.counters.len() as u64 {
+            slot.write(DESCRIPTORS + 8 * position, u64::MAX);
+            slot.write(PAGES + 8 * position, 0);
+        }
     }
 }
 
-impl Opened {
+/// Leaves the count of one of the running thread's counters in `rax`: by `rdpmc` if it can, and otherwise by `read`.
+/// It clobbers `rcx`, `rdx`, `rsi`, `rdi`, `r11`, the flags, and the word on top of the stack.
+pub fn emit_read_counter(code: &mut Emitter, counter: usize) -> Result<()> {
+    let offset = 8 * counter as u64;
+    let [mut by_system_call, mut done] = [(); 2].map(|()| code.create_label());
+    emit!(code;
+        mov(rsi, own(PAGES + offset));
+        test(rsi, rsi);
+        jz(by_system_call);
+        test(byte_ptr(rsi + rdpmc::CAPABILITIES), rdpmc::MAY_RDPMC as i32);
+        jz(by_system_call);
+        mov(qword_ptr(rsp), 0);
+    );
+    rdpmc::emit_read(code, qword_ptr(rsp))?;
+    emit!(code; test(qword_ptr(rsp), rdpmc::NOT_COUNTING); jz(done));
+    code.set_label(&mut by_system_call)?;
+    emit!(code;
+        mov(rax, MISSING);
+        mov(qword_ptr(rsp), rax);
+        mov(rdi, own(DESCRIPTORS + offset));
+        mov(rsi, rsp);
+        mov(edx, 8);
+        mov(eax, libc::SYS_read as i32);
+        syscall();
+        mov(rax, qword_ptr(rsp));
+    );
+    code.set_label(&mut done)?;
+    Ok(code.nop()?)
+}
+
+impl ThreadCounters {
     /// Every channel, read from outside for a thread that has stopped for good.
     pub fn last_readings(&mut self) -> Vec<u64> {
         let read =
@@ -162,9 +217,8 @@ impl Opened {
     }
 
     /// A thread that ends cannot close its counters, so a later thread of its process does.
-    pub fn close(self, call: &mut SystemCall) {
-        self.pages.into_iter().for_each(|page| _ = call(libc::SYS_munmap, &[page, PAGE]));
-        self.descriptors.into_iter().flatten().for_each(|descriptor| _ = call(libc::SYS_close, &[descriptor]));
+    pub fn close(self, remote: &Remote) {
+        self.in_program.into_iter().flatten().for_each(|counter| counter.close(remote));
     }
 }
 
@@ -187,7 +241,7 @@ mod tests {
         let set = EventSet::resolve(&Catalog::of_cpu(root.path(), &Model::default()), &[events]).unwrap();
         let accept =
             |event: &Event, encoding: &Encoding| Ok(Accepted { attr: event.attr(encoding), narrowed_to_user: false });
-        Channels::choose(&set, accept, &Job::default()).unwrap()
+        Channels::choose(&set, Fallback::None, accept, &Job::default()).unwrap()
     }
 
     fn plan(events: &str) -> Vec<(u64, Option<usize>, u64, bool)> {

@@ -1,78 +1,130 @@
 //! The memory that the program shares with perfql: a slot for each thread, which the thread reaches through `gs`.
 //!
-//! A slot is a page of variables and then a ring of records. A record is the probe's number with the low half of the word
-//! on top of the stack; the stack pointer; and a reading of each channel, the time-stamp counter first.
+//! A slot is a page of variables, and then a ring of records that the thread writes and perfql reads.
 
+use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use perfql_binary::patch::Probe;
+use iced_x86::code_asm::*;
+use perfql_base::{Result, failure};
+use perfql_binary::RuntimeAddress;
+use perfql_inject::emitter::{Emitter, emit};
+use perfql_inject::{PAGE, Remote};
 use perfql_linux::shared::SharedWords;
 
-/// Offsets in a slot, in bytes. `HEAD` and `TAIL` count the records that were written and read.
+// The variables of a slot, as offsets in bytes.
+/// How many records have been written.
 pub const HEAD: u64 = 0;
-/// When the head gets here, the thread checks for room.
-pub const LIMIT: u64 = 8;
-/// The highest stack pointer at which a call has left for code without probes, until that has returned; or 0.
-pub const PENDING: u64 = 16;
-/// The ticks for which perfql has held the thread since its last stall record.
-pub const HELD: u64 = 24;
-/// On a cache line of its own, since the reader writes it.
-pub const TAIL: u64 = 128;
+/// The variables from here to `TAIL` belong to the routine that the probes call. They start as zero.
+pub const OWN_VARIABLES: u64 = 8;
+/// How many records have been read. It has a cache line of its own, since the reader writes it.
+pub const TAIL: u64 = 192;
+/// The address of the slot itself.
+pub const SLOT_ADDRESS: u64 = 256;
 /// A word for each counter: its descriptor, and the address of its page or 0.
-pub const DESCRIPTORS: u64 = 256;
+pub const DESCRIPTORS: u64 = 384;
 pub const PAGES: u64 = 512;
+/// A word for each counter, which the routine may use as it likes.
+pub const SAVED_COUNTS: u64 = 768;
 /// Room for the arguments of system calls.
 pub const SCRATCH: u64 = 1024;
+/// The variables from here on are never reset. Those of the first slot serve the whole program.
+pub const SHARED_VARIABLES: u64 = 2048;
 pub const RECORDS: u64 = 4096;
 
 pub const MAX_COUNTERS: usize = 15;
+/// The records that a ring holds.
 pub const CAPACITY: u64 = 1 << 16;
-/// The records that a thread writes between two checks for room.
+/// The most records that are read at once.
 pub const CHUNK: u64 = 2048;
-/// The number of a record whose readings are what the thread spent waiting, and whose second word is `HELD`.
-pub const STALL: u32 = Probe::UNUSED_NUMBERS;
 /// The reading of a counter that could not be read.
 pub const MISSING: u64 = i64::MIN as u64;
-pub const HEADER_WORDS: usize = 2;
 
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub counters: usize,
+/// The threads that can be alive at once, where the address space allows.
+const MAX_THREADS: u64 = 4096;
+const MIN_THREADS: u64 = 8;
+
+/// How long a thread sleeps while its ring is full.
+const NAP_NANOSECONDS: i32 = 50_000;
+/// Where a routine is assembled. It runs anywhere, but the assembler takes small addresses for its labels.
+pub const ORIGIN: RuntimeAddress = RuntimeAddress(1 << 20);
+
+/// A variable of the running thread's slot, as an operand.
+pub fn own(offset: u64) -> AsmMemoryOperand {
+    qword_ptr(offset).gs()
 }
 
-impl Shape {
-    pub fn record_words(self) -> usize {
-        HEADER_WORDS + 1 + self.counters
-    }
-
-    pub fn slot_bytes(self) -> u64 {
-        RECORDS + CAPACITY * self.record_words() as u64 * 8
-    }
+/// Sleeps for a moment, to let the reader catch up. It clobbers `rax`, `rcx`, `rsi`, `rdi`, `r11` and the flags.
+pub fn emit_nap(code: &mut Emitter) -> Result<()> {
+    emit!(code;
+        push(NAP_NANOSECONDS);
+        push(0);
+        mov(rdi, rsp);
+        xor(esi, esi);
+        mov(eax, libc::SYS_nanosleep as i32);
+        syscall();
+        add(rsp, 16);
+    );
+    Ok(())
 }
 
 pub struct Slots {
-    pub memory: SharedWords,
-    pub shape: Shape,
+    memory: SharedWords,
+    record_words: usize,
     /// Where the program has them.
-    pub address: u64,
+    pub address: RuntimeAddress,
 }
 
 #[derive(Clone, Copy)]
 pub struct Slot<'a> {
     words: &'a [AtomicU64],
     record_words: usize,
-    pub address: u64,
+    pub address: RuntimeAddress,
+}
+
+fn slot_bytes(record_words: usize) -> u64 {
+    RECORDS + CAPACITY * record_words as u64 * 8
 }
 
 impl Slots {
+    /// Maps the slots in both processes.
+    pub fn share(remote: &Remote, record_words: usize) -> Result<Self> {
+        let name = remote.allocate(PAGE)?;
+        remote.write(name, b"perfql\0")?;
+        let descriptor = remote.require("create shared memory", libc::SYS_memfd_create, &[name.0, 0])?;
+        let file = File::options().read(true).write(true).open(format!("/proc/{}/fd/{descriptor}", remote.task.0));
+        let file = file.map_err(|error| failure!("cannot share memory with the program: {error}"))?;
+        let map = |threads: u64| -> Result<Self> {
+            let size = threads * slot_bytes(record_words);
+            let memory = SharedWords::map(&file, size).map_err(|error| failure!("cannot map the buffers: {error}"))?;
+            let address = remote.map_shared(descriptor, size, libc::PROT_READ | libc::PROT_WRITE);
+            let address =
+                address.map_err(|errno| failure!("cannot map the buffers in the program: {}", errno.desc()))?;
+            Ok(Self { memory, record_words, address })
+        };
+        let mut threads = MAX_THREADS;
+        let slots = loop {
+            match map(threads) {
+                Err(_) if threads > MIN_THREADS => threads /= 8,
+                mapped => break mapped?,
+            }
+        };
+        remote.require("close a file", libc::SYS_close, &[descriptor])?;
+        Ok(slots)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.memory.words().len() as u64 * 8
+    }
+
     pub fn count(&self) -> usize {
-        self.memory.words().len() * 8 / self.shape.slot_bytes() as usize
+        (self.size() / slot_bytes(self.record_words)) as usize
     }
 
     pub fn get(&self, index: usize) -> Slot<'_> {
-        let bytes = self.shape.slot_bytes() as usize;
+        let bytes = slot_bytes(self.record_words) as usize;
         let words = &self.memory.words()[index * bytes / 8..][..bytes / 8];
-        Slot { words, record_words: self.shape.record_words(), address: self.address + (index * bytes) as u64 }
+        Slot { words, record_words: self.record_words, address: self.address + (index * bytes) as u64 }
     }
 }
 
@@ -85,14 +137,15 @@ impl<'a> Slot<'a> {
         self.words[offset as usize / 8].store(value, Ordering::Release);
     }
 
-    pub fn write_bytes(&self, offset: u64, bytes: &[u8]) {
-        for (at, word) in (offset..).step_by(8).zip(bytes.chunks(8)) {
-            self.write(at, word.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte)));
-        }
+    /// Adds to a variable that the slot's thread is not changing meanwhile.
+    pub fn add(&self, offset: u64, amount: u64) {
+        self.write(offset, self.read(offset).wrapping_add(amount));
     }
 
+    /// Makes it ready for a new thread.
     pub fn reset(&self) {
-        [HEAD, LIMIT, PENDING, HELD, TAIL].into_iter().for_each(|offset| self.write(offset, 0));
+        (HEAD..=TAIL).step_by(8).for_each(|offset| self.write(offset, 0));
+        self.write(SLOT_ADDRESS, self.address.0);
     }
 
     /// Up to a chunk of the records that have not been read. `consume` frees their room.
@@ -104,6 +157,6 @@ impl<'a> Slot<'a> {
     }
 
     pub fn consume(&self, records: usize) {
-        self.write(TAIL, self.read(TAIL) + records as u64);
+        self.add(TAIL, records as u64);
     }
 }

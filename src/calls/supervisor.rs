@@ -1,31 +1,24 @@
-//! The thread that traces the program. It gives each new thread a slot and counters, and passes signals on.
+//! The thread that traces the program. It gives each new thread a slot and counters, and tells the reader about it.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::{Receiver, Sender, channel};
 
-use perfql_base::{Cancel, Error, Job, Result, failure};
-use perfql_linux::launch::{Exit, Program};
-use perfql_linux::tracee::{Change, Family, Interruption, Registers, Tracee};
-use perfql_linux::{Errno, Pid, tsc};
+use perfql_base::{Error, Job, Result, failure};
+use perfql_binary::RuntimeAddress;
+use perfql_inject::{Process, Remote};
+use perfql_linux::Pid;
+use perfql_linux::launch::Exit;
+use perfql_linux::tracee::{Change, Family, Interruption, Registers, Task};
 use rustc_hash::FxHashMap;
 
-use super::Profile;
-use super::channels::{Channels, Opened};
-use super::install::{Installer, Patched};
-use super::ring::{DESCRIPTORS, HELD, LIMIT, PAGES, Shape, Slots};
+use crate::channels::{Channels, ThreadCounters};
+use crate::ring::{Slot, Slots};
 
-/// What the reader needs before the first record.
-pub struct Ready {
-    pub slots: Arc<Slots>,
-    pub patched: Patched,
-    /// What a probe adds to each channel.
-    pub probe_cost: Vec<f64>,
-    pub launched_at: u64,
-}
+/// With this many slots of ended threads still unread, a new thread waits for one of them.
+const MAX_UNREAD_SLOTS: usize = 64;
 
+/// What the reader must know about the program's threads.
 pub enum News {
-    Ready(Ready),
     Started {
         slot: usize,
         process: Pid,
@@ -34,158 +27,188 @@ pub enum News {
     /// The thread will write no more. The reader gives the slot back once it has emptied it.
     Ended {
         slot: usize,
-        readings: Vec<u64>,
+        last: LastReadings,
     },
 }
 
-struct Task {
+/// A thread's clocks and counters at its end.
+#[derive(Clone, Default)]
+pub struct LastReadings {
+    /// The time-stamp counter, and then each counter.
+    pub channels: Vec<u64>,
+    /// In nanoseconds.
+    pub cpu_time: Option<u64>,
+    /// Whether a signal ended it, or it was never seen to exit.
+    pub was_killed: bool,
+}
+
+/// The supervisor's ends of its channels to the reader.
+pub struct ToReader {
+    news: Sender<News>,
+    freed: Receiver<usize>,
+}
+
+/// The reader's ends of them.
+pub struct ToSupervisor {
+    pub news: Receiver<News>,
+    pub freed: Sender<usize>,
+}
+
+pub fn connect() -> (ToReader, ToSupervisor) {
+    let ((news_in, news_out), (freed_in, freed_out)) = (channel(), channel());
+    (ToReader { news: news_in, freed: freed_out }, ToSupervisor { news: news_out, freed: freed_in })
+}
+
+/// What the supervisor leaves to its caller. A task that has stopped stays so until the caller resumes it.
+pub enum Event {
+    /// The task has stopped before it gets a signal.
+    Signal { task: Task, signal: i32 },
+    /// The task has stopped after starting a thread or a process.
+    Spawn { task: Task, child: Task },
+    /// The task has stopped on its way out. Its CPU time is in nanoseconds.
+    Exit { task: Task, cpu_time: Option<u64> },
+    /// The task has started, and has stopped because there is no slot for it.
+    NoSlot(Task),
+    /// The program has ended. Its exit is `None` if it ran out of time.
+    Finished(Option<Exit>),
+}
+
+struct Thread {
     slot: usize,
     process: Pid,
-    counters: Opened,
+    counters: ThreadCounters,
 }
 
-pub struct Links<'a> {
-    pub news: Sender<News>,
-    pub freed: Receiver<usize>,
-    /// Kills the program.
-    pub stop: &'a Cancel,
-}
-
-struct Supervisor<'a> {
-    family: Family,
-    slots: Arc<Slots>,
+/// Dropping it kills the program.
+pub struct Supervisor<'a> {
+    pub family: Family,
+    pub slots: Arc<Slots>,
+    /// Whether a process has called `exec`, and so is no longer followed.
+    pub has_lost_a_process: bool,
     channels: &'a Channels,
-    links: Links<'a>,
+    reader: ToReader,
     job: &'a Job,
-    restartable: Vec<Range<u64>>,
-    system_call: u64,
-    tasks: FxHashMap<Pid, Task>,
-    /// The slots from here on have never been used. The last is shared by the threads that found none, and never read.
+    home: RuntimeAddress,
+    threads: FxHashMap<Pid, Thread>,
+    /// The slots from here on have never been used. The last one is never handed out.
     unused: usize,
     /// For each process, the counters of its threads that have ended.
-    abandoned: FxHashMap<Pid, Vec<Opened>>,
+    abandoned: FxHashMap<Pid, Vec<ThreadCounters>>,
 }
 
-/// Starts the program, and stays with it to its end. That is `None` if it ran out of time.
-pub fn supervise(
-    profile: &Profile,
-    program: &Program,
-    channels: &Channels,
-    links: Links,
-    job: &Job,
-) -> Result<Option<Exit>> {
-    channels.confine()?;
-    let shape = Shape { counters: channels.counters() };
-    let mut installer = Installer::new(Tracee::launch(program, profile.launch.timeout, links.stop)?, shape, job)?;
-    let (modules, selected) = installer.find(profile.functions.as_deref())?;
-    let slots = Arc::new(installer.share(shape)?);
-    let (first, tracee) = (installer.tracee.pid(), &mut installer.tracee);
-    tracee.set_registers(Registers { gs_base: slots.get(0).address, ..tracee.registers()? })?;
-    let mut call = |number, arguments: &[u64]| tracee.system_call(number, arguments).unwrap_or(Err(Errno::ESRCH));
-    let counters = channels.open(first, slots.get(0), &mut call, job);
-    let probe_cost = installer.calibrate(slots.get(0), shape)?;
-    let patched = installer.patch(&modules, selected)?;
-    drop(modules);
+/// Gives a stopped thread a slot, and opens its counters.
+pub fn equip(remote: &Remote, process: Pid, slot: Slot, channels: &Channels, job: &Job) -> Result<ThreadCounters> {
+    slot.reset();
+    remote.set_registers(Registers { gs_base: slot.address.0, ..remote.registers()? })?;
+    Ok(channels.open(remote, process, slot, job))
+}
 
-    let lost = |error| failure!("cannot follow the program: {error}");
-    let mut supervisor = Supervisor {
-        system_call: installer.home + installer.routine.system_call,
-        family: Family::follow(installer.tracee).map_err(lost)?,
-        slots: Arc::clone(&slots),
-        channels,
-        links,
-        job,
-        restartable: patched.restartable.clone(),
-        tasks: [(first, Task { slot: 0, process: first, counters })].into_iter().collect(),
-        unused: 1,
-        abandoned: FxHashMap::default(),
-    };
-    supervisor.tell(News::Ready(Ready { slots, patched, probe_cost, launched_at: tsc::now().unwrap_or(0) }));
-    supervisor.tell(News::Started { slot: 0, process: first, task: first });
-    supervisor.family.resume(first, 0);
-    loop {
-        match supervisor.family.next_change().map_err(lost)? {
-            Change::Started { task, process } => supervisor.welcome(task, process),
-            Change::Signalled { task, signal } => supervisor.deliver(task, signal),
-            Change::Exiting(task) => {
-                supervisor.retire(task);
-                supervisor.family.resume(task, 0);
-            }
-            Change::Gone { task, replaced } => {
-                supervisor.retire(task);
-                supervisor.abandoned.remove(&task);
-                if replaced {
-                    job.notice("a process called exec; the program that it became is not tracked");
+impl<'a> Supervisor<'a> {
+    /// Lets the program run. Its thread must have been equipped with the first slot, which gave `counters`.
+    pub fn start(
+        process: Process,
+        counters: ThreadCounters,
+        slots: Arc<Slots>,
+        channels: &'a Channels,
+        reader: ToReader,
+        job: &'a Job,
+    ) -> Result<Self> {
+        let (first, home) = (process.tracee.pid(), process.home());
+        let supervisor = Self {
+            family: Family::follow(process.tracee).map_err(lost)?,
+            slots,
+            has_lost_a_process: false,
+            channels,
+            reader,
+            job,
+            home,
+            threads: [(first, Thread { slot: 0, process: first, counters })].into_iter().collect(),
+            unused: 1,
+            abandoned: FxHashMap::default(),
+        };
+        supervisor.tell(News::Started { slot: 0, process: first, task: first });
+        Task(first).resume(0);
+        Ok(supervisor)
+    }
+
+    pub fn slot_of(&self, task: Task) -> Option<Slot<'_>> {
+        self.threads.get(&task.0).map(|thread| self.slots.get(thread.slot))
+    }
+
+    pub fn remote(&self, task: Task) -> Result<Remote> {
+        Remote::of(task, self.home)
+    }
+
+    pub fn next_event(&mut self) -> Result<Event> {
+        loop {
+            match self.family.next_change().map_err(lost)? {
+                Change::Started { task, process } => {
+                    let Some(slot) = self.take_slot() else { return Ok(Event::NoSlot(Task(task))) };
+                    self.welcome(Task(task), process, slot);
+                }
+                Change::Spawned { task, child } => return Ok(Event::Spawn { task: Task(task), child: Task(child) }),
+                Change::Signalled { task, signal } => return Ok(Event::Signal { task: Task(task), signal }),
+                Change::Exiting { task, exit } => {
+                    let cpu_time = self.retire(task, matches!(exit, Exit::Signal(_)));
+                    return Ok(Event::Exit { task: Task(task), cpu_time });
+                }
+                Change::Gone { task, replaced } => {
+                    self.retire(task, true);
+                    self.abandoned.remove(&task);
+                    self.has_lost_a_process |= replaced;
+                }
+                Change::Finished { interruption: Some(Interruption::Cancelled), .. } => return Err(Error::Cancelled),
+                Change::Finished { exit, interruption } => {
+                    return Ok(Event::Finished(interruption.is_none().then_some(exit)));
                 }
             }
-            Change::Finished { interruption: Some(Interruption::Cancelled), .. } => return Err(Error::Cancelled),
-            Change::Finished { exit, interruption } => return Ok(interruption.is_none().then_some(exit)),
         }
     }
-}
 
-impl Supervisor<'_> {
     /// If the reader has gone, it has also asked for the program to be killed.
     fn tell(&self, news: News) {
-        let _ = self.links.news.send(news);
+        let _ = self.reader.news.send(news);
     }
 
     fn take_slot(&mut self) -> Option<usize> {
-        let fresh = (self.unused + 1 < self.slots.count()).then_some(self.unused);
-        let any_ended = self.tasks.len() < self.unused;
+        let has_fresh = self.unused + 1 < self.slots.count();
+        let unread = self.unused - self.threads.len();
         // Waiting for the reader keeps the memory in use in step with the threads that are alive.
-        let must_wait = any_ended && (fresh.is_none() || self.unused - self.tasks.len() > 64);
-        let freed = if must_wait { self.links.freed.recv().ok() } else { self.links.freed.try_recv().ok() };
-        freed.or(fresh.inspect(|_| self.unused += usize::from(freed.is_none())))
+        let must_wait = unread > MAX_UNREAD_SLOTS || unread > 0 && !has_fresh;
+        let freed = if must_wait { self.reader.freed.recv().ok() } else { self.reader.freed.try_recv().ok() };
+        if freed.is_some() || !has_fresh {
+            return freed;
+        }
+        self.unused += 1;
+        Some(self.unused - 1)
     }
 
-    fn welcome(&mut self, task: Pid, process: Pid) {
-        let (taken, slots) = (self.take_slot(), Arc::clone(&self.slots));
-        let slot = slots.get(taken.unwrap_or(slots.count() - 1));
-        if let Some(index) = taken {
-            slot.reset();
-            let mut call =
-                |number, arguments: &[u64]| self.family.system_call(task, self.system_call, number, arguments);
-            self.abandoned.remove(&process).into_iter().flatten().for_each(|counters| counters.close(&mut call));
-            let counters = self.channels.open(process, slot, &mut call, self.job);
-            self.tasks.insert(task, Task { slot: index, process, counters });
-            self.tell(News::Started { slot: index, process, task });
-        } else {
-            self.job.notice(format!(
-                "more than {} threads were alive at once; the calls of the rest are missing",
-                slots.count() - 1
-            ));
-            slot.write(LIMIT, u64::MAX);
-            for counter in 0..self.channels.counters() as u64 {
-                slot.write(DESCRIPTORS + 8 * counter, u64::MAX);
-                slot.write(PAGES + 8 * counter, 0);
-            }
-        }
-        // These fail only if it has been killed.
-        if let Ok(registers) = self.family.registers(task) {
-            let _ = self.family.set_registers(task, Registers { gs_base: slot.address, ..registers });
-        }
-        self.family.resume(task, 0);
+    fn welcome(&mut self, task: Task, process: Pid, slot: usize) {
+        let abandoned = self.abandoned.remove(&process).unwrap_or_default();
+        let equipped = self.remote(task).and_then(|remote| {
+            abandoned.into_iter().for_each(|counters| counters.close(&remote));
+            equip(&remote, process, self.slots.get(slot), self.channels, self.job)
+        });
+        // That fails only if the thread has just been killed, which the next change shows.
+        self.threads.insert(task.0, Thread { slot, process, counters: equipped.unwrap_or_default() });
+        self.tell(News::Started { slot, process, task: task.0 });
+        task.resume(0);
     }
 
-    fn deliver(&self, task: Pid, signal: i32) {
-        let stopped_at = tsc::now().unwrap_or(0);
-        if let Ok(registers) = self.family.registers(task)
-            && let Some(record) = self.restartable.iter().find(|record| record.contains(&registers.rip))
-        {
-            let _ = self.family.set_registers(task, Registers { rip: record.start, orig_rax: u64::MAX, ..registers });
-        }
-        if let Some(slot) = self.tasks.get(&task).map(|task| self.slots.get(task.slot)) {
-            slot.write(HELD, slot.read(HELD) + tsc::now().unwrap_or(0).saturating_sub(stopped_at).max(1));
-            slot.write(LIMIT, 0);
-        }
-        self.family.resume(task, signal);
+    /// Tells the reader that a thread has ended, and gives its CPU time.
+    fn retire(&mut self, task: Pid, was_killed: bool) -> Option<u64> {
+        let Thread { slot, process, mut counters } = self.threads.remove(&task)?;
+        let statistics = perfql_linux::sysfs::text(format!("/proc/{task}/schedstat")).unwrap_or_default();
+        let cpu_time = statistics.split(' ').next().and_then(|time| time.parse().ok()).filter(|time| *time > 0);
+        self.tell(News::Ended {
+            slot,
+            last: LastReadings { channels: counters.last_readings(), cpu_time, was_killed },
+        });
+        self.abandoned.entry(process).or_default().push(counters);
+        cpu_time
     }
+}
 
-    fn retire(&mut self, task: Pid) {
-        if let Some(Task { slot, process, mut counters }) = self.tasks.remove(&task) {
-            self.tell(News::Ended { slot, readings: counters.last_readings() });
-            self.abandoned.entry(process).or_default().push(counters);
-        }
-    }
+fn lost(error: std::io::Error) -> Error {
+    failure!("cannot follow the program: {error}")
 }

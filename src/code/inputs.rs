@@ -1,9 +1,10 @@
 //! `data` and `inputs`: what is put where before a call.
 
 use std::fmt;
+use std::sync::Arc;
 
 use iced_x86::Register;
-use perfql_base::{Result, Value, fail};
+use perfql_base::{Result, Value, expand_home, fail, failure};
 pub use perfql_explore::ARGUMENT_REGISTERS;
 
 pub const STACK_ARGUMENTS: usize = 26;
@@ -25,15 +26,35 @@ pub struct Key {
     pub slot: Slot,
 }
 
-/// One value for each of some keys.
-pub type Assignment = Vec<(Key, Value)>;
+/// One value for each of some keys. A value may be large, so it is shared.
+pub type Assignment = Vec<(Key, Arc<Value>)>;
+
+/// The path in `{file: 'PATH'}`, which stands for the bytes of that file.
+pub fn file_of(value: &Value) -> Option<&str> {
+    path_in(value, "file")
+}
+
+fn path_in<'a>(value: &'a Value, field: &str) -> Option<&'a str> {
+    match value {
+        Value::Struct(fields) => match &fields[..] {
+            [(name, Value::Text(path))] if name.eq_ignore_ascii_case(field) => Some(path),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// Whether a general register gets a pointer to the value, and not the value itself.
+pub fn is_buffer(value: &Value) -> bool {
+    matches!(value, Value::Text(_) | Value::Bytes(_)) || file_of(value).is_some()
+}
 
 /// The values that some keys take.
 #[derive(Clone, Debug)]
 pub struct Sweep {
     pub keys: Vec<Key>,
     /// For each key.
-    pub values: Vec<Vec<Value>>,
+    pub values: Vec<Vec<Arc<Value>>>,
     /// The n-th values of all keys go together, as in a list of structs; otherwise every combination is made.
     zipped: bool,
 }
@@ -48,6 +69,10 @@ impl Slot {
 }
 
 impl Key {
+    pub fn of(register: Register) -> Self {
+        Self { spelling: format!("{register:?}").to_lowercase(), slot: Slot::Register(register) }
+    }
+
     pub fn parse(spelling: &str) -> Result<Self> {
         let lower = spelling.to_lowercase();
         let number = |prefix: &str, radix| u64::from_str_radix(lower.strip_prefix(prefix)?, radix).ok();
@@ -80,7 +105,16 @@ impl Key {
         let name = &self.spelling;
         let register = if let Slot::Register(register) = self.slot { register } else { Register::None };
         let bits = if register.is_gpr() { 8 * register.size() as u32 } else { 64 };
+        if let Some(path) = path_in(value, "size_of") {
+            let file = expand_home(path).metadata().map_err(|error| failure!("cannot read {path}: {error}"))?;
+            return self.checked(&Value::Integer(file.len().into()));
+        }
         match value {
+            _ if file_of(value).is_some() => match self.slot {
+                Slot::Register(_) if register.is_gpr64() => Ok(value.clone()),
+                Slot::Stack(_) | Slot::Variable(_) => Ok(value.clone()),
+                _ => fail!("{name} cannot point to a file; give it to an argument or a variable"),
+            },
             Value::Boolean(flag) => Ok(Value::Integer((*flag).into())),
             Value::Integer(number) if (-(1 << (bits - 1))..1 << bits).contains(number) => {
                 Ok(Value::Integer((*number as i64).into()))
@@ -91,13 +125,17 @@ impl Key {
                     "{name} is an integer register, and {value} is not an integer. Floating-point arguments go in xmm0 to xmm7"
                 )
             }
-            Value::Text(_) | Value::Bytes(_) if bits < 64 => fail!("{name} is too small to point to {value}"),
+            Value::Text(_) | Value::Bytes(_) if bits < 64 => {
+                fail!("{name} is too small for a pointer to text or bytes")
+            }
             Value::Text(_) if register.is_vector_register() => fail!("{name} takes a number or bytes, not text"),
             Value::Bytes(bytes) if register.is_vector_register() && bytes.len() > register.size() => {
                 fail!("{name} holds {} bytes, not {}", register.size(), bytes.len())
             }
             Value::Double(_) | Value::Float(_) | Value::Text(_) | Value::Bytes(_) => Ok(value.clone()),
-            _ => fail!("{name} must be a number, text or bytes, or a list of those, not {value}"),
+            _ => fail!(
+                "{name} must be a number, text, bytes, {{file: 'PATH'}} or {{size_of: 'PATH'}}, or a list of those, not {value}"
+            ),
         }
     }
 }
@@ -123,7 +161,7 @@ pub enum Contents {
 pub fn variable_contents(name: &str, size: usize, value: &Value) -> Result<Contents> {
     let fits = |number: i128| size >= 8 || (-(1 << (8 * size - 1))..1 << (8 * size)).contains(&number);
     Ok(Contents::Bytes(match (value, size) {
-        (Value::Text(_), 8) => return Ok(Contents::Pointer),
+        (Value::Text(_) | Value::Struct(_), 8) => return Ok(Contents::Pointer),
         (Value::Bytes(bytes), 8) if bytes.len() != 8 => return Ok(Contents::Pointer),
         (Value::Integer(number), 1..=8) if fits(*number) => value.bytes()[..size].into(),
         (Value::Double(number), 4) => (*number as f32).to_le_bytes().into(),
@@ -131,6 +169,7 @@ pub fn variable_contents(name: &str, size: usize, value: &Value) -> Result<Conte
         (Value::Double(_), 8) | (Value::Float(_), 4) => value.bytes(),
         (Value::Text(_) | Value::Bytes(_), _) if value.bytes().len() <= size => value.bytes(),
         _ => {
+            let value = describe_value(value);
             fail!("the variable {name} has {size} bytes, which {value} does not fit; give an array or struct as bytes")
         }
     }))
@@ -146,30 +185,30 @@ fn register_named(name: &str) -> Option<Register> {
 
 impl Sweep {
     /// From a struct of values or lists, or from a list of structs that have the same keys.
-    pub fn parse(argument: &str, value: &Value) -> Result<Self> {
-        let fields_of = |value: &Value| match value {
-            Value::Struct(fields) => Ok(fields.clone()),
-            _ => Err(perfql_base::failure!(
-                "{argument} must be a struct such as {{arg0: [1, 2]}}, or a list of structs, not {value}"
-            )),
+    pub fn parse<'a>(argument: &str, value: &'a Value) -> Result<Self> {
+        let fields_of = |value: &'a Value| match value {
+            Value::Struct(fields) => Ok(fields),
+            _ => {
+                Err(failure!("{argument} must be a struct such as {{arg0: [1, 2]}}, or a list of structs, not {value}"))
+            }
         };
         let zipped = matches!(value, Value::List(_));
         let structs = value.items().iter().map(fields_of).collect::<Result<Vec<_>>>()?;
         let Some(first) = structs.first() else { fail!("{argument} is an empty list") };
         let mut sweep = Self { keys: Vec::new(), values: Vec::new(), zipped };
-        for (spelling, given) in first {
+        for (spelling, given) in *first {
             let key = Key::parse(spelling)?;
             if let Some(earlier) = sweep.keys.iter().find(|earlier| earlier.slot.overlaps(&key.slot)) {
                 fail!("in {argument}, {} and {} are the same input", earlier.spelling, key.spelling);
             }
             let in_each = structs.iter().map(|fields| match fields.iter().find(|(name, _)| name == spelling) {
                 Some((_, value)) if fields.len() == first.len() => Ok(value),
-                _ => Err(perfql_base::failure!("the structs of {argument} must all have the same keys")),
+                _ => Err(failure!("the structs of {argument} must all have the same keys")),
             });
             let given: Vec<&Value> =
                 if zipped { in_each.collect::<Result<_>>()? } else { given.items().iter().collect() };
             let values = given.into_iter().map(|value| key.checked(value)).collect::<Result<_>>()?;
-            sweep.values.push(of_one_type(&key, values)?);
+            sweep.values.push(of_one_type(&key, values)?.into_iter().map(Arc::new).collect());
             sweep.keys.push(key);
         }
         Ok(sweep)
@@ -217,7 +256,12 @@ fn of_one_type(key: &Key, mut values: Vec<Value>) -> Result<Vec<Value>> {
 const SHOWN: usize = 32;
 
 fn describe_value(value: &Value) -> String {
-    match value.to_string() {
+    let start = match value {
+        Value::Text(text) => Value::Text(text.chars().take(2 * SHOWN).collect()),
+        Value::Bytes(bytes) => Value::Bytes(bytes.iter().take(SHOWN).copied().collect()),
+        other => return other.to_string(),
+    };
+    match start.to_string() {
         text if text.chars().count() > 2 * SHOWN => format!("{}...", text.chars().take(2 * SHOWN).collect::<String>()),
         text => text,
     }
@@ -239,8 +283,11 @@ pub fn describe_pool(inputs: &[Assignment]) -> String {
 
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lists =
-            self.keys.iter().zip(&self.values).map(|(key, values)| (key, describe_list(values, describe_value)));
+        let lists = self
+            .keys
+            .iter()
+            .zip(&self.values)
+            .map(|(key, values)| (key, describe_list(values, |value| describe_value(value))));
         f.write_str(&if self.zipped { describe_pool(&self.combinations()) } else { describe_struct(lists) })
     }
 }

@@ -37,12 +37,14 @@ pub struct Budget {
     pub steps: u32,
     /// The solver's effort on one branch. Unlike time, it gives the same paths on every machine.
     pub conflicts: u64,
+    /// The work of the whole search, in instructions and their like. Unlike time, it is the same on every machine.
+    pub work: u64,
     pub time: Duration,
 }
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { paths: 256, steps: 20_000, conflicts: 1_000, time: Duration::from_secs(2) }
+        Self { paths: 256, steps: 20_000, conflicts: 1_000, work: u64::MAX, time: Duration::from_secs(2) }
     }
 }
 

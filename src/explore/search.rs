@@ -27,6 +27,8 @@ const MAX_TIME: Duration = Duration::from_secs(24 * 3600);
 const MAX_TERMS: usize = 2_000_000;
 const MAX_FORKS: usize = 4096;
 const MAX_UNDECIDED: usize = 16;
+/// What asking the solver about one branch counts for in `Budget::work`.
+const WORK_OF_SOLVING: u64 = 500;
 
 struct Search<'a> {
     machine: Machine<'a>,
@@ -36,6 +38,7 @@ struct Search<'a> {
     vector_inputs: [[Term; 2]; 16],
     decoded: FxHashMap<u64, Instruction>,
     deadline: Instant,
+    work_done: u64,
     is_cancelled: &'a dyn Fn() -> bool,
 }
 
@@ -48,8 +51,16 @@ pub fn explore(image: &Image, request: &Request, is_cancelled: &dyn Fn() -> bool
     request.pins.iter().for_each(|pin| machine.pin(pin));
     let inputs = ARGUMENT_REGISTERS.map(|register| machine.state.registers[register.number()]);
     let vector_inputs = machine.state.vectors;
-    let mut search =
-        Search { machine, request, inputs, vector_inputs, decoded: FxHashMap::default(), deadline, is_cancelled };
+    let mut search = Search {
+        machine,
+        request,
+        inputs,
+        vector_inputs,
+        decoded: FxHashMap::default(),
+        deadline,
+        work_done: 0,
+        is_cancelled,
+    };
     search.enter(if request.setup.is_some() { SETUP } else { TARGET });
 
     let (mut found, mut seen) = (Exploration::default(), FxHashSet::default());
@@ -177,7 +188,10 @@ impl Search<'_> {
     }
 
     fn is_exhausted(&self) -> bool {
-        Instant::now() > self.deadline || self.machine.terms.count() > MAX_TERMS || (self.is_cancelled)()
+        self.work_done > self.request.budget.work
+            || Instant::now() > self.deadline
+            || self.machine.terms.count() > MAX_TERMS
+            || (self.is_cancelled)()
     }
 
     /// Runs the current path to its end.
@@ -191,6 +205,7 @@ impl Search<'_> {
                 continue;
             }
             self.machine.state.steps += 1;
+            self.work_done += 1;
             if self.machine.state.steps > self.request.budget.steps {
                 return Err("instruction bound".into());
             }
@@ -237,6 +252,7 @@ impl Search<'_> {
             let Fork { state, way } = self.machine.forks.remove(next);
             // Even a failure counts, so that one hopeless branch does not starve the others.
             *self.machine.taken.entry(way).or_default() += 1;
+            self.work_done += WORK_OF_SOLVING;
             match self.machine.solver.solve(&state.facts, &state.model) {
                 Answer::Found(model) => {
                     self.machine.state = state;

@@ -2,9 +2,10 @@
 
 use std::ops::{Deref, DerefMut};
 
-use iced_x86::code_asm::CodeAssembler;
+use iced_x86::code_asm::{AsmMemoryOperand, CodeAssembler, qword_ptr};
 use iced_x86::{BlockEncoder, BlockEncoderOptions, Instruction, InstructionBlock, OpKind, Register};
 use perfql_base::Result;
+use perfql_binary::RuntimeAddress;
 
 /// Emits instructions in order: `emit!(code; lfence(); mov(rax, 1u64))`.
 #[macro_export]
@@ -15,10 +16,16 @@ macro_rules! emit {
 }
 pub use crate::emit;
 
+/// The 8 bytes at an address, as an operand.
+pub fn word(address: RuntimeAddress) -> AsmMemoryOperand {
+    qword_ptr(address.0)
+}
+
 /// A `CodeAssembler` that knows where its code will be.
 ///
-/// A memory operand that is a bare address, without `gs`, becomes RIP-relative, so variables must lie within 2 GB. A label is valid
-/// until the next call of one of this type's own methods; across those, branch to an address from `here`.
+/// A memory operand that is a bare address, without `gs`, becomes RIP-relative, so variables must lie within 2 GB.
+/// A label is valid until the next call of one of this type's own methods. Across those, branch to an address from
+/// `here`.
 pub struct Emitter {
     start: u64,
     bytes: Vec<u8>,
@@ -32,16 +39,16 @@ pub struct OpenJump {
 }
 
 impl Emitter {
-    pub fn at(start: u64) -> Result<Self> {
+    pub fn at(RuntimeAddress(start): RuntimeAddress) -> Result<Self> {
         Ok(Self { start, bytes: Vec::new(), pending: CodeAssembler::new(64)? })
     }
 
     /// The address of the next instruction.
-    pub fn here(&mut self) -> Result<u64> {
+    pub fn here(&mut self) -> Result<RuntimeAddress> {
         let mut instructions = self.pending.take_instructions();
         instructions.iter_mut().for_each(make_relative);
         self.encode(&instructions)?;
-        Ok(self.start + self.bytes.len() as u64)
+        Ok(RuntimeAddress(self.start + self.bytes.len() as u64))
     }
 
     pub fn raw(&mut self, bytes: &[u8]) -> Result<()> {
@@ -51,14 +58,14 @@ impl Emitter {
     }
 
     /// Moves instructions here, and gives each one's new address. A branch to the `ip` of one of them follows it.
-    pub fn relocated(&mut self, instructions: &[Instruction]) -> Result<Vec<u64>> {
+    pub fn relocated(&mut self, instructions: &[Instruction]) -> Result<Vec<RuntimeAddress>> {
         let start = self.here()?;
         Ok(self.encode(instructions)?.into_iter().map(|offset| start + u64::from(offset)).collect())
     }
 
     /// Pads with no-ops until the address is `remainder` past a multiple of `modulus`, and gives it.
-    pub fn pad_to(&mut self, modulus: u64, remainder: u64) -> Result<u64> {
-        let padding = (remainder % modulus + modulus - self.here()? % modulus) % modulus;
+    pub fn pad_to(&mut self, modulus: u64, remainder: u64) -> Result<RuntimeAddress> {
+        let padding = (remainder % modulus + modulus - self.here()?.0 % modulus) % modulus;
         self.pending.nops_with_size(padding as usize)?;
         self.here()
     }
@@ -68,15 +75,15 @@ impl Emitter {
         Ok(OpenJump { end: self.bytes.len() })
     }
 
-    pub fn close_jump(&mut self, jump: OpenJump, destination: u64) {
-        let distance = destination.wrapping_sub(self.start + jump.end as u64) as u32;
+    pub fn close_jump(&mut self, jump: OpenJump, destination: RuntimeAddress) {
+        let distance = destination.0.wrapping_sub(self.start + jump.end as u64) as u32;
         self.bytes[jump.end - 4..jump.end].copy_from_slice(&distance.to_le_bytes());
     }
 
     /// The code, and the address at which it belongs.
-    pub fn finish(mut self) -> Result<(u64, Vec<u8>)> {
+    pub fn finish(mut self) -> Result<(RuntimeAddress, Vec<u8>)> {
         self.here()?;
-        Ok((self.start, self.bytes))
+        Ok((RuntimeAddress(self.start), self.bytes))
     }
 
     fn encode(&mut self, instructions: &[Instruction]) -> Result<Vec<u32>> {

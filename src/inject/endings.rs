@@ -2,74 +2,80 @@
 
 use std::path::Path;
 
-use perfql_base::{Error, failure};
-use perfql_binary::{FileOffset, Syntax};
+use perfql_base::Error;
+use perfql_binary::{Elf, ElfAddress, FileOffset, RuntimeAddress, Syntax};
 use perfql_code::target::BinaryFile;
-use perfql_linux::launch::{Exit, signal_name};
-use perfql_linux::tracee::{End, Fault, Interruption, TraceError};
+use perfql_linux::launch::Exit;
+use perfql_linux::tracee::{End, Fault, Interruption};
 
-use super::process::Process;
+use crate::Process;
 
-pub(super) fn describe(error: TraceError, subject: &str, process: Option<&Process>) -> Error {
-    let TraceError::Ended(end) = error else { return failure!("{error}") };
-    let advice = process.map_or("", |process| &process.advice);
-    let at = |address: Option<u64>| process.zip(address).map(|(process, at)| place(process, at)).unwrap_or_default();
-    match end {
-        End::Interrupted { why: Interruption::Cancelled, .. } => Error::Cancelled,
+pub(crate) fn describe(end: End, process: &Process) -> Error {
+    let Process { running, advice, .. } = process;
+    Error::Program(match end {
+        End::Interrupted { why: Interruption::Cancelled, .. } => return Error::Cancelled,
         End::Interrupted { instruction, .. } => {
-            let timeout = process.and_then(|process| process.tracee.timeout).unwrap_or_default();
-            failure!(
-                "{subject} hangs: it timed out after {timeout:?}{}. If it is only slow, raise timeout{advice}",
-                at(instruction)
-            )
+            let timeout = process.tracee.timeout.unwrap_or_default();
+            let place = instruction.map(|address| process.place(RuntimeAddress(address))).unwrap_or_default();
+            format!("{running} hangs: it timed out after {timeout:?}{place}. If it is only slow, raise timeout{advice}")
         }
-        End::Exited { exit: Exit::Signal(signal), fault } => {
-            let memory = fault.and_then(|fault| fault.address).map(|address| format!(", accessing {address:#x}"));
-            let caller = process.zip(fault).and_then(|(process, fault)| caller_of_bad_jump(process, fault));
-            let place =
-                caller.unwrap_or_else(|| at(fault.map(|fault| fault.instruction)) + &memory.unwrap_or_default());
-            failure!("{subject} crashed with {}{place}{advice}", signal_name(signal))
+        End::Exited { exit: Exit::Signal(_), fault: Some(fault) } => {
+            format!("{running} {end}{}{advice}", place_of_fault(process, fault))
         }
-        End::Exited { exit, .. } => failure!("{subject} {exit}, instead of returning{advice}"),
-        End::Replaced => failure!("{subject} called exec, which replaces the program; name the program that it runs"),
+        End::Exited { .. } | End::Forbidden { .. } => format!("{running} {end}{advice}"),
+        End::Replaced => format!("{running} {end}"),
+    })
+}
+
+fn place_of_fault(process: &Process, fault: Fault) -> String {
+    // After a call through a bad pointer, the return address is still on top of the stack.
+    if fault.address == Some(fault.instruction)
+        && let Ok(caller) = process.read_word(RuntimeAddress(fault.stack))
+    {
+        let from = process.function_at(RuntimeAddress(caller)).map(|function| format!(", perhaps from {function}"));
+        return format!(" after a jump to {:#x}{}", fault.instruction, from.unwrap_or_default());
+    }
+    let access = fault.address.map(|address| format!(", accessing {address:#x}"));
+    process.place(RuntimeAddress(fault.instruction)) + &access.unwrap_or_default()
+}
+
+impl Process {
+    /// ` at f+0x4 (a.out:0x1139)`, which is the same in every process; or failing that, the address.
+    pub fn at(&self, address: RuntimeAddress) -> String {
+        format!(" at {}", self.function_at(address).unwrap_or_else(|| address.to_string()))
+    }
+
+    /// `` at f+0x4 (a.out:0x1139), `mov eax, [rdi]` ``, as far as that is known.
+    fn place(&self, address: RuntimeAddress) -> String {
+        let instruction = self.instruction_at(address);
+        let encoding = self.read_some(address, instruction.len());
+        let text =
+            (!instruction.is_invalid()).then(|| format!("`{}`", Syntax::default().assembly(&instruction, &encoding)));
+        match (self.function_at(address), text) {
+            (Some(function), Some(text)) => format!(" at {function}, {text}"),
+            (Some(one), None) | (None, Some(one)) => format!(" at {one}"),
+            (None, None) => format!(" at {address}"),
+        }
+    }
+
+    fn function_at(&self, address: RuntimeAddress) -> Option<String> {
+        if let Some(module) = &self.module
+            && module.extent().contains(&address.0)
+        {
+            return name_in(&module.binary.path, module.elf(), module.bias.to_elf(address));
+        }
+        let mappings = self.mappings().ok()?;
+        let mapping = mappings.iter().find(|mapping| mapping.range.contains(&address.0) && mapping.inode != 0)?;
+        let elf = BinaryFile::read_unlinked(Path::new(&mapping.name)).ok()?.pop()?;
+        let address = elf.address_of(FileOffset(address.0 - mapping.range.start + mapping.offset))?;
+        name_in(Path::new(&mapping.name), &elf, address)
     }
 }
 
-fn caller_of_bad_jump(process: &Process, fault: Fault) -> Option<String> {
-    let caller = process.tracee.read_word(fault.stack).ok().filter(|_| fault.address == Some(fault.instruction))?;
-    let from = function_at(process, caller).map(|function| format!(", perhaps from {function}")).unwrap_or_default();
-    Some(format!(" after a jump to {:#x}{from}", fault.instruction))
-}
-
-/// ` at f+0x4 (a.out:0x1139), `mov eax, [rdi]``, as far as that is known.
-fn place(process: &Process, address: u64) -> String {
-    let instruction = process.instruction_at(address);
-    let encoding = process.tracee.read_some(address, instruction.len());
-    let text =
-        (!instruction.is_invalid()).then(|| format!("`{}`", Syntax::default().assembly(&instruction, &encoding)));
-    match (function_at(process, address), text) {
-        (Some(function), Some(text)) => format!(" at {function}, {text}"),
-        (Some(one), None) | (None, Some(one)) => format!(" at {one}"),
-        (None, None) => format!(" at {address:#x}"),
-    }
-}
-
-fn function_at(process: &Process, address: u64) -> Option<String> {
-    let own =
-        process.binary.as_ref().map(|binary| (binary, process.bias.to_elf(perfql_binary::RuntimeAddress(address))));
-    let others;
-    let (path, elf, at) = match own.filter(|(binary, at)| binary.elf.segment_at(*at).is_some()) {
-        Some((binary, at)) => (binary.path.clone(), &binary.elf, at),
-        None => {
-            let mapping = process.mappings().ok()?.into_iter().find(|m| m.range.contains(&address) && m.inode != 0)?;
-            others = BinaryFile::read_unlinked(Path::new(&mapping.name)).ok()?;
-            let at = others.first()?.address_of(FileOffset(address - mapping.range.start + mapping.offset))?;
-            (mapping.name.into(), others.first()?, at)
-        }
-    };
+fn name_in(path: &Path, elf: &Elf, address: ElfAddress) -> Option<String> {
     let file = path.file_name()?.display();
-    Some(match elf.function_at(at) {
-        Some(symbol) => format!("{}+{:#x} ({file}:{at})", symbol.readable_name(), at.0 - symbol.address.0),
-        None => format!("{file}:{at}"),
+    Some(match elf.function_at(address) {
+        Some(symbol) => format!("{}+{:#x} ({file}:{address})", symbol.readable_name(), address.0 - symbol.address.0),
+        None => format!("{file}:{address}"),
     })
 }

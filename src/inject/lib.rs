@@ -1,9 +1,19 @@
-//! Putting generated x86-64 code into a running program.
+//! Internal to perfql: a traced x86-64 process, and the code and counters that `benchmark` and `profile` put into it.
 
 #![cfg(target_arch = "x86_64")]
 
+pub mod clock;
+pub mod counters;
 pub mod emitter;
 mod endings;
 mod host_program;
-pub mod process;
+mod module;
+mod process;
 pub mod rdpmc;
+pub mod relocate;
+mod remote;
+mod startup;
+
+pub use module::Module;
+pub use process::Process;
+pub use remote::{PAGE, Remote};

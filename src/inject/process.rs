@@ -1,138 +1,206 @@
-//! A program that has been initialized and then stopped, with room for generated code near its own.
+//! A process that perfql has started and can run piece by piece, with room for generated code near its own.
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::ops::{Deref, Range};
 use std::time::Duration;
 
 use iced_x86::code_asm::{qword_ptr, rax};
-use iced_x86::{Decoder, DecoderOptions, IcedError, Instruction};
-use perfql_base::{Error, Job, Result, fail, failure};
-use perfql_binary::{ElfAddress, FileKind, LoadBias, Machine, RuntimeAddress};
-use perfql_code::target::BinaryFile;
-use perfql_linux::Errno;
-use perfql_linux::files::{MemoryFile, is_executable};
+use perfql_base::{Cancel, Error, Result, fail, failure};
+use perfql_binary::{ElfAddress, RuntimeAddress, patch};
 use perfql_linux::launch::Program;
-use perfql_linux::maps::{self, Mapping};
-use perfql_linux::tracee::{Registers, TraceError, Tracee};
+use perfql_linux::tracee::{Activity, End, Registers, TraceError, Tracee};
 
-use super::emitter::Emitter;
-use super::{endings, host_program};
+use crate::emitter::{Emitter, emit};
+use crate::{Module, PAGE, Remote, endings};
 
-pub const PAGE: u64 = 4096;
 const CODE_SIZE: u64 = 8 << 20;
 const VARIABLES_SIZE: u64 = 4 << 20;
-/// Half of what a 32-bit displacement spans, which leaves the rest for the binary itself.
-const REACH: u64 = 1 << 30;
+const CACHE_LINE: u64 = 64;
+const INT3: u8 = 0xcc;
 
+/// Dropping it kills the process. Its memory and system calls are those of the `Remote` that it dereferences to.
 pub struct Process {
     pub tracee: Tracee,
-    pub binary: Option<Arc<BinaryFile>>,
-    pub bias: LoadBias,
-    /// As it was stopped: at `main` if `at_main`, and otherwise at the entry point.
+    remote: Remote,
+    /// The binary that holds the measured code, if there is one.
+    pub module: Option<Module>,
+    /// The registers with which generated code starts.
     pub initial: Registers,
+    /// Whether `initial` is the state at the first instruction of `main`.
     pub at_main: bool,
-    /// How errors call the code that is being run.
-    pub subject: String,
-    /// Added to the message of a crash or a hang.
+    /// What an error calls the code that is being run, and the advice that it adds.
+    pub running: String,
     pub advice: String,
-    /// Generated code and its variables.
+    /// Why the process will not run on, once that is so.
+    pub end: Option<End>,
+    /// The room for generated code and its variables. It is empty until `reserve_near` is called.
     pub near: Range<u64>,
-    next_code: u64,
-    next_variable: u64,
+    next_code: RuntimeAddress,
+    next_variable: RuntimeAddress,
+}
+
+impl Deref for Process {
+    type Target = Remote;
+
+    fn deref(&self) -> &Remote {
+        &self.remote
+    }
 }
 
 impl Process {
-    /// Runs an executable up to `main`. A library, or no binary at all, gets a program of its own.
-    pub fn start(binary: Option<&Arc<BinaryFile>>, template: &Program, timeout: Duration, job: &Job) -> Result<Self> {
-        let is_program = binary.is_some_and(|binary| binary.elf.kind == FileKind::Executable);
-        let stand_in = stand_in(binary.map(|binary| &**binary))?;
-        let mut program = template.clone();
-        program.path =
-            stand_in.as_ref().map(MemoryFile::path).or(binary.map(|b| b.loadable_path())).unwrap_or_default();
-        program.args.insert(0, binary.map_or("perfql-snippet".into(), |binary| binary.path.clone().into()));
-        let tracee = Tracee::launch(&program, Some(timeout), &job.cancel)?;
-        let mut process = Self {
-            initial: tracee.registers()?,
-            tracee,
-            binary: binary.cloned(),
-            bias: LoadBias::default(),
-            at_main: false,
-            subject: format!("while starting, {}", program.args[0].display()),
-            advice: "; stderr => 'inherit' shows what it says".into(),
-            near: 0..0,
-            next_code: 0,
-            next_variable: 0,
-        };
-        let entry = process.tracee.entry_point()?;
-        match binary {
-            Some(binary) if is_program => {
-                process.bias = LoadBias::between(binary.elf.entry, RuntimeAddress(entry));
-                process.run_to_main(binary, entry)?;
-            }
-            _ => process.initial = process.run_to(&[entry])?,
-        }
-        if let Some(library) = binary.filter(|_| !is_program) {
-            process.bias = process.bias_of(library)?;
-        }
-        process.map_near(binary.map_or(entry & !(PAGE - 1), |binary| process.runtime(lowest_address(binary))))?;
-        process.advice.clear();
+    /// Starts a program, stopped before its loader's first instruction.
+    pub fn launch(program: &Program, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
+        let tracee = Tracee::launch(program, timeout, cancel)?;
+        let remote = Remote::settle(tracee.task())?;
+        let name = program.args.first().cloned().unwrap_or_default();
+        let mut process = Self::of(tracee, remote)?;
+        process.running = format!("while starting, {}", name.display());
+        process.advice = "; stderr => 'inherit' shows what it says".into();
         Ok(process)
     }
 
-    pub fn runtime(&self, address: ElfAddress) -> u64 {
-        self.bias.to_runtime(address).0
+    /// Forks a stopped thread. The copy has only that thread, and is stopped with its registers.
+    pub fn fork(original: &Remote, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
+        let tracee = Tracee::fork(original.task, original.home().0, timeout, cancel)?;
+        let remote = Remote::of(tracee.task(), original.home())?;
+        Self::of(tracee, remote)
     }
 
-    pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        maps::mappings(self.tracee.pid()).map_err(|error| failure!("cannot read the program's mappings: {error}"))
+    fn of(tracee: Tracee, remote: Remote) -> Result<Self> {
+        Ok(Self {
+            initial: remote.registers()?,
+            tracee,
+            remote,
+            module: None,
+            at_main: false,
+            running: "the program".into(),
+            advice: String::new(),
+            end: None,
+            near: 0..0,
+            next_code: RuntimeAddress(0),
+            next_variable: RuntimeAddress(0),
+        })
+    }
+
+    /// Where an address of the measured binary is. Without a binary, it stands for itself.
+    pub fn runtime(&self, address: ElfAddress) -> RuntimeAddress {
+        self.module.as_ref().map_or(RuntimeAddress(address.0), |module| module.runtime(address))
     }
 
     /// The error that says how and where the program ended.
-    pub fn explain(&self, error: TraceError) -> Error {
-        endings::describe(error, &self.subject, Some(self))
+    pub fn explain(&mut self, error: TraceError) -> Error {
+        match error {
+            TraceError::Ended(end) => {
+                self.end = Some(end);
+                endings::describe(end, self)
+            }
+            other => other.into(),
+        }
     }
 
+    /// Runs until an `int3`.
     pub fn resume(&mut self) -> Result<Registers> {
         self.tracee.resume().map_err(|error| self.explain(error))
+    }
+
+    /// Like `resume`, and notes in `activity` what the program asks of the kernel.
+    pub fn resume_watching(&mut self, activity: &mut Activity) -> Result<Registers> {
+        self.tracee.resume_watching(activity).map_err(|error| self.explain(error))
     }
 
     pub fn step(&mut self) -> Result<Registers> {
         self.tracee.step().map_err(|error| self.explain(error))
     }
 
-    pub fn run_to(&mut self, addresses: &[u64]) -> Result<Registers> {
-        self.tracee.run_to(addresses).map_err(|error| self.explain(error))
+    /// Runs until the instruction at one of `addresses` is next.
+    pub fn run_to(&mut self, addresses: &[RuntimeAddress]) -> Result<Registers> {
+        let originals = addresses.iter().map(|address| self.read(*address, 1)).collect::<Result<Vec<_>>>()?;
+        for address in addresses {
+            self.write(*address, &[INT3])?;
+        }
+        let mut registers = self.resume()?;
+        for (address, original) in addresses.iter().zip(&originals) {
+            self.write(*address, original)?;
+        }
+        registers.rip -= 1;
+        if !addresses.contains(&RuntimeAddress(registers.rip)) {
+            return Err(self.explain(Tracee::stray_trap(&registers)));
+        }
+        self.set_registers(registers)?;
+        Ok(registers)
     }
 
-    /// Points the program at `address`, with its initial registers and a stack below the one that it was using.
-    pub fn go_to(&self, address: u64) -> Result<()> {
-        let stack = (self.initial.rsp - PAGE) & !63;
-        Ok(self.tracee.set_registers(Registers { rip: address, rsp: stack, orig_rax: u64::MAX, ..self.initial })?)
+    /// The initial registers, but pointed at `address`, and with a stack below the one that the program was using.
+    pub fn registers_at(&self, address: RuntimeAddress) -> Registers {
+        let stack = RuntimeAddress(self.initial.rsp - PAGE).align_down(CACHE_LINE);
+        Registers { rip: address.0, rsp: stack.0, orig_rax: u64::MAX, ..self.initial }
     }
 
-    pub fn instruction_at(&self, address: u64) -> Instruction {
-        Decoder::with_ip(64, &self.tracee.read_some(address, 15), address, DecoderOptions::NONE).decode()
+    pub fn go_to(&self, address: RuntimeAddress) -> Result<()> {
+        self.set_registers(self.registers_at(address))
     }
 
-    /// Code that starts on a new page, after all that has been installed.
+    /// Runs from `start` until an `int3`, and gives the registers there. The program's own are then put back.
+    pub fn run_aside(&mut self, start: Registers) -> Result<Registers> {
+        let saved = self.registers()?;
+        self.set_registers(start)?;
+        let after = self.resume()?;
+        self.set_registers(saved)?;
+        Ok(after)
+    }
+
+    /// Calls a function that takes no arguments, and gives its result.
+    pub fn call(&mut self, function: RuntimeAddress) -> Result<u64> {
+        let mut start = self.registers_at(function);
+        start.rsp -= 8;
+        self.write_words(RuntimeAddress(start.rsp), &[self.trap().0])?;
+        Ok(self.run_aside(start)?.rax)
+    }
+
+    /// A word of memory as the program itself sees it. A device's pages cannot be read from outside.
+    pub fn load(&mut self, address: RuntimeAddress) -> Result<u64> {
+        let mut code = self.emitter()?;
+        let start = code.here()?;
+        emit!(code; mov(rax, address.0); mov(rax, qword_ptr(rax)); ret());
+        self.install(code)?;
+        self.call(start)
+    }
+
+    /// Maps the room for generated code, within a jump's reach of the addresses in `code`.
+    pub fn reserve_near(&mut self, code: Range<u64>) -> Result<()> {
+        // A page on either side keeps the kernel from joining it to a mapping of the program's.
+        let size = CODE_SIZE + VARIABLES_SIZE;
+        let Some(start) = patch::space_near(code, size + 2 * PAGE, &self.free_space()?) else {
+            fail!("there is no room for the harness near the program")
+        };
+        let start = RuntimeAddress(start + PAGE);
+        let parts = [(start, CODE_SIZE, libc::PROT_EXEC), (start + CODE_SIZE, VARIABLES_SIZE, libc::PROT_WRITE)];
+        for (address, size, protection) in parts {
+            let mapped = self.map(Some(address), size, libc::PROT_READ | protection);
+            mapped.map_err(|errno| failure!("cannot map the harness into the program: {}", errno.desc()))?;
+        }
+        (self.near, self.next_code, self.next_variable) = (start.0..start.0 + size, start, start + CODE_SIZE);
+        Ok(())
+    }
+
+    /// An emitter whose code starts on a new page, after all that has been installed.
     pub fn emitter(&self) -> Result<Emitter> {
         Emitter::at(self.next_code)
     }
 
     pub fn install(&mut self, code: Emitter) -> Result<()> {
         let (start, bytes) = code.finish()?;
-        self.next_code = (start + bytes.len() as u64).next_multiple_of(PAGE);
-        if self.next_code > self.near.start + CODE_SIZE {
+        self.next_code = RuntimeAddress((start.0 + bytes.len() as u64).next_multiple_of(PAGE));
+        if self.next_code.0 > self.near.start + CODE_SIZE {
             fail!("the generated code would exceed {} MB; use fewer operations, or the loop backend", CODE_SIZE >> 20);
         }
-        Ok(self.tracee.write(start, &bytes)?)
+        self.write(start, &bytes)
     }
 
     /// Zeroed memory that generated code can address directly.
-    pub fn variable(&mut self, size: u64) -> Result<u64> {
-        let address = self.next_variable.next_multiple_of(size.next_power_of_two().min(64));
+    pub fn variable(&mut self, size: u64) -> Result<RuntimeAddress> {
+        let address = RuntimeAddress(self.next_variable.0.next_multiple_of(size.next_power_of_two().min(CACHE_LINE)));
         self.next_variable = address + size;
-        if self.next_variable > self.near.end {
+        if self.next_variable.0 > self.near.end {
             fail!("the harness needs more than {} MB for its variables", VARIABLES_SIZE >> 20);
         }
         Ok(address)
@@ -140,143 +208,6 @@ impl Process {
 
     /// The variables that have been handed out.
     pub fn variables(&self) -> Range<u64> {
-        self.near.start + CODE_SIZE..self.next_variable
+        self.near.start + CODE_SIZE..self.next_variable.0
     }
-
-    /// Zeroed memory anywhere.
-    pub fn allocate(&mut self, size: u64) -> Result<u64> {
-        self.map(None, size, libc::PROT_READ | libc::PROT_WRITE)?
-            .map_err(|errno| failure!("cannot map {size} bytes in the program: {}", errno.desc()))
-    }
-
-    /// New private memory, at exactly `address` if that is given and free.
-    pub fn map(&mut self, address: Option<u64>, size: u64, protection: i32) -> Result<Result<u64, Errno>> {
-        let fixed = address.map_or(0, |_| libc::MAP_FIXED_NOREPLACE);
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | fixed;
-        let mapped =
-            self.system_call(libc::SYS_mmap, &[address.unwrap_or(0), size, protection as u64, flags as u64, u64::MAX])?;
-        Ok(mapped.and_then(|at| if address.is_none_or(|wanted| wanted == at) { Ok(at) } else { Err(Errno::EEXIST) }))
-    }
-
-    pub fn system_call(&mut self, number: i64, arguments: &[u64]) -> Result<Result<u64, Errno>> {
-        self.tracee.system_call(number, arguments).map_err(|error| self.explain(error))
-    }
-
-    /// Calls a function that takes no arguments, and gives its result.
-    pub fn call(&mut self, function: u64) -> Result<u64> {
-        self.evaluate(|code| code.call(function))
-    }
-
-    /// A word of memory as the program itself sees it. A device's pages cannot be read from outside.
-    pub fn load(&mut self, address: u64) -> Result<u64> {
-        self.evaluate(|code| code.mov(rax, address).and_then(|()| code.mov(rax, qword_ptr(rax))))
-    }
-
-    /// What some instructions leave in `rax`.
-    fn evaluate(&mut self, instructions: impl FnOnce(&mut Emitter) -> Result<(), IcedError>) -> Result<u64> {
-        let mut code = self.emitter()?;
-        self.go_to(code.here()?)?;
-        instructions(&mut code)?;
-        code.int3()?;
-        self.install(code)?;
-        Ok(self.resume()?.rax)
-    }
-
-    /// Calling into a program at its entry point would skip its constructors, and crash a static one.
-    fn run_to_main(&mut self, binary: &BinaryFile, entry: u64) -> Result<()> {
-        let named = |name: &str| binary.elf.find_function(name).ok().map(|symbol| self.runtime(symbol.address));
-        let symbol = binary.elf.symbols().iter().find(|symbol| symbol.name == "main" && symbol.is_code());
-        let main = match symbol {
-            Some(symbol) => Some(self.runtime(symbol.address)),
-            None => {
-                let in_zig = named("start.posixCallMainAndExit").and_then(|_| {
-                    let is_root = |name: &str| name.ends_with(".main") && name != "start.main";
-                    binary
-                        .elf
-                        .symbols()
-                        .iter()
-                        .find(|symbol| is_root(&symbol.name))
-                        .map(|symbol| self.runtime(symbol.address))
-                });
-                if self.initial.rip != entry {
-                    self.initial = self.run_to(&[entry])?;
-                }
-                if in_zig.is_some() { in_zig } else { self.argument_of_startup(binary)? }
-            }
-        };
-        if let Some(main) = main {
-            (self.initial, self.at_main) = (self.run_to(&[main])?, true);
-        }
-        Ok(())
-    }
-
-    /// A stripped program's `main`: the start-up code passes it as the first argument of a call or jump into libc.
-    fn argument_of_startup(&mut self, binary: &BinaryFile) -> Result<Option<u64>> {
-        let mut registers = self.initial;
-        for _ in 0..64 {
-            let next = self.instruction_at(registers.rip);
-            let is_code =
-                binary.elf.segment_at(self.bias.to_elf(RuntimeAddress(registers.rdi))).is_some_and(|s| s.executable);
-            let leaves = next.flow_control() != iced_x86::FlowControl::Next;
-            if leaves && is_code {
-                return Ok(Some(registers.rdi));
-            } else if next.mnemonic() == iced_x86::Mnemonic::Syscall {
-                break;
-            }
-            registers = self.step()?;
-        }
-        Ok(None)
-    }
-
-    fn bias_of(&self, library: &BinaryFile) -> Result<LoadBias> {
-        let mappings = self.mappings()?;
-        let first =
-            mappings.iter().find(|mapping| mapping.offset == 0 && library.path.as_os_str() == mapping.name.as_str());
-        let first = first.ok_or_else(|| failure!("the loader did not load {}", library.path.display()))?;
-        Ok(LoadBias::between(lowest_address(library), RuntimeAddress(first.range.start)))
-    }
-
-    /// Takes the nearest gap below the binary. A non-PIE has none, so it gets one far enough above to leave its heap room.
-    fn map_near(&mut self, binary: u64) -> Result<()> {
-        let size = CODE_SIZE + VARIABLES_SIZE;
-        let mappings = self.mappings()?;
-        let gaps = mappings.iter().rev().filter(|mapping| mapping.range.start <= binary);
-        let below =
-            gaps.filter_map(|mapping| mapping.range.start.checked_sub(size + PAGE)).filter(|at| binary - at < REACH);
-        let above = (1..8).map(|step| binary + REACH - step * size);
-        let is_free =
-            |at: &u64| *at >= 1 << 20 && !mappings.iter().any(|m| m.range.start < at + size && *at < m.range.end);
-        let Some(start) = below.chain(above).find(is_free) else {
-            fail!("there is no room for the harness near the program")
-        };
-        let parts = [(start, CODE_SIZE, libc::PROT_EXEC), (start + CODE_SIZE, VARIABLES_SIZE, libc::PROT_WRITE)];
-        for (address, size, protection) in parts {
-            let mapped = self.map(Some(address), size, libc::PROT_READ | protection)?;
-            mapped.map_err(|errno| failure!("cannot map the harness into the program: {}", errno.desc()))?;
-        }
-        (self.near, self.next_code, self.next_variable) = (start..start + size, start, start + CODE_SIZE);
-        Ok(())
-    }
-}
-
-fn lowest_address(binary: &BinaryFile) -> ElfAddress {
-    ElfAddress(binary.elf.segments.iter().map(|segment| segment.address.0).min().unwrap_or(0) & !(PAGE - 1))
-}
-
-/// What to execute in place of a binary that cannot be executed itself.
-fn stand_in(binary: Option<&BinaryFile>) -> Result<Option<MemoryFile>> {
-    let contents = match binary {
-        None => host_program::loading(None),
-        Some(binary) if binary.elf.machine != Machine::X86_64 => fail!("{} is not x86-64 code", binary.path.display()),
-        Some(binary) => match binary.elf.kind {
-            FileKind::SharedLibrary => host_program::loading(Some(&binary.path)),
-            FileKind::Executable if is_executable(&binary.loadable_path()) => return Ok(None),
-            // As build artifacts often are after a download.
-            FileKind::Executable => binary.elf.bytes().to_vec(),
-            _ => fail!("{} is neither a program nor a library", binary.path.display()),
-        },
-    };
-    MemoryFile::new("perfql-host", &contents)
-        .map(Some)
-        .map_err(|error| failure!("cannot make a program in memory: {error}"))
 }

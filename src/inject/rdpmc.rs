@@ -6,7 +6,7 @@ use iced_x86::code_asm::*;
 use perfql_base::Result;
 use perfql_linux::counter::bindings::perf_event_mmap_page as Page;
 
-use super::emitter::{Emitter, emit};
+use crate::emitter::{Emitter, emit};
 
 pub const LOCK: usize = offset_of!(Page, lock);
 pub const INDEX: usize = offset_of!(Page, index);

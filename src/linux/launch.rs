@@ -274,6 +274,12 @@ impl HeldChild {
 }
 
 impl Child {
+    /// Takes charge of a process that this thread traces, but did not start.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn adopt(pid: Pid) -> Self {
+        Self { pid, finished: None, lifeline: None }
+    }
+
     pub fn pid(&self) -> Pid {
         self.pid
     }

@@ -43,9 +43,16 @@ fn children_of(process: Pid) -> Vec<Pid> {
 
 /// Kills a child that has not been waited for, its descendants, and the groups that any of them lead.
 pub(crate) fn kill_group(leader: Pid) {
+    kill_group_except(leader, &[]);
+}
+
+/// The same, but for some descendants that lead groups of their own.
+pub(crate) fn kill_group_except(leader: Pid, spared: &[Pid]) {
     let (mut family, mut visited) = (vec![leader], 0);
-    while let Some(process) = family.get(visited).copied().filter(|_| visited < MAX_VISITED) {
-        family.extend(children_of(process));
+    while let Some(process) = family.get(visited).copied()
+        && visited < MAX_VISITED
+    {
+        family.extend(children_of(process).into_iter().filter(|child| !spared.contains(child)));
         visited += 1;
     }
     for process in family {

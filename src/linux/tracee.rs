@@ -1,29 +1,33 @@
-//! A child under ptrace. Only its first thread is traced, and only the thread that launched it may use it.
+//! A process under ptrace. Only its first thread is traced, and only the thread that launched it may use it.
 
 mod family;
+mod memory;
+mod task;
 
-use std::fs::File;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+pub use family::{Change, Family};
+pub use memory::Memory;
 use nix::errno::Errno;
-use nix::sys::ptrace::{self, Options, regset};
+use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
+use task::SYSTEM_CALL_STOP;
+pub use task::{FloatRegisters, Registers, Task};
 
 use crate::cancel::Cancel;
 use crate::launch::{Child, Exit, LaunchError, Program, signal_name};
 use crate::wait::open_pidfd;
 use crate::watchdog::Watchdog;
-pub use family::{Change, Family};
 
-pub type Registers = libc::user_regs_struct;
-pub type FloatRegisters = libc::user_fpregs_struct;
-
-const INT3: u8 = 0xcc;
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
+const OPTIONS: Options = Options::PTRACE_O_EXITKILL
+    .union(Options::PTRACE_O_TRACEEXIT)
+    .union(Options::PTRACE_O_TRACEEXEC)
+    .union(Options::PTRACE_O_TRACESYSGOOD);
+/// The `si_code` of a SIGSYS that a seccomp filter sent.
+const SYS_SECCOMP: i32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interruption {
@@ -55,6 +59,26 @@ pub enum End {
     },
     /// It called `exec`.
     Replaced,
+    /// Its seccomp filter stopped this system call, which therefore had no effect.
+    Forbidden {
+        number: i64,
+        arguments: [u64; 6],
+    },
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { exit: Exit::Signal(signal), .. } => write!(f, "crashed with {}", signal_name(*signal)),
+            Self::Exited { exit, .. } => write!(f, "{exit}, instead of returning"),
+            Self::Interrupted { .. } => f.write_str("hangs: it timed out. If it is only slow, raise timeout"),
+            Self::Replaced => f.write_str("called exec, which replaces the program; name the program that it runs"),
+            Self::Forbidden { number, .. } => match syscalls::Sysno::new(*number as usize) {
+                Some(name) => write!(f, "makes the system call {name}"),
+                None => write!(f, "makes the system call {number}"),
+            },
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,17 +89,6 @@ pub enum TraceError {
     Launch(#[from] LaunchError),
     #[error("cannot control the program: {0}")]
     System(#[from] io::Error),
-}
-
-impl fmt::Display for End {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Exited { exit: Exit::Signal(signal), .. } => write!(f, "crashed with {}", signal_name(*signal)),
-            Self::Exited { exit, .. } => write!(f, "{exit}, instead of returning"),
-            Self::Interrupted { .. } => f.write_str("hangs: it timed out. If it is only slow, raise timeout"),
-            Self::Replaced => f.write_str("called exec, which replaces the program; name the program that it runs"),
-        }
-    }
 }
 
 impl TraceError {
@@ -92,34 +105,57 @@ impl From<Errno> for TraceError {
 
 type Result<T> = std::result::Result<T, TraceError>;
 
+/// What a tracee asked of the kernel while it was watched.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Activity {
+    pub made_system_call: bool,
+    pub started_thread: bool,
+    /// How often it stopped for its tracer. The kernel counts each stop as a voluntary context switch.
+    pub stops: u64,
+}
+
+/// Dropping it kills the process.
 pub struct Tracee {
     watchdog: Watchdog,
     child: Child,
-    memory: File,
     cancel: Cancel,
     last_fault: Option<Fault>,
     /// How long one `resume` or `step` may take.
     pub timeout: Option<Duration>,
+    /// Whether perfql has given it a seccomp filter. If not, a SIGSYS is the program's own business.
+    pub is_confined: bool,
     one_thread: PhantomData<*const ()>,
 }
 
 impl Tracee {
     /// Starts the program, stopped before its loader's first instruction.
     pub fn launch(program: &Program, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
-        let mut child = program.start_traced()?;
+        Self::after_first_stop(program.start_traced()?, timeout, cancel)
+    }
+
+    /// Forks a stopped thread, by way of the `syscall` instruction at `instruction`. The copy has only that thread,
+    /// with its registers, and is stopped too. It leads a process group of its own.
+    pub fn fork(task: Task, instruction: u64, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
+        // With CLONE_PARENT the program has no new child, so it never gets a SIGCHLD that it does not expect.
+        let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
+        let pid = Pid::from_raw(task.system_call(instruction, libc::SYS_clone, &[flags as u64])? as i32);
+        let copy = Self::after_first_stop(Child::adopt(pid), timeout, cancel)?;
+        copy.task().set_registers(Registers { orig_rax: u64::MAX, ..task.registers()? })?;
+        // It was forked with all signals blocked, and stays so: no timer or signal of the program's is meant for it.
+        copy.task().system_call(instruction, libc::SYS_setpgid, &[0, 0])?;
+        Ok(copy)
+    }
+
+    fn after_first_stop(mut child: Child, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
         child.next_status(0)?;
-        let pid = child.pid();
-        ptrace::setoptions(
-            pid,
-            Options::PTRACE_O_EXITKILL | Options::PTRACE_O_TRACEEXIT | Options::PTRACE_O_TRACEEXEC,
-        )?;
+        ptrace::setoptions(child.pid(), OPTIONS)?;
         Ok(Self {
-            watchdog: Watchdog::new(pid, cancel.clone())?,
+            watchdog: Watchdog::new(child.pid(), cancel.clone())?,
             child,
-            memory: File::options().read(true).write(true).open(format!("/proc/{pid}/mem"))?,
             cancel: cancel.clone(),
             last_fault: None,
             timeout,
+            is_confined: false,
             one_thread: PhantomData,
         })
     }
@@ -128,72 +164,25 @@ impl Tracee {
         self.child.pid()
     }
 
-    pub fn registers(&self) -> Result<Registers> {
-        Ok(ptrace::getregs(self.pid())?)
-    }
-
-    pub fn set_registers(&self, registers: Registers) -> Result<()> {
-        Ok(ptrace::setregs(self.pid(), registers)?)
-    }
-
-    pub fn float_registers(&self) -> Result<FloatRegisters> {
-        Ok(ptrace::getregset::<regset::NT_PRFPREG>(self.pid())?)
-    }
-
-    pub fn read(&self, address: u64, length: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        self.memory.read_exact_at(&mut bytes, address)?;
-        Ok(bytes)
-    }
-
-    /// Up to `length` bytes: as many as are mapped.
-    pub fn read_some(&self, address: u64, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        let read = self.memory.read_at(&mut bytes, address).unwrap_or(0);
-        bytes.truncate(read);
-        bytes
-    }
-
-    pub fn read_word(&self, address: u64) -> Result<u64> {
-        let mut bytes = [0; 8];
-        self.memory.read_exact_at(&mut bytes, address)?;
-        Ok(u64::from_le_bytes(bytes))
-    }
-
-    /// Writes to read-only memory too. The file behind it stays as it is.
-    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        Ok(self.memory.write_all_at(bytes, address)?)
-    }
-
-    /// The run-time address of the program's ELF entry point.
-    pub fn entry_point(&self) -> Result<u64> {
-        let bytes = std::fs::read(format!("/proc/{}/auxv", self.pid()))?;
-        let words: Vec<u64> = bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-        let entry = words.chunks_exact(2).find(|pair| pair[0] == libc::AT_ENTRY).map(|pair| pair[1]);
-        Ok(entry.ok_or_else(|| io::Error::other("its auxiliary vector has no entry point"))?)
+    pub fn task(&self) -> Task {
+        Task(self.pid())
     }
 
     /// Runs until an `int3`. Other signals are passed on to the program.
     pub fn resume(&mut self) -> Result<Registers> {
-        self.run(libc::PTRACE_CONT)
+        self.run(libc::PTRACE_CONT, &mut Activity::default())
     }
 
     /// Runs one instruction, or one round of a `rep`.
     pub fn step(&mut self) -> Result<Registers> {
-        self.run(libc::PTRACE_SINGLESTEP)
+        self.run(libc::PTRACE_SINGLESTEP, &mut Activity::default())
     }
 
-    /// Runs until the instruction at one of `addresses` is next.
-    pub fn run_to(&mut self, addresses: &[u64]) -> Result<Registers> {
-        let originals = addresses.iter().map(|address| self.read(*address, 1)).collect::<Result<Vec<_>>>()?;
-        addresses.iter().try_for_each(|address| self.write(*address, &[INT3]))?;
-        let mut registers = self.resume()?;
-        addresses.iter().zip(&originals).try_for_each(|(address, original)| self.write(*address, original))?;
-        registers.rip -= 1;
-        if !addresses.contains(&registers.rip) {
-            return Err(Self::stray_trap(&registers));
-        }
-        self.set_registers(registers)?;
+    /// Like `resume`, and notes in `activity` what the program does meanwhile.
+    pub fn resume_watching(&mut self, activity: &mut Activity) -> Result<Registers> {
+        ptrace::setoptions(self.pid(), OPTIONS | Options::PTRACE_O_TRACECLONE)?;
+        let registers = self.run(libc::PTRACE_SYSCALL, activity)?;
+        ptrace::setoptions(self.pid(), OPTIONS)?;
         Ok(registers)
     }
 
@@ -203,67 +192,56 @@ impl Tracee {
         TraceError::Ended(End::Exited { exit: Exit::Signal(libc::SIGTRAP), fault: Some(fault) })
     }
 
-    /// Makes a system call in the program, and leaves its registers and code as they were.
-    pub fn system_call(&mut self, number: i64, arguments: &[u64]) -> Result<std::result::Result<u64, Errno>> {
-        let saved = self.registers()?;
-        let code = self.read(saved.rip, SYSCALL.len())?;
-        let call = call_registers(saved, number, arguments);
-        self.write(saved.rip, &SYSCALL)?;
-        self.set_registers(call)?;
-        // The first step may only leave the system call that it stopped in, or enter a signal handler.
-        let mut after = self.step()?;
-        while after.rip != saved.rip + SYSCALL.len() as u64 {
-            if after.rip == saved.rip {
-                self.set_registers(call)?;
-            }
-            after = self.step()?;
-        }
-        self.write(saved.rip, &code)?;
-        self.set_registers(saved)?;
-        Ok(call_result(after.rax))
-    }
-
-    /// A copy of one of the program's descriptors. It needs Linux 5.6.
-    pub fn copy_descriptor(&self, descriptor: u64) -> std::result::Result<OwnedFd, Errno> {
-        copy_descriptor(self.pid(), descriptor)
-    }
-
-    fn run(&mut self, request: libc::c_uint) -> Result<Registers> {
+    fn run(&mut self, mut request: libc::c_uint, activity: &mut Activity) -> Result<Registers> {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let mut signal = 0;
+        let (task, mut signal) = (self.task(), 0);
         loop {
             if self.cancel.is_requested() {
                 return Err(TraceError::Ended(End::Interrupted { why: Interruption::Cancelled, instruction: None }));
             }
-            // A failure means that it was just killed, which the wait reports.
-            // SAFETY: these requests take a signal number, and no pointer.
-            unsafe { libc::ptrace(request as _, self.pid().as_raw(), 0usize, signal as usize) };
+            task.restart(request, std::mem::take(&mut signal));
             let (status, interruption) = self.watchdog.guard(deadline, || self.child.next_status(0));
             let status = status?.unwrap_or_default();
             if let Some(why) = interruption {
-                return Err(TraceError::Ended(End::Interrupted {
-                    why,
-                    instruction: self.registers().ok().map(|r| r.rip),
-                }));
+                let instruction = task.registers().ok().map(|registers| registers.rip);
+                return Err(TraceError::Ended(End::Interrupted { why, instruction }));
             }
             if !libc::WIFSTOPPED(status) {
                 return Err(self.exited(status));
             }
-            signal = match (status >> 16, libc::WSTOPSIG(status)) {
-                (libc::PTRACE_EVENT_EXIT, _) => return Err(self.exited(ptrace::getevent(self.pid())? as i32)),
+            activity.stops += 1;
+            match (status >> 16, libc::WSTOPSIG(status)) {
+                (libc::PTRACE_EVENT_EXIT, _) => return Err(self.exited(ptrace::getevent(task.0)? as i32)),
                 (libc::PTRACE_EVENT_EXEC, _) => return Err(TraceError::Ended(End::Replaced)),
-                (_, libc::SIGTRAP) => return self.registers(),
-                (_, libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => 0,
-                (_, signal) => {
-                    self.last_fault = self.fault(signal);
-                    signal
+                (libc::PTRACE_EVENT_CLONE, _) => {
+                    activity.started_thread = true;
+                    self.release_new_thread()?;
                 }
-            };
+                // One is all that is asked about, and stopping at each of the rest would be slow.
+                (_, SYSTEM_CALL_STOP) => (activity.made_system_call, request) = (true, libc::PTRACE_CONT),
+                (_, libc::SIGTRAP) => return Ok(task.registers()?),
+                (_, libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU) => {}
+                (_, libc::SIGSYS) if self.is_confined && ptrace::getsiginfo(task.0)?.si_code == SYS_SECCOMP => {
+                    let Registers { orig_rax, rdi, rsi, rdx, r10, r8, r9, .. } = task.registers()?;
+                    let arguments = [rdi, rsi, rdx, r10, r8, r9];
+                    return Err(TraceError::Ended(End::Forbidden { number: orig_rax as i64, arguments }));
+                }
+                (_, other) => (self.last_fault, signal) = (self.fault(other), other),
+            }
         }
     }
 
+    /// Stops tracing the thread that a clone event announced, and stops asking for such events.
+    fn release_new_thread(&self) -> Result<()> {
+        let thread = Task(Pid::from_raw(ptrace::getevent(self.pid())? as i32));
+        if libc::WIFSTOPPED(thread.collect()?) {
+            ptrace::detach(thread.0, None)?;
+        }
+        Ok(ptrace::setoptions(self.pid(), OPTIONS)?)
+    }
+
     fn fault(&self, signal: i32) -> Option<Fault> {
-        let (registers, info) = (self.registers().ok()?, ptrace::getsiginfo(self.pid()).ok()?);
+        let (registers, info) = (self.task().registers().ok()?, ptrace::getsiginfo(self.pid()).ok()?);
         let is_page_fault =
             matches!(signal, libc::SIGSEGV | libc::SIGBUS) && (1..libc::SI_KERNEL).contains(&info.si_code);
         // SAFETY: the kernel fills in `si_addr` for these signals and codes.
@@ -273,25 +251,22 @@ impl Tracee {
 
     fn exited(&self, status: i32) -> TraceError {
         let exit = Exit::from_status(status);
-        TraceError::Ended(End::Exited {
-            exit,
-            fault: self.last_fault.filter(|fault| exit == Exit::Signal(fault.signal)),
-        })
+        let fault = self.last_fault.filter(|fault| exit == Exit::Signal(fault.signal));
+        TraceError::Ended(End::Exited { exit, fault })
     }
 }
 
-fn call_registers(saved: Registers, number: i64, arguments: &[u64]) -> Registers {
-    let mut call = Registers { rax: number as u64, orig_rax: u64::MAX, ..saved };
-    let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
-    slots.into_iter().zip(arguments.iter().chain(&[0; 6])).for_each(|(slot, argument)| *slot = *argument);
-    call
+/// The run-time address of the ELF entry point of a process's executable.
+pub fn entry_point(process: Pid) -> io::Result<u64> {
+    let bytes = std::fs::read(format!("/proc/{process}/auxv"))?;
+    let words: Vec<u64> = bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    let entry = words.chunks_exact(2).find(|pair| pair[0] == libc::AT_ENTRY).map(|pair| pair[1]);
+    entry.ok_or_else(|| io::Error::other("its auxiliary vector has no entry point"))
 }
 
-fn call_result(value: u64) -> std::result::Result<u64, Errno> {
-    match value as i64 {
-        error @ -4095..0 => Err(Errno::from_raw(-error as i32)),
-        _ => Ok(value),
-    }
+/// The time that all the threads of a process have spent on a CPU.
+pub fn cpu_time(process: Pid) -> Option<Duration> {
+    nix::time::clock_getcpuclockid(process).and_then(nix::time::clock_gettime).ok().map(Duration::from)
 }
 
 /// A copy of a descriptor of a traced process. It needs Linux 5.6.

@@ -13,7 +13,9 @@ use crate::units::Unit;
 use crate::{Options, Result};
 
 /// Numbers that say which thing was measured, or how, and are not its result.
-const IDENTIFIERS: [&str; 22] = [
+const IDENTIFIERS: [&str; 24] = [
+    "call",
+    "total_operations",
     "pid",
     "tid",
     "cpu",

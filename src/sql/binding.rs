@@ -87,7 +87,8 @@ impl CallPlanner {
             if parameter.takes_rows {
                 arguments.add_rows(parameter.name, context.plan(relation_of(parameter, expr, &self.host)?)?);
             } else {
-                arguments.add(parameter.name, constant(parameter, expr, context)?);
+                let value = constant(parameter, expr, context)?;
+                arguments.add(parameter.name, literal_in_text(parameter, value, context)?);
             }
         }
         if let Some(missing) = source.parameters().find(|p| p.required && !arguments.has(p.name)) {
@@ -181,6 +182,19 @@ fn relation_of(parameter: &Parameter, expr: &ast::Expr, host: &Host) -> Result<T
             );
         }
     })
+}
+
+/// The struct or list that a text spells, for a parameter that takes one so. Any other value stays as it is.
+fn literal_in_text(parameter: &Parameter, value: Value, context: &mut dyn RelationPlannerContext) -> Result<Value> {
+    match &value {
+        Value::Text(text) if parameter.takes_literal_as_text && text.trim_start().starts_with(['{', '[']) => {
+            match dialect::parse_expression(text) {
+                Ok(literal) => constant(parameter, &literal, context),
+                Err(error) => plan_err!("{} cannot be read from {text}: {}", parameter.name, error_message(&error)),
+            }
+        }
+        _ => Ok(value),
+    }
 }
 
 /// Lists and structs are taken apart here, because DataFusion would force the items of a list into one type.

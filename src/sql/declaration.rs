@@ -48,6 +48,8 @@ pub struct Parameter {
     pub required: bool,
     /// A table, subquery, source call or path, not a constant.
     pub takes_rows: bool,
+    /// A struct or a list may also be written out in a text, which is how a report gets one from `--set`.
+    pub takes_literal_as_text: bool,
     pub offer: Offer,
 }
 
@@ -72,7 +74,14 @@ pub fn names_of<T>(choices: &[(&'static str, T)]) -> Choices {
 
 impl Parameter {
     pub const fn optional(name: &'static str, description: &'static str) -> Self {
-        Self { name, description, required: false, takes_rows: false, offer: Offer::Paths }
+        Self {
+            name,
+            description,
+            required: false,
+            takes_rows: false,
+            takes_literal_as_text: false,
+            offer: Offer::Paths,
+        }
     }
 
     pub const fn required(name: &'static str, description: &'static str) -> Self {
@@ -81,6 +90,10 @@ impl Parameter {
 
     pub const fn offering(self, offer: Offer) -> Self {
         Self { offer, ..self }
+    }
+
+    pub const fn or_as_text(self) -> Self {
+        Self { takes_literal_as_text: true, ..self }
     }
 
     pub const fn rows(self) -> Self {

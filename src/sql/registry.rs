@@ -56,6 +56,7 @@ pub static FUNCTIONS: &[&Function] = &[
     // Text and checks
     &functions::text::HEX,
     &functions::text::DEMANGLE,
+    &functions::command::SPLIT_COMMAND,
     &functions::assert::ASSERT,
 ];
 

@@ -3,16 +3,12 @@
 use serde_json::json;
 
 use super::{FEW, number, with_targets};
-use crate::support::{Sandbox, skip};
-
-fn can_count(sandbox: &Sandbox, event: &str) -> bool {
-    sandbox.row(&format!("SELECT available FROM events() WHERE name = '{event}'"))["available"] == true
-}
+use crate::support::{kernel_allows, skip, skip_on_this_machine};
 
 #[test]
 fn software_events_count_exactly_and_zero_is_a_result() {
     let sandbox = with_targets();
-    if !can_count(&sandbox, "page-faults") {
+    if !kernel_allows("cpu-clock") {
         return skip("perf events are not allowed");
     }
     let call = format!(
@@ -27,8 +23,8 @@ fn software_events_count_exactly_and_zero_is_a_result() {
 #[test]
 fn without_a_pmu_fallbacks_are_marked_and_the_rest_is_null() {
     let sandbox = with_targets();
-    if can_count(&sandbox, "cycles") {
-        return skip("this machine has a PMU");
+    if kernel_allows("cycles") {
+        return skip_on_this_machine("this machine has a PMU");
     }
     let call = |more: &str| {
         format!(
@@ -60,8 +56,8 @@ fn without_a_pmu_fallbacks_are_marked_and_the_rest_is_null() {
 #[test]
 fn a_real_pmu_counts_exactly_even_over_several_passes() {
     let sandbox = with_targets();
-    if !can_count(&sandbox, "instructions") {
-        return skip("this machine has no PMU");
+    if !kernel_allows("cycles") {
+        return skip_on_this_machine("this machine has no PMU");
     }
     let copies: String = (0..14).map(|copy| format!(", 'cpu/instructions,name=copy{copy}/u'")).collect();
     let call = format!(

@@ -4,15 +4,14 @@ use serde_json::json;
 
 use super::{FEW, instructions, number, succeeds, with_targets};
 
-const ALL: &str =
-    "arg0: -5, rsi: 'text', arg2: X'0102', r9: 6, arg6: 7, xmm0: 1.5, xmm1: 2.5::float, level: 9, title: 'name'";
+const ALL: &str = "arg0: -5, rsi: 'text', arg2: X'0102', arg3: 0, r8: 0, r9: 6, arg6: 7, xmm0: 1.5, xmm1: 2.5::float, level: 9, title: 'name'";
 
 #[test]
 fn every_kind_of_input_arrives() {
     let sandbox = with_targets();
     let call = format!("benchmark('t:takes_all', data => {{{ALL}, '0x42000000000': 123}}, {FEW})");
     let data = json!({
-        "rdi": -5, "rsi": "text", "rdx": "0102", "rcx": null, "r8": null, "r9": 6, "arg0": -5, "arg2": "0102", "arg6": 7,
+        "rdi": -5, "rsi": "text", "rdx": "0102", "rcx": 0, "r8": 0, "r9": 6, "arg0": -5, "arg2": "0102", "arg3": 0, "arg6": 7,
         "xmm0": 1.5, "xmm1": 2.5, "level": 9, "title": "name", "0x42000000000": 123,
     });
     assert_eq!(sandbox.row(&format!("SELECT data FROM {call} LIMIT 1"))["data"], data);
@@ -60,8 +59,7 @@ fn with_no_inputs_the_explored_paths_are_the_pool() {
     let sandbox = with_targets();
     let row = sandbox.row(&format!("SELECT inputs, data.rdi FROM benchmark('t:second_key', {FEW}) LIMIT 1"));
     assert!(row["inputs"].as_str().unwrap().matches("rdi").count() == 2 && row["rdi"].is_null(), "{row}");
-    let ran = sandbox.run(&format!("FROM benchmark('t:consumes', {FEW})"));
-    assert!(ran.stderr.contains("no usable input") && ran.stderr.contains("data => {rdi"), "{}", ran.stderr);
+    sandbox.fails(&format!("FROM benchmark('t:consumes', {FEW})"), &["needs real inputs", "data => {arg0"]);
 }
 
 #[test]

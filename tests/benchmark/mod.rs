@@ -1,9 +1,12 @@
 //! `benchmark`. The tests rest on exact counts and on programs that check their own inputs; timing is for benches/.
 
 mod counters;
+mod defaults;
 mod failures;
+mod in_place;
 mod inputs;
 mod lifetime;
+mod replay;
 mod rows;
 mod states;
 mod targets;
@@ -17,6 +20,19 @@ const FEW: &str = "mode => 'latency', samples => 4, runs => 2";
 pub fn with_targets() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.sh("cc -O2 -g -fcf-protection=none -I$LIB $FIXTURES/targets.c -o t");
+    sandbox
+}
+
+/// A sandbox with tests/fixtures/caller.c built as `caller`.
+fn with_caller() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.sh("cc -O2 -g -pthread -I$LIB $FIXTURES/caller.c -o caller");
+    sandbox
+}
+
+fn with_objects() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.sh("c++ -O2 -g $FIXTURES/objects.cpp -o objects");
     sandbox
 }
 

@@ -25,7 +25,7 @@ use perfql_perfdata::{CallFrames, Recording, Sample, Section, Step, Unwinder};
 use perfql_tables::dataset::{Dataset, Question, Wanted};
 use perfql_tables::format::Runs;
 
-const BUDGET: Budget = Budget { paths: 4, steps: 100, conflicts: 10, time: Duration::from_millis(20) };
+const BUDGET: Budget = Budget { paths: 4, steps: 100, conflicts: 10, work: u64::MAX, time: Duration::from_millis(20) };
 
 /// For what is made once. A fuzzer never ends in good order, so it could not remove a temporary folder.
 fn beside_this_program(extension: &str) -> PathBuf {

@@ -9,6 +9,7 @@ pub mod workers;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 pub use serde_json::Value;
 use tempfile::TempDir;
@@ -20,10 +21,26 @@ pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// Says that a test, or part of one, did not run. It writes past the test harness's capture.
+/// Says that a test, or part of one, lacks something that can be installed or allowed. In CI, that fails it.
+#[track_caller]
 pub fn skip(reason: &str) {
+    assert!(std::env::var_os("PERFQL_FORBID_SKIPS").is_none(), "this test may not be skipped here: {reason}");
+    skip_on_this_machine(reason);
+}
+
+/// The same for what CI cannot provide: a PMU, another CPU or kernel, or the public recordings.
+pub fn skip_on_this_machine(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    // This writes past the test harness's capture.
     std::io::stderr().write_all(format!("skipped {test}: {reason}\n").as_bytes()).unwrap();
+}
+
+/// Whether the kernel lets this user count `cpu-clock`, `cycles` or `all-cpus`. perfql itself is not asked, since a
+/// fault of its own would then skip the tests that should find it.
+pub fn kernel_allows(event: &str) -> bool {
+    static ALLOWED: OnceLock<String> = OnceLock::new();
+    let ask = "cc $FIXTURES/may_count.c -o ask; for event in cpu-clock cycles all-cpus; do if ./ask $event; then echo $event; fi; done";
+    ALLOWED.get_or_init(|| Sandbox::new().sh(ask)).lines().any(|allowed| allowed == event)
 }
 
 /// Whether a peer program is installed. If it is not, the test says that it skipped.

@@ -2,12 +2,12 @@
 
 use std::process::{Child, Stdio};
 
-use super::{Ran, Sandbox, Value, has_program, skip};
+use super::{Ran, Sandbox, Value, has_program, kernel_allows, skip};
 
 /// A sandbox with the fixtures `spin` and `touch` built, or `None` where perf events cannot be had at all.
 pub fn with_programs() -> Option<Sandbox> {
     let sandbox = Sandbox::new();
-    if sandbox.row("SELECT available FROM events() WHERE name = 'cpu-clock'")["available"] != true {
+    if !kernel_allows("cpu-clock") {
         skip("perf_event_open is not allowed here");
         return None;
     }

@@ -58,6 +58,8 @@ const BUCKET: u64 = 32;
 const MAX_SPAN: u64 = 1 << 31;
 /// The longest table of offsets between labels that is looked for.
 const MAX_LABEL_TABLE: u64 = 4096;
+/// A jump table has ended once this many entries in a row lead into other functions.
+const MAX_STRAY_ENTRIES: u32 = 64;
 
 fn is_filler(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
@@ -192,10 +194,18 @@ impl<'a> Code<'a> {
                 |base: u64, count| offsets(count).map(move |(offset, _)| base.wrapping_add(offset as i32 as u64));
             let own_size = tables.iter().filter_map(|other| other.checked_sub(*table)).filter(|size| *size > 0).min();
             let is_code = |target: &u64| self.image.code_at(ElfAddress(*target)).is_some();
-            let entries: Vec<u64> =
-                from(*table, own_size.map_or(1 << 16, |size| size / 4)).take_while(is_code).collect();
             // Reading on past a table's end finds addresses that mean nothing, so only whole functions' parts count.
-            targets.extend(entries.into_iter().filter(|target| function.contains(target) || self.is_fragment(*target)));
+            let mut strays = 0;
+            for target in from(*table, own_size.map_or(1 << 16, |size| size / 4)).take_while(is_code) {
+                if function.contains(&target) || self.is_fragment(target) {
+                    targets.push(target);
+                    strays = 0;
+                } else if strays == MAX_STRAY_ENTRIES {
+                    break;
+                } else {
+                    strays += 1;
+                }
+            }
             targets.extend(
                 labels.iter().flat_map(|label| from(*label, MAX_LABEL_TABLE).take_while(|to| function.contains(to))),
             );

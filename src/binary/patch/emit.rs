@@ -55,6 +55,7 @@ struct Stubs<'a> {
     copies: Vec<u32>,
     /// Jumps whose displacement is written last: where each ends, its slot, and its target's ELF address.
     jumps: Vec<(u64, usize, u64)>,
+    starts: Vec<(u64, u64)>,
     encoder: Encoder,
 }
 
@@ -67,13 +68,23 @@ impl Stubs<'_> {
         (self.copies[at] != 0).then(|| self.base + u64::from(self.copies[at]))
     }
 
-    fn probe(&mut self, probe: Probe) {
-        let entry = match probe {
-            Probe::Leave => self.recorder.leave,
-            Probe::Rejoin => self.recorder.rejoin,
-            _ => self.recorder.plain,
-        };
-        self.bytes.extend(probe_code(self.here(), probe.number(), self.base + entry));
+    /// The bytes that a probe takes, with its guard.
+    fn size_of(&self, probe: Probe) -> u64 {
+        match self.recorder.guards[probe.kind()].len() as u64 {
+            0 => PROBE_SIZE,
+            guard => guard + 1 + PROBE_SIZE,
+        }
+    }
+
+    fn probe(&mut self, probe: Probe, at: usize) {
+        let guard = &self.recorder.guards[probe.kind()];
+        if !guard.is_empty() {
+            self.bytes.extend(guard.iter().chain(&[PROBE_SIZE as u8]));
+        }
+        self.bytes.extend(probe_code(self.here(), probe.number(), self.base + self.recorder.entries[probe.kind()]));
+        if matches!(probe, Probe::Enter(_) | Probe::Begin(_)) {
+            self.starts.push((self.here(), self.code.slots[at].address.wrapping_add(self.bias)));
+        }
     }
 
     fn jump(&mut self, opcode: &[u8], source: usize, target: u64) {
@@ -87,8 +98,9 @@ impl Stubs<'_> {
             return target.wrapping_add(self.bias);
         };
         let placed = self.probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
-        copy + PROBE_SIZE
-            * placed.iter().rposition(|placed| placed.bypassed_by.contains(&source)).map_or(0, |last| last as u64 + 1)
+        let bypassed =
+            placed.iter().rposition(|placed| placed.bypassed_by.contains(&source)).map_or(0, |last| last + 1);
+        copy + placed[..bypassed].iter().map(|placed| self.size_of(placed.probe)).sum::<u64>()
     }
 
     fn relocated(&mut self, mut instruction: Instruction) -> Option<()> {
@@ -126,15 +138,15 @@ impl Stubs<'_> {
         let placed = probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
         let leaves_if_taken = slot.falls_through && placed.last().is_some_and(|last| last.probe == Probe::Leave);
         self.copies[at] = self.bytes.len() as u32;
-        placed[..placed.len() - usize::from(leaves_if_taken)].iter().for_each(|placed| self.probe(placed.probe));
+        placed[..placed.len() - usize::from(leaves_if_taken)].iter().for_each(|placed| self.probe(placed.probe, at));
         // iced numbers the conditions from 1, in the order of their encoding.
         let condition = (instruction.condition_code() as u8).wrapping_sub(1);
         match slot.kind {
             Kind::Padding => {}
             Kind::Call => return self.call(instruction),
             Kind::ShortJump | Kind::NearJump if leaves_if_taken => {
-                self.bytes.extend([JCC_SHORT | condition ^ 1, (PROBE_SIZE + JUMP) as u8]);
-                self.probe(Probe::Leave);
+                self.bytes.extend([JCC_SHORT | condition ^ 1, (self.size_of(Probe::Leave) + JUMP) as u8]);
+                self.probe(Probe::Leave, at);
                 self.jump(&[JMP], at, instruction.near_branch_target());
             }
             Kind::ShortJump | Kind::NearJump if slot.falls_through => {
@@ -151,15 +163,23 @@ impl Stubs<'_> {
     }
 }
 
-/// Free pages within a jump's reach of the whole binary.
+/// The start of `size` bytes of `free` pages, within a jump's reach of all the addresses in `binary`.
+pub fn space_near(binary: Range<u64>, size: u64, free: &[Range<u64>]) -> Option<u64> {
+    let low = binary.start / PAGE * PAGE;
+    // A binary that is not position-independent has little room below it.
+    let wanted = if low < ABOVE { low + ABOVE } else { low };
+    let roomy = free.iter().filter(|gap| gap.end - gap.start >= size);
+    roomy
+        .map(|gap| wanted.clamp(gap.start, gap.end - size))
+        .filter(|start| binary.end.max(start + size) - low.min(*start) < REACH)
+        .min_by_key(|start| start.abs_diff(wanted))
+}
+
 fn find_space(code: &Code, bias: u64, size: u64, free: &[Range<u64>]) -> Option<u64> {
     let segments = &code.image.elf()?.segments;
-    let low = segments.iter().map(|segment| segment.address.0).min()?.wrapping_add(bias) / PAGE * PAGE;
-    let high = segments.iter().map(|segment| segment.address.0 + segment.size).max()?.wrapping_add(bias);
-    let wanted = if code.image.is_position_independent() { low } else { low + ABOVE };
-    let nearest =
-        free.iter().filter(|gap| gap.end - gap.start >= size).map(|gap| wanted.clamp(gap.start, gap.end - size));
-    nearest.filter(|start| high.max(start + size) - low.min(*start) < REACH).min_by_key(|start| start.abs_diff(wanted))
+    let low = segments.iter().map(|segment| segment.address.0).min()?;
+    let high = segments.iter().map(|segment| segment.address.0 + segment.size).max()?;
+    space_near(low.wrapping_add(bias)..high.wrapping_add(bias), size, free)
 }
 
 /// `None` if there is no space for the stubs; an error with the slots that must stay in place.
@@ -173,11 +193,13 @@ pub fn emit(
 ) -> Option<Result<Rewrite, Vec<usize>>> {
     let displaced = || (0..code.slots.len()).filter(|at| layout.displaced[*at]);
     let copied: u64 = displaced().map(|at| u64::from(code.slots[at].length) + GROWTH).sum();
-    let probed = probes.0.values().map(Vec::len).sum::<usize>() as u64 * PROBE_SIZE;
+    let longest_guard = recorder.guards.iter().map(Vec::len).max().unwrap_or(0) as u64 + 1;
+    let probed = probes.0.values().map(Vec::len).sum::<usize>() as u64 * (longest_guard + PROBE_SIZE);
     let size = (recorder.code.len() as u64 + copied + probed).next_multiple_of(PAGE);
     let base = find_space(code, bias, size, free)?;
     let (bytes, copies, encoder) = (recorder.code.clone(), vec![0; code.slots.len()], Encoder::new(64));
-    let mut stubs = Stubs { code, probes, recorder, bias, base, bytes, copies, jumps: Vec::new(), encoder };
+    let mut stubs =
+        Stubs { code, probes, recorder, bias, base, bytes, copies, jumps: Vec::new(), starts: Vec::new(), encoder };
     let is_last_of_run = |at: usize| !(code.adjoins(at + 1) && layout.displaced[at + 1]);
     let mut stuck: Vec<usize> = displaced().filter(|at| stubs.copy(*at, is_last_of_run(*at)).is_none()).collect();
     for (end, source, target) in std::mem::take(&mut stubs.jumps) {
@@ -226,6 +248,7 @@ pub fn emit(
         edits: edits.changed.into_iter().map(|(address, bytes)| (address.wrapping_add(bias), bytes)).collect(),
         recorder: base,
         rejoins: rejoins.map(|(at, _)| code.slots[*at].address.wrapping_add(bias)).collect(),
-        skipped: Vec::new(),
+        starts: stubs.starts,
+        ..Rewrite::default()
     }))
 }

@@ -23,6 +23,14 @@ pub enum Tracked {
     Region(Region),
     /// The copies of a label that bounds no region.
     Label(Vec<ElfAddress>),
+    /// The places in this binary at which a call of some function, which may be in another binary, can be seen to end
+    /// without its `ret`: where an exception or a `longjmp` arrives, and where a tail call of its returns.
+    Callers {
+        /// The names under which the function may be imported. It is empty if the function makes no tail call.
+        imports: Vec<String>,
+        /// Whether any call through a pointer may lead to it, and so to such a tail call.
+        by_pointer: bool,
+    },
 }
 
 /// What a probe reports. Those with a number name what is tracked.
@@ -44,6 +52,13 @@ pub enum Probe {
 impl Probe {
     /// Numbers from here on belong to no probe.
     pub const UNUSED_NUMBERS: u32 = 1 << 30;
+
+    pub const KINDS: usize = 8;
+
+    /// Which variant it is, as an index.
+    pub fn kind(self) -> usize {
+        self.number() as usize % Self::KINDS
+    }
 
     #[inline]
     pub fn number(self) -> u32 {
@@ -78,13 +93,14 @@ impl Probe {
 /// program's red zone; it removes both, and keeps every register and flag.
 pub struct Recorder {
     pub code: Vec<u8>,
-    /// The offsets of its entries: for `Leave`, for `Rejoin`, and for the rest.
-    pub leave: u64,
-    pub rejoin: u64,
-    pub plain: u64,
+    /// For each `Probe::kind`, the offset of its entry.
+    pub entries: [u64; Probe::KINDS],
+    /// For each kind, code that goes before the probe, or nothing. It ends with the opcode of a short conditional jump,
+    /// which skips the probe. It may change the flags only where no code needs them: at a call's start and end.
+    pub guards: [Vec<u8>; Probe::KINDS],
 }
 
-pub use emit::{RED_ZONE, probe_code};
+pub use emit::{RED_ZONE, probe_code, space_near};
 
 /// Everything is at run-time addresses.
 #[derive(Default)]
@@ -97,6 +113,12 @@ pub struct Rewrite {
     pub recorder: u64,
     /// The return addresses that have a `Rejoin` probe.
     pub rejoins: Vec<u64>,
+    /// For each `Enter` and `Begin` probe: where the recorder returns to, and the instruction that the probe precedes.
+    pub starts: Vec<(u64, u64)>,
+    /// Whether a tracked call can end in a tail call to code without probes.
+    pub has_tail_calls: bool,
+    /// Whether the address of such a function is stored or computed somewhere.
+    pub has_tail_calls_by_pointer: bool,
     /// What could not be tracked safely, and was left alone.
     pub skipped: Vec<u32>,
 }
@@ -118,7 +140,11 @@ pub fn rewrite(
         let probes = Probes::place(&code, tracked, &mut memo);
         let stuck = match Layout::make(&code, &probes) {
             Ok(layout) => match emit::emit(&code, &layout, &probes, bias, recorder, free)? {
-                Ok(rewrite) => return Some(Rewrite { skipped: memo.skipped.into_iter().collect(), ..rewrite }),
+                Ok(rewrite) => {
+                    let Memo { skipped, has_tail_calls, has_tail_calls_by_pointer, .. } = memo;
+                    let skipped = skipped.into_iter().collect();
+                    return Some(Rewrite { skipped, has_tail_calls, has_tail_calls_by_pointer, ..rewrite });
+                }
                 Err(stuck) => stuck,
             },
             Err(stuck) => stuck,

@@ -117,6 +117,7 @@ fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<(usize, Placed)>
             let at = code.at(address.0)?;
             vec![(at, placed(Probe::Enter(id), at..code.units[code.unit_of(at)?].end))]
         }
+        Tracked::Callers { .. } => Vec::new(),
         Tracked::Label(copies) => slots(copies)?.into_iter().map(|at| (at, placed(Probe::Pass(id), 0..0))).collect(),
         Tracked::Region(region) => {
             // A region may end with its function, and then the returns end it.
@@ -143,9 +144,8 @@ fn leaving(watched: &FxHashSet<usize>, known: &FxHashMap<usize, Exits>) -> FxHas
 }
 
 /// The places at which a call can be found to have ended without a `ret` that has a probe.
-fn arrivals(code: &Code, leaving: &FxHashSet<usize>) -> Vec<(usize, Probe)> {
+fn arrivals(code: &Code, leaving: &FxHashSet<usize>, imports: &[String], by_pointer: bool) -> Vec<(usize, Probe)> {
     let image = code.image;
-    let any_by_pointer = leaving.iter().any(|unit| code.slots[code.units[*unit].start].is_pointed_to);
     let symbols = image.elf().map(|elf| elf.symbols()).unwrap_or_default();
     let returns_twice = |name: &str| name.ends_with("setjmp");
     let own_setjmps: Vec<u64> =
@@ -158,11 +158,14 @@ fn arrivals(code: &Code, leaving: &FxHashSet<usize>) -> Vec<(usize, Probe)> {
             (Destination::Slot(callee), _) => {
                 code.unit_of(callee).filter(|unit| leaving.contains(unit)).map(|_| Probe::Rejoin)
             }
+            (_, Some(name)) if imports.iter().any(|import| import == name) => Some(Probe::Rejoin),
             (_, Some(name)) => returns_twice(name).then_some(Probe::Land),
-            _ => any_by_pointer.then_some(Probe::Rejoin),
+            _ => by_pointer.then_some(Probe::Rejoin),
         };
         // After a call that ends its function comes only padding, or the next function.
-        arrivals.extend(probe.filter(|_| code.unit_of(at) == code.unit_of(at + 1)).map(|probe| (at + 1, probe)));
+        if code.unit_of(at) == code.unit_of(at + 1) {
+            arrivals.extend(probe.map(|probe| (at + 1, probe)));
+        }
     }
     arrivals
 }
@@ -173,17 +176,27 @@ pub struct Memo {
     exits: FxHashMap<usize, Exits>,
     arrivals: Option<Vec<(usize, Probe)>>,
     pub skipped: FxHashSet<u32>,
+    pub has_tail_calls: bool,
+    pub has_tail_calls_by_pointer: bool,
 }
 
 impl Probes {
     /// Skips whatever needs a probe on a pinned instruction.
     pub fn place(code: &Code, tracked: &[(u32, Tracked)], memo: &mut Memo) -> Self {
-        let (mut probes, Memo { exits: known, arrivals: found, skipped }) = (Self::default(), memo);
+        let mut probes = Self::default();
+        let (known, found, skipped) = (&mut memo.exits, &mut memo.arrivals, &mut memo.skipped);
+        let mut callers: Option<(&[String], bool)> = None;
         let mut watched = FxHashSet::default();
         probes.0.reserve(2 * tracked.len());
         known.reserve(tracked.len());
         for (id, item) in tracked {
-            let marks = marks(code, *id, item).filter(|_| !skipped.contains(id)).unwrap_or_default();
+            if let Tracked::Callers { imports, by_pointer } = item {
+                callers = Some((imports, *by_pointer));
+                continue;
+            } else if skipped.contains(id) {
+                continue;
+            }
+            let marks = marks(code, *id, item).unwrap_or_default();
             let starts = marks.iter().filter(|(_, placed)| matches!(placed.probe, Probe::Enter(_) | Probe::Begin(_)));
             let units = closure(starts.filter_map(|(at, _)| code.unit_of(*at)), |unit| {
                 known.entry(unit).or_insert_with(|| exits(code, &code.units[unit])).continuations.clone()
@@ -203,8 +216,19 @@ impl Probes {
             known[unit].returns.iter().for_each(|at| probes.add(*at, Probe::Return));
             known[unit].leaves.iter().for_each(|at| probes.add(*at, Probe::Leave));
         }
-        if !watched.is_empty() {
-            let arrivals = found.get_or_insert_with(|| arrivals(code, &leaving(&watched, known)));
+        if !watched.is_empty() || callers.is_some() {
+            let arrivals = found.get_or_insert_with(|| {
+                let leaving = leaving(&watched, known);
+                memo.has_tail_calls = !leaving.is_empty();
+                memo.has_tail_calls_by_pointer =
+                    leaving.iter().any(|unit| code.slots[code.units[*unit].start].is_pointed_to);
+                let (imports, by_pointer) = match callers {
+                    // What is tracked in this very binary has no tail call whose return would have to be seen.
+                    Some(_) if !watched.is_empty() && leaving.is_empty() => (&[][..], false),
+                    callers => callers.unwrap_or_default(),
+                };
+                arrivals(code, &leaving, imports, by_pointer || memo.has_tail_calls_by_pointer)
+            });
             for (at, probe) in arrivals.iter().filter(|(at, _)| !code.slots[*at].pinned) {
                 probes.before(*at).push(Placed { probe: *probe, bypassed_by: 0..usize::MAX });
             }

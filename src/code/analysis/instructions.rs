@@ -13,7 +13,7 @@ use perfql_samples::names::source_lines;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::subject::{Piece, Subject};
+use super::scope::{Piece, Scope};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
 
 const BATCH_ROWS: usize = 8192;
@@ -165,7 +165,7 @@ impl<'a> Lister<'a> {
         let row = |(index, (instruction, block)): (i64, (&Instruction, u32))| {
             let address = ElfAddress(instruction.ip());
             let encoding = image.code_at(address).and_then(|code| code.get(..instruction.len())).unwrap_or_default();
-            let symbol = image.elf().filter(|_| self.names).and_then(|elf| elf.function_at(address));
+            let symbol = if self.names { image.elf().and_then(|elf| elf.function_at(address)) } else { None };
             if symbol.map(|symbol| &*symbol.name) != last_symbol.as_ref().map(|(mangled, _)| *mangled) {
                 last_symbol = symbol.map(|symbol| (&*symbol.name, symbol.readable_name().into_owned()));
             }
@@ -195,10 +195,10 @@ impl Measurement for Analyze {
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let subject = Subject::resolve(&self.exploring.target, job)?;
-        let (image, file) = (subject.image(), subject.binary().map(|binary| binary.path_text()));
+        let scope = Scope::resolve(&self.exploring.target, job)?;
+        let (image, file) = (scope.image(), scope.binary().map(|binary| binary.path_text()));
         let wants = |columns: &[&str]| columns.iter().any(|column| output.wants(column));
-        let mut requests = subject.requests(&self.exploring)?;
+        let mut requests = scope.requests(&self.exploring)?;
         requests.retain(|_| wants(&["data", "memory"]));
         let (wants_lines, wants_text) = (wants(&["source_file", "line", "source_text"]), wants(&["source_text"]));
         let mut lister = Lister {
@@ -208,14 +208,17 @@ impl Measurement for Analyze {
             names: wants(&["symbol", "callee"]),
         };
         let (disassembler, mut files) = (Disassembler::new(&image), SourceFiles::default());
-        let pieces: Vec<Piece> = subject.pieces(&disassembler).collect();
+        let pieces: Vec<Piece> = scope.pieces(&disassembler).collect();
         if pieces.iter().all(|piece| piece.listing.instructions.is_empty()) {
             job.notice(format!("{} has no instructions", self.exploring.target));
         }
         let addresses =
             pieces.iter().flat_map(|piece| &piece.listing.instructions).map(|instruction| ElfAddress(instruction.ip()));
-        let sources =
-            subject.binary().filter(|_| wants_lines).map(|binary| source_lines(&binary.loadable_path(), addresses));
+        let sources = if wants_lines {
+            scope.binary().map(|binary| source_lines(&binary.loadable_path(), addresses))
+        } else {
+            None
+        };
         let (mut sources, mut rest) = (sources.transpose()?.into_iter().flatten(), &pieces[..]);
         while !rest.is_empty() {
             job.check_cancelled()?;
@@ -229,17 +232,19 @@ impl Measurement for Analyze {
             (group, rest) = rest.split_at(rest.iter().take_while(fits).count());
             let explorations: Vec<Exploration> =
                 group.par_iter().map(|piece| piece.explore(&image, &requests, job)).collect();
-            if !subject.is_whole_file() {
+            if !scope.is_whole_file() {
                 report_gaps(&group[0].name, &explorations[0], job);
             }
             let mut rows: Vec<Row> =
                 group.iter().zip(&explorations).flat_map(|(piece, found)| lister.rows(piece, found)).collect();
             for (row, source) in rows.iter_mut().zip(&mut sources) {
-                row.source_text = source.as_ref().filter(|_| wants_text).and_then(|source| files.text(source));
+                if wants_text {
+                    row.source_text = source.as_ref().and_then(|source| files.text(source));
+                }
                 row.source = source;
             }
             output.emit(
-                columns(&rows, file.as_deref(), subject.elf().and_then(|elf| elf.build_id.as_deref())).into_batch()?,
+                columns(&rows, file.as_deref(), scope.elf().and_then(|elf| elf.build_id.as_deref())).into_batch()?,
             )?;
         }
         Ok(())

@@ -5,7 +5,7 @@ mod paths;
 mod pins;
 #[cfg(target_arch = "x86_64")]
 mod pool;
-mod subject;
+mod scope;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub use perfql_binary::CostModel;
 use perfql_explore::{Access, Budget, Exploration, LOOP_BOUND};
 use perfql_linux::events::column_name;
 #[cfg(target_arch = "x86_64")]
-pub use pool::{ExploredInput, explored_inputs};
+pub use pool::{Explored, ExploredInput, explored_inputs};
 
 use crate::inputs::Sweep;
 
@@ -50,6 +50,7 @@ impl Exploring {
             // A larger budget is asked for because of a few hard branches, so they get more than their share.
             conflicts: (usual.conflicts as f64 * scale * scale.min(8.0)) as u64,
             time,
+            ..usual
         }
     }
 }

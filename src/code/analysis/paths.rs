@@ -9,7 +9,7 @@ use perfql_explore::{Access, Path};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
-use super::subject::{Piece, Subject};
+use super::scope::{Piece, Scope};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
 
 /// Functions that are explored side by side, and then emitted.
@@ -87,21 +87,21 @@ impl Measurement for Paths {
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let subject = Subject::resolve(&self.0.target, job)?;
+        let scope = Scope::resolve(&self.0.target, job)?;
         let (image, requests, file) =
-            (subject.image(), subject.requests(&self.0)?, subject.binary().map(|binary| binary.path_text()));
+            (scope.image(), scope.requests(&self.0)?, scope.binary().map(|binary| binary.path_text()));
         let disassembler = Disassembler::new(&image);
         let is_called =
             |piece: &Piece| !image.is_plt(piece.entry) && image.frames().is_frameless(piece.entry) != Some(false);
         let pieces: Vec<Piece> =
-            subject.pieces(&disassembler).filter(|piece| !subject.is_whole_file() || is_called(piece)).collect();
+            scope.pieces(&disassembler).filter(|piece| !scope.is_whole_file() || is_called(piece)).collect();
         for (done, group) in (0..).step_by(GROUP).zip(pieces.chunks(GROUP)) {
             job.check_cancelled()?;
             job.progress("exploring", done, pieces.len() as u64);
             let explorations: Vec<_> = group.par_iter().map(|piece| piece.explore(&image, &requests, job)).collect();
             let mut rows = Vec::new();
             for (piece, exploration) in group.iter().zip(explorations) {
-                if !subject.is_whole_file() {
+                if !scope.is_whole_file() {
                     report_gaps(&piece.name, &exploration, job);
                 }
                 let exhaustive = !exploration.bounded
@@ -112,7 +112,7 @@ impl Measurement for Paths {
                 rows.extend((0..).zip(exploration.paths).map(row));
             }
             output.emit(
-                columns(&rows, file.as_deref(), subject.elf().and_then(|elf| elf.build_id.as_deref())).into_batch()?,
+                columns(&rows, file.as_deref(), scope.elf().and_then(|elf| elf.build_id.as_deref())).into_batch()?,
             )?;
         }
         Ok(())

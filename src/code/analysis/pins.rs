@@ -1,10 +1,10 @@
 //! The `data` argument, as inputs that exploration takes as given.
 
-use perfql_base::{Result, Value, fail, failure};
+use perfql_base::{Result, fail, failure};
 use perfql_binary::Elf;
 use perfql_explore::{CELL_BLOCK, CELLS, Pin};
 
-use crate::inputs::{Assignment, Contents, Slot, Sweep, register_contents, variable_contents};
+use crate::inputs::{Assignment, Contents, Slot, Sweep, file_of, is_buffer, register_contents, variable_contents};
 
 const MAX_COMBINATIONS: usize = 1024;
 
@@ -21,7 +21,10 @@ fn pins(assignment: &Assignment, elf: Option<&Elf>) -> Result<Vec<Pin>> {
     // What variables point to takes blocks from the end, since exploration takes its own from the start.
     let (mut pins, mut pointee) = (Vec::new(), CELLS.end);
     for (key, value) in assignment {
-        let (bytes, is_buffer) = (value.bytes(), matches!(value, Value::Text(_) | Value::Bytes(_)));
+        if file_of(value).is_some() {
+            fail!("{} is a file, which only benchmark takes; give text or bytes", key.spelling);
+        }
+        let (bytes, is_buffer) = (value.bytes(), is_buffer(value));
         let pin = match &key.slot {
             Slot::Register(register) if is_buffer && register.is_gpr() => Pin::Buffer(*register, bytes),
             Slot::Register(register) => {

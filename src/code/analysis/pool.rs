@@ -1,19 +1,19 @@
 //! Inputs for a benchmark that was given none: one for each explored path.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::time::Duration;
 
 use iced_x86::Register;
 use perfql_base::Job;
 use perfql_binary::{Disassembler, ElfAddress};
-use perfql_explore::{Budget, CELL_BLOCK, CELLS, Path, Request, Routine};
+use perfql_explore::{Budget, CELL_BLOCK, CELLS, Exploration, Path, Request, Routine};
 
-use super::subject::{Piece, image_of, piece_of};
+use super::scope::{Piece, image_of, piece_of};
 use crate::target::Target;
 
-/// Small enough not to be noticed beside the measurement.
-const BUDGET: Budget = Budget { paths: 32, steps: 5_000, conflicts: 300, time: Duration::from_millis(30) };
+/// It has no limit of time, so that every machine and every build of perfql finds the same inputs.
+const BUDGET: Budget = Budget { paths: 32, steps: 5_000, conflicts: 300, work: 50_000, time: Duration::MAX };
 const CACHE_LINE: u64 = 64;
 /// Zeros after each block of an incomplete path, whose code may read further than exploration saw.
 const SLACK: u64 = 256;
@@ -28,16 +28,33 @@ pub struct ExploredInput {
     pub memory: Vec<(u64, Vec<u8>)>,
 }
 
-/// The inputs of the function at `entry`, which is the target or holds it. Complete paths come first.
-pub fn explored_inputs(target: &Target, entry: ElfAddress, setup: Option<Routine>) -> Vec<ExploredInput> {
+pub struct Explored {
+    /// One for each path. Those of complete paths come first.
+    pub inputs: Vec<ExploredInput>,
+    /// For each instruction that a path went on from, where the paths went next.
+    pub successors: HashMap<ElfAddress, BTreeSet<ElfAddress>>,
+    /// Whether every branch that a path met was either taken both ways, or shown to go only one.
+    pub has_tried_all: bool,
+}
+
+/// Explores the function at `entry`, which is the target or holds it.
+pub fn explored_inputs(target: &Target, entry: ElfAddress, setup: Option<Routine>, job: &Job) -> Explored {
     let image = image_of(target);
     let piece = Piece { entry, ..piece_of(target, &Disassembler::new(&image)) };
     let request = Request { setup, initial_globals: true, budget: BUDGET, ..Request::default() };
-    let mut paths = piece.explore(&image, &[request], &Job::default()).paths;
+    let Exploration { mut paths, bounded, undecided } = piece.explore(&image, &[request], job);
     paths.retain(|path| !path.addresses.is_empty());
     paths.sort_by_key(|path| path.reason.is_some());
+    let mut successors = HashMap::<_, BTreeSet<_>>::new();
+    for pair in paths.iter().flat_map(|path| path.addresses.windows(2)) {
+        successors.entry(pair[0]).or_default().insert(pair[1]);
+    }
     let mut next = CELLS.start;
-    paths.iter().map(|path| pack(path, &mut next)).collect()
+    Explored {
+        inputs: paths.iter().map(|path| pack(path, &mut next)).collect(),
+        successors,
+        has_tried_all: !bounded && undecided == 0,
+    }
 }
 
 /// Moves a path's blocks close together, from `next` on. Far apart, they would fight for cache sets and TLB entries.
@@ -88,7 +105,9 @@ mod tests {
     #[test]
     fn inputs_are_packed_together_and_their_pointers_follow() {
         let text = "mov rax, [rdi + 8]; test rax, rax; jz 1f; cmp byte ptr [rax], 7; jne 1f; nop; 1: nop";
-        let inputs = explored_inputs(&Target::resolve(text, &Job::default()).unwrap(), ElfAddress(0), None);
+        let inputs =
+            explored_inputs(&Target::resolve(text, &Job::default()).unwrap(), ElfAddress(0), None, &Job::default())
+                .inputs;
         let blocks = inputs.iter().flat_map(|input| &input.memory);
         assert!(blocks.clone().map(|(start, _)| *start).eq((0..5).map(|line| CELLS.start + line * CACHE_LINE)));
         let memory: Vec<u8> = blocks.flat_map(|(_, bytes)| bytes.clone()).collect();

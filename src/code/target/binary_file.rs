@@ -92,6 +92,16 @@ impl BinaryFile {
         Ok(Self { path, elf: linked_elf, linked: Some(linked) })
     }
 
+    /// An executable or a library that a process has loaded from `path`. Its bytes are read from `source`.
+    pub fn open_loaded(path: PathBuf, source: &Path) -> Result<Self> {
+        Ok(Self { elf: parse(&path, read(source)?)?, path, linked: None })
+    }
+
+    /// Whether it is a Go program. Those have a calling convention of their own, and stacks that move.
+    pub fn is_go(&self) -> bool {
+        self.elf.section_address(".go.buildinfo").is_some() || self.elf.section_address(".gopclntab").is_some()
+    }
+
     /// The file to execute or load.
     pub fn loadable_path(&self) -> PathBuf {
         self.linked.as_ref().map_or_else(|| self.path.clone(), MemoryFile::path)

@@ -42,7 +42,10 @@ fn looks_like_path(before: &str, after: &str) -> bool {
 pub fn region_bounds(name: &str) -> Option<(&str, &str)> {
     let is_pair = |at: &usize| !name[..*at].ends_with('.') && !name[at + 2..].starts_with(['.', ')']);
     // Rust's mangling writes `::` as `..`.
-    let at = name.match_indices("..").map(|(at, _)| at).find(is_pair).filter(|_| !name.contains('$'))?;
+    if name.contains('$') {
+        return None;
+    }
+    let at = name.match_indices("..").map(|(at, _)| at).find(is_pair)?;
     Some((name[..at].trim(), name[at + 2..].trim()))
 }
 
@@ -65,7 +68,8 @@ mod tests {
             );
         }
         for text in ["", "a.out", "a.out:", "./prog"] {
-            assert!(TargetSpelling::parse(text).is_err(), "{text}");
+            let cause = if text.is_empty() { "is empty" } else { "names no function" };
+            assert!(TargetSpelling::parse(text).unwrap_err().to_string().contains(cause), "{text}");
         }
     }
 

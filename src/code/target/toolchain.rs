@@ -48,8 +48,11 @@ pub(super) fn assemble_file(path: &Path) -> Result<Vec<u8>> {
         let is_preprocessed = path.extension().is_some_and(|extension| extension == "S");
         let mut command = Command::new(if is_preprocessed { "cc" } else { "as" });
         let prefix = if is_preprocessed { "-Wa," } else { "" };
-        let syntax = ["-msyntax=intel", "-mmnemonic=intel", "-mnaked-reg"].iter().filter(|_| intel);
-        command.args(is_preprocessed.then_some("-c")).arg("-g").args(syntax.map(|flag| format!("{prefix}{flag}")));
+        let syntax: &[&str] = if intel { &["-msyntax=intel", "-mmnemonic=intel", "-mnaked-reg"] } else { &[] };
+        command
+            .args(is_preprocessed.then_some("-c"))
+            .arg("-g")
+            .args(syntax.iter().map(|flag| format!("{prefix}{flag}")));
         folder.run(command.arg("-I").arg(path.parent().unwrap_or(path)).arg(path))
     };
     // In the wrong syntax some lines still assemble, with registers taken for symbols, so the text decides.

@@ -144,8 +144,17 @@ mod tests {
         let names: Vec<Vec<String>> =
             items.iter().map(|(all, _)| all.iter().map(|e| e.name(&e.base)).collect()).collect();
         assert_eq!(names, [vec!["cycles:u"], vec!["cpu/event=1,umask=2/kp", "sched:sched_switch:p"]]);
-        for text in ["", "a,,b", "{a", "a}", "cpu/event=1", "{a,{b}}", "cpu/x/z", "{a}:pppp"] {
-            assert!(parse_list(text).is_err(), "{text}");
+        for (text, cause) in [
+            ("", "a name is empty"),
+            ("a,,b", "a name is empty"),
+            ("{a", "braces"),
+            ("a}", "braces"),
+            ("cpu/event=1", "closing /"),
+            ("{a,{b}}", "cannot hold another"),
+            ("cpu/x/z", "the modifiers"),
+            ("{a}:pppp", "the modifiers"),
+        ] {
+            assert!(parse_list(text).err().is_some_and(|error| error.to_string().contains(cause)), "{text}");
         }
     }
 

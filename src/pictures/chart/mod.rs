@@ -8,6 +8,7 @@ mod terminal;
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 use perfql_udf::robust::quantile;
+use rustc_hash::FxHashMap;
 
 use crate::canvas::{MOST_SERIES, Point};
 use crate::columns::{Column, Table, loose};
@@ -97,6 +98,7 @@ pub fn is_obvious(rows: &RecordBatch) -> bool {
         || table.get("ci_low").is_some()
         || value.is_value() && table.candidates().iter().filter(|column| column.is_value()).count() <= 4;
     let has_shape = match roles.kind {
+        Kind::Bar if table.weights_for_mean(value).is_some() => (2..=MOST_ROWS).contains(&roles.categories.names.len()),
         Kind::Bar => (2..=MOST_ROWS).contains(&table.rows),
         Kind::Line => table.rows >= 3,
         Kind::Ecdf => table.rows >= 5 * roles.series.names.len(),
@@ -365,7 +367,26 @@ impl Builder<'_> {
         Ok(Body::Rows { axis: axis(&asked, &self.label, self.unit, is_log, values.into_iter()), rows })
     }
 
+    /// Leaves one entry for each category and series: the mean over all the operations of its rows.
+    fn merge_by_mean(&mut self, operations: &[f64]) {
+        let (mut merged, mut positions) = (Vec::<(Entry, f64)>::new(), FxHashMap::default());
+        for entry in self.entries.iter().filter(|entry| entry.value.is_finite()) {
+            let key = (self.roles.categories.of_row[entry.row], entry.series);
+            let position = *positions.entry(key).or_insert(merged.len());
+            if position == merged.len() {
+                merged.push((Entry { value: 0.0, ..*entry }, 0.0));
+            }
+            merged[position].0.value += entry.value * operations[entry.row];
+            merged[position].1 += operations[entry.row];
+        }
+        self.entries = merged.into_iter().map(|(total, count)| Entry { value: total.value / count, ..total }).collect();
+        self.notes.push("Each bar is the mean of all its calls.".into());
+    }
+
     fn bars(&mut self) -> Result<Body> {
+        if let Some(operations) = self.table.weights_for_mean(self.roles.values[0]) {
+            self.merge_by_mean(&operations);
+        }
         let is_log = self.options.log.is_some_and(|log| log != Log::None);
         let bounds = |name| self.table.get(name).and_then(|column| column.numbers().ok());
         let is_estimate = |column: &Column| ["change", "delta", "effect"].contains(&column.name.as_str());

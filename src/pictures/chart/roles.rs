@@ -1,5 +1,7 @@
 //! Chooses the kind of chart, and the columns of its axes and series, where the user did not.
 
+use arrow::array::AsArray;
+
 use crate::columns::{Column, Labels, Table};
 use crate::options::Kind;
 use crate::{Options, Result};
@@ -36,6 +38,12 @@ impl Table {
         is_event && is_plain && self.get("operations").is_some_and(Column::is_number)
     }
 
+    /// For the rows of a target that keeps state, the operations in each. Only the mean over those is its cost.
+    pub fn weights_for_mean(&self, column: &Column) -> Option<Vec<f64>> {
+        let is_stateful = self.get("harness.stateful")?.array.as_boolean_opt()?.true_count() > 0;
+        if is_stateful && self.is_per_operation(column) { self.get("operations")?.numbers().ok() } else { None }
+    }
+
     /// Whether these are the rows of a source that measures, more or less as it gave them.
     pub fn has_measurements(&self) -> bool {
         let has = |name| self.get(name).is_some();
@@ -52,7 +60,8 @@ impl Table {
         let has_measurements = self.has_measurements();
         let rank = |column: &&Column| match column.name.as_str() {
             "change" | "delta" if self.get("ci_low").is_some() => 0,
-            "p50" => 0,
+            "cost" if self.get("p50").is_some() => 0,
+            "p50" if self.get("cost").is_none() => 0,
             "cycles" if self.is_per_operation(column) => 1,
             "duration_time" if has_measurements => 2,
             _ if self.is_per_operation(column) => 3,
@@ -181,12 +190,15 @@ impl<'a> Roles<'a> {
             None if x_names.is_empty() && along.is_none() => Labels::none(table.rows),
             None => table.telling(&others, &categories)?,
         };
+        // Single calls have a distribution of their own, but stretches of calls only show the mean.
+        let has_stretches =
+            table.weights_for_mean(values[0]).is_some_and(|weights| weights.iter().any(|calls| *calls > 1.0));
         let kind = match (options.chart, along) {
             (Some(kind), _) => kind,
             (None, Some(along)) if series.and(&along.labels(false)?).are_unique() && !series.are_unique() => Kind::Line,
             (None, Some(_)) => Kind::Scatter,
             _ if is_distribution => Kind::Ecdf,
-            _ if categories.and(&series).are_unique() => Kind::Bar,
+            _ if has_stretches || categories.and(&series).are_unique() => Kind::Bar,
             _ if x_names.is_empty() && categories.names.len() <= 10 => Kind::Ecdf,
             _ => Kind::Box,
         };

@@ -70,6 +70,16 @@ pub async fn parse(
     Ok(statement)
 }
 
+/// Parses a text that holds one expression.
+pub fn parse_expression(text: &str) -> Result<sqlparser::ast::Expr> {
+    limits::check_length(text)?;
+    let mut parser = sqlparser::parser::Parser::new(&DIALECT)
+        .with_tokens_with_locations(tokens::tokenize(text, &Parameters::new())?);
+    let expr = parser.parse_expr()?;
+    parser.expect_token(&sqlparser::tokenizer::Token::EOF)?;
+    Ok(expr)
+}
+
 /// DataFusion's own kinds of statement have no visitor.
 fn visit<V: VisitorMut>(statement: &mut Statement, visitor: &mut V) -> ControlFlow<V::Break> {
     match statement {

@@ -2,6 +2,7 @@
 
 pub mod aggregate;
 pub mod assert;
+pub mod command;
 pub mod counters;
 pub mod scalar;
 pub mod stacks;

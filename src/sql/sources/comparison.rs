@@ -22,6 +22,7 @@ const ROWS: Parameter =
 const EVENTS: Parameter =
     Parameter::optional("events", "By default, every event that the rows have.").offering(Offer::Events);
 const SETTING: (&str, &str) = ("mode, config, data", "The series; NULL where the rows lack them.");
+const INPUTS: (&str, &str) = ("call, inputs", "The number of a replayed call, and the pool or the real calls as text.");
 
 pub static RUNS: Source = Source {
     name: "runs",
@@ -54,7 +55,12 @@ pub static SUMMARY: Source = Source {
         ),
         ("operations", "The denominator: the median number of operations in a sample."),
         ("n", "The samples, or the runs of `counting`, that have a value."),
-        ("min, p10, p50, p90, p99, max, mean", "For one operation."),
+        ("min, p10, p50, p90, p99, max", "For one operation, among the rows."),
+        ("mean", "The total of the rows, divided by all their operations."),
+        ("cost", "The figure to quote: the mean for real calls and other stateful targets, and otherwise `p50`."),
+        ("in_place", "What a replayed call took in its program: the median over the runs."),
+        ("total_operations", "How many operations the rows cover."),
+        INPUTS,
     ]],
     units: |_| None,
     example: "FROM summary(benchmark('a.out:fizz_buzz'))",
@@ -90,6 +96,7 @@ pub static COMPARE: Source = Source {
             "verdict",
             "`lower`, `higher`, `no measurable difference` or `inconclusive`, which it always is if a run failed.",
         ),
+        INPUTS,
     ]],
     units: |column| ["change", "ci_low", "ci_high", "drift"].contains(&column).then_some(Unit::Share),
     example: "FROM compare(benchmark(['a.old:fizz_buzz', 'a.new:fizz_buzz'], name => ['old', 'new']))",

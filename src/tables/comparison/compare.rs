@@ -10,7 +10,9 @@ use perfql_udf::difference::Difference;
 use perfql_udf::robust::{mean_without_outliers, median};
 use perfql_udf::verdict::{Context, Judgement, Verdict, judge_apart, judge_pairs};
 
-use super::observations::{Event, EventValues, Group, Observation, Observations, ProcessKey, number_at, value_at};
+use super::observations::{
+    Event, EventValues, Group, Observation, Observations, ProcessKey, mean_of_operations, number_at, value_at,
+};
 use crate::format::LIST_POSITION;
 
 const IN_LOCKSTEP: &str = "Measure them in lockstep, with benchmark([a, b]) or counting([a, b])";
@@ -26,6 +28,7 @@ struct Row<'a> {
     groups: [&'a Group; 2],
     event: &'a str,
     source: Option<String>,
+    inputs: Vec<String>,
     runs: [usize; 2],
     judged: Judgement,
     /// `None` if the processes are paired.
@@ -113,7 +116,7 @@ fn unmatched(candidate: &Group, baseline: Option<&Group>) -> String {
         if parts.concat().is_empty() { "none of that".into() } else { parts.join(" ") }
     };
     format!(
-        "a series of '{}' matches none of '{name}' in mode, config and data: it has {}, and the baseline's first has {}",
+        "a series of '{}' matches none of '{name}' in mode, config, data and call: it has {}, and the baseline's first has {}",
         candidate.name,
         only_in(&candidate.setting, setting),
         only_in(setting, &candidate.setting)
@@ -125,7 +128,6 @@ struct Comparer<'a> {
     job: &'a Job,
     samples: Float64Array,
     exit_codes: Float64Array,
-    operations: Vec<f64>,
     cpu_models: StringArray,
     pools: StringArray,
     build_ids: StringArray,
@@ -142,7 +144,6 @@ impl<'a> Comparer<'a> {
             job,
             samples: rows.numbers("sample"),
             exit_codes: rows.numbers("exit_code"),
-            operations: rows.operations(),
             cpu_models: rows.texts("cpu_model"),
             pools: rows.texts("inputs"),
             build_ids: rows.texts("build_id"),
@@ -185,9 +186,10 @@ impl<'a> Comparer<'a> {
             ));
             return None;
         }
-        if all(&self.pools, &observed).len() > 1 {
+        let inputs = all(&self.pools, &observed);
+        if inputs.len() > 1 {
             self.job.notice(format!(
-                "'{baseline}' and '{candidate}' drew from different inputs; give both the same with data or inputs"
+                "'{baseline}' and '{candidate}' ran on different inputs; give both the same, with data, inputs or args"
             ));
         }
         for (group, _) in groups.iter().zip(observed.chunks(1)).filter(|(_, side)| all(&self.build_ids, side).len() > 1)
@@ -205,20 +207,25 @@ impl<'a> Comparer<'a> {
         });
         let is_exact = ["instructions", "branches"].iter().any(|exact| event.split('_').next() == Some(exact));
         let mut context = Context { alpha: self.alpha, is_exact, known_drift: 0.0 };
+        // The slow calls of a target that keeps state are its own, and a median would leave them out.
+        let is_by_mean = groups.iter().any(|group| group.is_stateful);
+        let value_of = |own: &Vec<Observation>| if is_by_mean { mean_of_operations(own) } else { self.centre(own) };
+        let pair = |own: &Vec<Observation>, other: &Vec<Observation>| {
+            if is_by_mean { value_of(own).zip(value_of(other)) } else { self.pair(own, other) }
+        };
         let in_lockstep =
             processes[0].iter().filter(|((measurement, run, _), _)| measurement.is_some() && run.is_some());
-        let pairs: Vec<(f64, f64)> =
-            in_lockstep.filter_map(|(key, own)| self.pair(own, processes[1].get(key)?)).collect();
+        let pairs: Vec<(f64, f64)> = in_lockstep.filter_map(|(key, own)| pair(own, processes[1].get(key)?)).collect();
         let (runs, judged, drift) = if pairs.is_empty() {
             context.known_drift = self.known_drift(&observed, unit, all(&self.methods, &observed).len() > 1);
             let [before, after] =
-                processes.each_ref().map(|side| side.values().filter_map(|own| self.centre(own)).collect::<Vec<_>>());
+                processes.each_ref().map(|side| side.values().filter_map(value_of).collect::<Vec<_>>());
             let (judged, drift) = judge_apart(&before, &after, context);
             ([before.len(), after.len()], judged, Some(drift))
         } else {
             ([pairs.len(); 2], judge_pairs(pairs, context), None)
         };
-        let mut row = Row { groups, event, source: sources.into_iter().next(), runs, judged, drift };
+        let mut row = Row { groups, event, source: sources.into_iter().next(), inputs, runs, judged, drift };
         // A program that fails early looks fast.
         if let Some(failure) = groups.iter().find_map(|group| group.failure(&self.exit_codes)) {
             (row.judged.verdict, row.judged.difference) = (Verdict::TooFewRuns, Difference::default());
@@ -257,7 +264,7 @@ impl<'a> Comparer<'a> {
     }
 
     fn is_single_calls(&self, observed: &[Observation]) -> bool {
-        observed.iter().any(|one| self.operations[one.row] == 1.0 && value_at(&self.methods, one.row).is_some())
+        observed.iter().any(|one| one.operations == 1.0 && value_at(&self.methods, one.row).is_some())
     }
 
     /// Samples of one number were taken side by side, so their ratio is free of what the machine was doing then.
@@ -269,9 +276,9 @@ impl<'a> Comparer<'a> {
         };
         let ratios: Option<Vec<f64>> = baseline.iter().map(ratio).collect();
         let before = self.centre(baseline)?;
-        match ratios.filter(|_| !self.is_single_calls(baseline)) {
-            Some(mut ratios) => Some((before, before * median(&mut ratios)?)),
-            None => Some((before, self.centre(candidate)?)),
+        match ratios {
+            Some(mut ratios) if !self.is_single_calls(baseline) => Some((before, before * median(&mut ratios)?)),
+            _ => Some((before, self.centre(candidate)?)),
         }
     }
 
@@ -330,5 +337,7 @@ fn columns<'a>(observations: &Observations, rows: &'a [Row<'a>]) -> Result<Colum
             Verdict::Higher => "higher",
             Verdict::NoDifference => "no measurable difference",
             Verdict::TooFewRuns | Verdict::WithinDrift => "inconclusive",
-        }))
+        })
+        .column("call", |row| row.groups[1].call)
+        .column("inputs", |row| (!row.inputs.is_empty()).then(|| row.inputs.join("; "))))
 }

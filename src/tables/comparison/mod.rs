@@ -2,6 +2,7 @@
 
 mod compare;
 mod observations;
+mod settings;
 mod summary;
 
 pub use compare::Compare;

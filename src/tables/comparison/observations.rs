@@ -8,19 +8,18 @@ use arrow::array::{
 };
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Field, Float64Type, Schema};
-use arrow::row::{RowConverter, SortField};
-use arrow::util::display::array_value_to_string;
 use perfql_base::columns::{Columns, batch_of};
 use perfql_base::units::{Unit, Units};
 use perfql_base::{Result, fail};
 use perfql_linux::events::column_name;
 
+use super::settings::{SETTING, Settings};
 use crate::format::LIST_POSITION;
 
-/// Two series match where these are the same.
-pub const SETTING: [&str; 3] = ["mode", "config", "data"];
-const DESCRIPTIVE: [&str; 16] = [
+const DESCRIPTIVE: [&str; 18] = [
     "name",
+    "call",
+    "in_place",
     "exit_code",
     LIST_POSITION,
     "measurement_id",
@@ -57,7 +56,7 @@ const NOT_EVENTS: [&str; 14] = [
 /// Events that are compared only when they are named.
 const ON_REQUEST: [&str; 3] = ["user_time", "system_time", "max_rss"];
 /// The structs of a measurement. CSV has a dotted column for each of their fields.
-const STRUCTS: [&str; 7] = ["config", "data", "source", "harness", "running", "exclusive", "counters"];
+const STRUCTS: [&str; 8] = ["config", "data", "source", "harness", "running", "exclusive", "counters", "in_place"];
 
 /// Whether a number of this name, in the rows of a measurement, is an event's.
 pub fn is_event_column(name: &str) -> bool {
@@ -167,12 +166,25 @@ fn with_structs(batch: &RecordBatch) -> Result<RecordBatch> {
 pub struct Observation {
     pub row: usize,
     pub value: f64,
+    pub operations: f64,
+}
+
+/// The cost of one operation over all of these, however many each stands for.
+pub fn mean_of_operations<'a>(observed: impl IntoIterator<Item = &'a Observation>) -> Option<f64> {
+    let add =
+        |(total, operations), one: &Observation| (total + one.value * one.operations, operations + one.operations);
+    let (total, operations) = observed.into_iter().fold((0.0, 0.0), add);
+    (operations > 0.0).then(|| total / operations)
 }
 
 /// The rows of one name in one setting, in the order in which they came.
 pub struct Group {
     pub name: String,
     pub setting: String,
+    /// The number of the call that its rows replay.
+    pub call: Option<i64>,
+    /// Whether its slow rows are its own doing, so that only the mean is its cost.
+    pub is_stateful: bool,
     pub rows: Vec<usize>,
 }
 
@@ -194,7 +206,7 @@ impl Observations {
     }
 
     /// A column, or the field of one: `harness.position`.
-    fn array(&self, path: &str) -> Option<&ArrayRef> {
+    pub fn array(&self, path: &str) -> Option<&ArrayRef> {
         self.0.column_by_name(path).or_else(|| {
             let (column, field) = path.split_once('.')?;
             self.0.column_by_name(column)?.as_struct_opt()?.column_by_name(field)
@@ -217,56 +229,28 @@ impl Observations {
     }
 
     /// What an event's value must be divided by.
-    pub fn operations(&self) -> Vec<f64> {
+    fn operations(&self) -> Vec<f64> {
         let (operations, calls) = (self.numbers("operations"), self.numbers("calls"));
         operations.iter().zip(&calls).map(|(operations, calls)| operations.or(calls).unwrap_or(1.0)).collect()
     }
 
     /// In the order in which each first appears. `split` names a further column that tells names apart.
     pub fn groups(&self, split: Option<&str>) -> Result<Vec<Group>> {
-        let keys: Vec<ArrayRef> =
-            SETTING.into_iter().chain(split).filter_map(|name| self.array(name).cloned()).collect();
-        let names = self.texts("name");
-        let keys = [keys, vec![Arc::new(names.clone())]].concat();
-        let encoded = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type().clone())).collect())?
-            .convert_columns(&keys)?;
-        let (mut groups, mut by_encoding, mut by_meaning) = (Vec::<Group>::new(), HashMap::new(), HashMap::new());
-        let splits = self.texts(split.unwrap_or_default());
-        for (row, key) in encoded.iter().enumerate() {
-            let group = *by_encoding.entry(key).or_insert_with(|| {
-                let (name, setting) = (value_at(&names, row).unwrap_or_default().to_owned(), self.setting_at(row));
-                *by_meaning.entry((name.clone(), setting.clone(), value_at(&splits, row))).or_insert_with(|| {
-                    groups.push(Group { name, setting, rows: Vec::new() });
-                    groups.len() - 1
-                })
-            });
-            groups[group].rows.push(row);
+        let settings = Settings::of(self)?;
+        let (names, splits) = (self.texts("name"), self.texts(split.unwrap_or_default()));
+        let stateful = self.numbers("harness.stateful");
+        let (mut groups, mut positions) = (Vec::<Group>::new(), HashMap::new());
+        for row in 0..self.0.num_rows() {
+            let (name, setting) = (value_at(&names, row).unwrap_or_default(), settings.at(row));
+            let position = *positions.entry((name, setting, value_at(&splits, row))).or_insert(groups.len());
+            if position == groups.len() {
+                let (name, setting, call) = (name.into(), setting.into(), settings.replayed_call(row));
+                groups.push(Group { name, setting, call, is_stateful: false, rows: Vec::new() });
+            }
+            groups[position].rows.push(row);
+            groups[position].is_stateful |= number_at(&stateful, row) == Some(1.0);
         }
         Ok(groups)
-    }
-
-    /// As text, without what is NULL, and with an argument under its register's name only.
-    fn setting_at(&self, row: usize) -> String {
-        fn add(name: &str, array: &ArrayRef, row: usize, parts: &mut Vec<String>) {
-            match array.as_struct_opt() {
-                _ if array.is_null(row) || array.data_type().is_null() => {}
-                Some(fields) => {
-                    let is_repeat = |name: &str| {
-                        fields.column_by_name("rdi").is_some() && (0..6).any(|n| name == format!("arg{n}"))
-                    };
-                    let all =
-                        fields.fields().iter().zip(fields.columns()).filter(|(field, _)| !is_repeat(field.name()));
-                    all.for_each(|(field, array)| add(field.name(), array, row, parts));
-                }
-                None => parts.push(format!("{name}={}", array_value_to_string(array, row).unwrap_or_default())),
-            }
-        }
-        let mut parts = Vec::new();
-        SETTING
-            .into_iter()
-            .filter_map(|name| Some((name, self.array(name)?)))
-            .for_each(|(name, array)| add(name, array, row, &mut parts));
-        parts.join(" ")
     }
 
     /// The setting columns of some rows. One that the input lacks is NULL.
@@ -351,7 +335,7 @@ impl EventValues {
             match observed.get_mut(place) {
                 Some(whole) if self.is_peak => whole.value = whole.value.max(value),
                 Some(whole) => whole.value += value,
-                None => observed.push(Observation { row, value }),
+                None => observed.push(Observation { row, value, operations: self.operations[row] }),
             }
         }
         observed
