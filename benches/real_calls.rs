@@ -25,7 +25,7 @@ const BUILD_LIBRARIES: &str = r#"
     touch none.rs; cargo vendor --quiet > /dev/null
     cp vendor/libsqlite3-sys/sqlite3/sqlite3.c text
     zstd=vendor/zstd-sys/zstd/lib
-    ls $zstd/common/*.c $zstd/compress/*.c $zstd/decompress/*.c $REPOSITORY/benches/programs/zstd_work.c | sed 's/.*/#include "&"/' > zstd.c
+    printf '%s\n' $zstd/common/*.c $zstd/compress/*.c $zstd/decompress/*.c $REPOSITORY/benches/programs/zstd_work.c | sed 's/.*/#include "&"/' > zstd.c
     cc -O2 -S -DZSTD_DISABLE_ASM -DZSTD_NO_TRACE zstd.c
     cat text $REPOSITORY/benches/programs/sqlite_work.c | cc -O2 -S -x c - -o sqlite.s
     c++ -O2 -S $REPOSITORY/benches/programs/containers.cpp
