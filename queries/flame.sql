@@ -1,4 +1,5 @@
 -- A recording's flame graph, which as a page zooms and searches.
 -- $data = perf.data  a perf.data file with call stacks
+-- $inline = false  true makes inlined calls functions too
 
-.plot flame SELECT event, stack, sum(period) AS period FROM samples($data) GROUP BY ALL
+.plot flame SELECT event, CASE WHEN $inline THEN stack_of(frames) ELSE stack END AS stack, sum(period) AS period FROM samples($data) GROUP BY 1, 2

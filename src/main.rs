@@ -45,6 +45,10 @@ struct Cli {
     #[arg(long, global = true)]
     no_run: bool,
 
+    /// Allows fetching binaries and debug files from the servers in DEBUGINFOD_URLS
+    #[arg(long, global = true)]
+    debuginfod: bool,
+
     /// Memory for sorts, joins and grouping, such as 2G
     #[arg(long, global = true, value_name = "SIZE", value_parser = byte_count)]
     memory_limit: Option<usize>,
@@ -137,6 +141,9 @@ fn main() -> ExitCode {
 /// The outer error is bad usage.
 fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
     let print = |text: String| std::io::stdout().write_all(text.as_bytes()).or(Ok(()));
+    if cli.debuginfod {
+        perfql_sql::allow_debuginfod()?;
+    }
     let script = match (&cli.action, &cli.file) {
         (Some(_), _) if cli.file.is_some() || !cli.command.is_empty() => {
             return Err("give only one of -c, a file and a subcommand".into());

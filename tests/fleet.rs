@@ -116,7 +116,7 @@ fn one_copy_of_a_build_names_every_recording_of_it() {
             "SELECT count(*) FROM sampling('./{copy} warm 0.03', events => 'cpu-clock:u', save => '{copy}.data')"
         ));
     }
-    sandbox.sh("rm a-gone; strip b-stripped");
+    sandbox.sh("rm -r .debug a-gone; strip b-stripped");
     assert_eq!(sandbox.value("SELECT count(*) FROM 'a-gone.data' WHERE symbol = 'warm'"), 0);
     assert_eq!(sandbox.value("SELECT count(DISTINCT dso) FROM '*.data' WHERE symbol = 'warm'"), 3);
 }

@@ -20,6 +20,7 @@ mod inventory;
 mod labels;
 mod limits;
 mod meant_inputs;
+mod names;
 mod ordinary_input;
 mod outputs;
 mod parsers;

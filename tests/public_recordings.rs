@@ -5,7 +5,11 @@ use serde_json::json;
 use crate::support::{Sandbox, Value, in_repository, skip_on_this_machine};
 
 fn public(name: &str) -> Option<String> {
-    let path = in_repository("../shared/perf-data").join(name);
+    shared(&format!("perf-data/{name}"))
+}
+
+pub fn shared(path: &str) -> Option<String> {
+    let path = in_repository("../shared").join(path);
     if !path.exists() {
         skip_on_this_machine("the public recordings are not here");
     }
@@ -14,9 +18,15 @@ fn public(name: &str) -> Option<String> {
 
 #[test]
 fn every_total_is_perfs() {
-    let Some(expected) = public("expected.json") else { return };
+    for folder in ["perf-data", "perf-data-more"].into_iter().filter_map(shared) {
+        check_totals(&folder);
+    }
+}
+
+fn check_totals(folder: &str) {
+    let expected = format!("{folder}/expected.json");
     let expected: Value = serde_json::from_slice(&std::fs::read(expected).unwrap()).unwrap();
-    let files = public("").unwrap() + "/*.data";
+    let files = format!("{folder}/*.data");
     let top = |name| {
         format!(
             "SELECT recording, coalesce({name}, '[unknown]') AS {name}, count(*) AS n FROM s GROUP BY ALL ORDER BY 3 DESC, 2"

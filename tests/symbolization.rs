@@ -88,7 +88,7 @@ fn a_stripped_program_is_named_by_its_debug_file() {
 #[test]
 fn another_build_gives_no_names() {
     let Some(sandbox) = with_perf() else { return };
-    sandbox.sh("HOME=$PWD perf record -q -o perf.data -e cpu-clock:u ./spin both 0.05");
+    sandbox.sh("perf --buildid-dir $PWD/cache record -q -o perf.data -e cpu-clock:u ./spin both 0.05");
     sandbox.record("--no-buildid -o no-ids.data", "./spin both 0.05");
     let places = "SELECT DISTINCT address, symbol FROM SOURCE WHERE dso = 'spin' ORDER BY 1";
     let places = |source: &str| sandbox.run(&places.replace("SOURCE", source));
@@ -102,8 +102,9 @@ fn another_build_gives_no_names() {
     assert_eq!(places("samples('perf.data', symfs => 'root')").rows(), before);
     sandbox.sh("rm spin");
     assert_eq!(places("'perf.data'").says("not on this machine").rows(), unnamed);
-    let cached = sandbox
-        .sh(&format!("HOME=$PWD {PERFQL} --format csv -c \"SELECT symbol FROM functions('perf.data') LIMIT 1\""));
+    let cached = sandbox.sh(&format!(
+        "PERF_BUILDID_DIR=cache {PERFQL} --format csv -c \"SELECT symbol FROM functions('perf.data') LIMIT 1\""
+    ));
     assert_eq!(cached, "symbol\nhot\n");
     assert_eq!(
         sandbox.run("SELECT dso, count(*) FROM 'perf.data' GROUP BY ALL").stderr,

@@ -31,7 +31,7 @@ impl Bench {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(self.folder()).env("REPOSITORY", REPOSITORY);
         // Otherwise perf may be timed while it waits for a server of symbols.
-        command.env("DEBUGINFOD_URLS", "");
+        command.env("DEBUGINFOD_URLS", "").env("PERF_BUILDID_DIR", self.folder().join(".debug"));
         let output = command.output().unwrap_or_else(|error| panic!("cannot run {}: {error}", words[0]));
         assert!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8_lossy(&output.stdout).into_owned()

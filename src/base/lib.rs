@@ -9,6 +9,7 @@ pub mod event_set;
 pub mod folders;
 mod job;
 mod shell_syntax;
+pub mod stacks;
 pub mod units;
 mod value;
 

@@ -1,12 +1,17 @@
 //! DWARF, kept parsed between questions: the source line of an address, and the calls that were inlined there.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::convert::Infallible;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
+use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
+use gimli::{Dwarf, DwarfFileType, DwarfPackage, EndianSlice, LittleEndian, SectionId};
+use typed_arena::Arena;
 
+use crate::declarations::Declarations;
 use crate::{Elf, ElfAddress, FileKind, demangle};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,36 +21,45 @@ pub struct SourceLine {
 }
 
 /// One of the functions that an instruction belongs to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct InlineFrame {
     /// Demangled.
     pub function: Option<String>,
+    /// The source file that defines the function.
+    pub function_file: Option<String>,
     /// The instruction's line in the innermost frame, and the line of the call in the others.
     pub line: Option<SourceLine>,
 }
 
-struct Files {
-    main: Elf,
-    shared: Option<Elf>,
+/// Finds the files into which `-gsplit-dwarf` put most of a binary's DWARF. The caller checks that they fit.
+pub trait SplitFiles: Send {
+    /// The `.dwp` files that may hold all of it.
+    fn packages(&self) -> Vec<Elf>;
+    /// The files that may be the `.dwo` which the compiler wrote to `path`.
+    fn units(&self, path: &Path) -> Vec<Elf>;
 }
 
-type Sections<'a> = (DwarfSections<Cow<'a, [u8]>>, Option<DwarfSections<Cow<'a, [u8]>>>);
-type Context<'a> = addr2line::Context<EndianSlice<'a, LittleEndian>>;
+pub(crate) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-// Sections borrow from the files unless they were compressed, and the context borrows from the sections.
-self_cell::self_cell!(
-    struct Loaded {
-        owner: Files,
-        #[covariant]
-        dependent: Sections,
-    }
-);
+/// All that the parsed DWARF borrows from.
+struct Storage {
+    files: Arena<Elf>,
+    /// The sections that had to be decompressed.
+    buffers: Arena<Vec<u8>>,
+    split_files: Option<Box<dyn SplitFiles>>,
+}
+
+struct Reader<'a> {
+    context: addr2line::Context<Slice<'a>>,
+    declarations: Declarations<'a>,
+    packages: OnceCell<Vec<DwarfPackage<Slice<'a>>>>,
+}
 
 self_cell::self_cell!(
     struct Parsed {
-        owner: Loaded,
+        owner: Storage,
         #[not_covariant]
-        dependent: Context,
+        dependent: Reader,
     }
 );
 
@@ -55,15 +69,24 @@ pub struct DebugInfo(Mutex<Parsed>);
 impl DebugInfo {
     /// `shared` is the file that [`Elf::shared_debug_link`] names. `None` if there is no usable DWARF.
     pub fn new(main: &Elf, shared: Option<Elf>) -> Option<Self> {
+        Self::with_split_files(main, shared, None)
+    }
+
+    pub fn with_split_files(main: &Elf, shared: Option<Elf>, split_files: Option<Box<dyn SplitFiles>>) -> Option<Self> {
         // An object file's DWARF means nothing until it is relocated.
         if main.kind == FileKind::Object || !main.has_debug_info() {
             return None;
         }
         let main = Elf::parse(Arc::clone(&main.bytes)).ok()?;
-        let loaded = Loaded::new(Files { main, shared }, |files| (load(&files.main), files.shared.as_ref().map(load)));
-        let parsed = Parsed::try_new(loaded, |loaded| {
-            let (main, shared) = loaded.borrow_dependent();
-            Context::from_dwarf(main.borrow_with_sup(shared.as_ref(), |bytes| EndianSlice::new(bytes, LittleEndian)))
+        let storage = Storage { files: Arena::new(), buffers: Arena::new(), split_files };
+        let parsed = Parsed::try_new(storage, |storage| {
+            let mut dwarf = storage.dwarf(main, DwarfFileType::Main);
+            if let Some(shared) = shared {
+                dwarf.set_sup(storage.dwarf(shared, DwarfFileType::Main));
+            }
+            let dwarf = Arc::new(dwarf);
+            let context = addr2line::Context::from_arc_dwarf(Arc::clone(&dwarf))?;
+            Ok::<_, gimli::Error>(Reader { context, declarations: Declarations::new(dwarf), packages: OnceCell::new() })
         });
         Some(Self(Mutex::new(parsed.ok()?)))
     }
@@ -75,8 +98,8 @@ impl DebugInfo {
     /// The same, with the addresses around it that have that line.
     pub fn line_and_extent(&self, address: ElfAddress) -> Option<(SourceLine, Range<u64>)> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        parsed.with_dependent(|_, context| {
-            let mut rows = context.find_location_range(address.0, address.0.checked_add(1)?).ok()?;
+        parsed.with_dependent(|_, reader| {
+            let mut rows = reader.context.find_location_range(address.0, address.0.checked_add(1)?).ok()?;
             let (start, size, location) = rows.find(|(start, size, _)| address.0.wrapping_sub(*start) < *size)?;
             Some((source_line(location)?, start..start.saturating_add(size)))
         })
@@ -85,14 +108,97 @@ impl DebugInfo {
     /// Innermost first. The last is the function that was not inlined. Empty where DWARF does not cover the address.
     pub fn frames(&self, address: ElfAddress) -> Vec<InlineFrame> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        parsed.with_dependent(|_, context| {
-            let Ok(mut frames) = context.find_frames(address.0).skip_all_loads() else { return Vec::new() };
-            let convert = |frame: addr2line::Frame<_>| InlineFrame {
-                function: frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?).into_owned())),
-                line: frame.location.and_then(source_line),
+        parsed.with_dependent(|storage, reader| {
+            let Ok(mut found) = reader.finish(reader.context.find_frames(address.0), storage) else {
+                return Vec::new();
             };
-            std::iter::from_fn(|| frames.next().ok()?).map(convert).collect()
+            let unit = reader.finish(reader.context.find_dwarf_and_unit(address.0), storage);
+            let mut frames = Vec::new();
+            while let Ok(Some(frame)) = found.next() {
+                let line = frame.location.and_then(source_line);
+                let declared =
+                    unit.zip(frame.dw_die_offset).and_then(|(unit, entry)| reader.declarations.file(unit, entry));
+                frames.push(InlineFrame {
+                    function: frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?).into_owned())),
+                    function_file: declared.or_else(|| Some(line.as_ref()?.file.clone())),
+                    line,
+                });
+            }
+            frames
         })
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// Gives a lookup the split units that it asks for.
+    fn finish<L: LookupContinuation<Buf = Slice<'a>>>(
+        &self,
+        mut lookup: LookupResult<L>,
+        storage: &'a Storage,
+    ) -> L::Output {
+        loop {
+            match lookup {
+                LookupResult::Output(output) => return output,
+                LookupResult::Load { load, continuation } => {
+                    lookup = continuation.resume(self.split_unit(&load, storage).map(Arc::new));
+                }
+            }
+        }
+    }
+
+    /// Only a unit with the right id is used, so one that was compiled again gives no inlined calls.
+    fn split_unit(&self, load: &SplitDwarfLoad<Slice<'a>>, storage: &'a Storage) -> Option<Dwarf<Slice<'a>>> {
+        let files = storage.split_files.as_ref()?;
+        let packages = self
+            .packages
+            .get_or_init(|| files.packages().into_iter().filter_map(|file| storage.package(file)).collect());
+        if let Some(dwarf) = packages.iter().find_map(|package| package.find_cu(load.dwo_id, &load.parent).ok()?) {
+            return Some(dwarf);
+        }
+        let path: PathBuf =
+            load.comp_dir.iter().chain([&load.path?]).map(|part| part.to_string_lossy().into_owned()).collect();
+        files.units(&path).into_iter().find_map(|file| {
+            let mut dwarf = storage.dwarf(file, DwarfFileType::Dwo);
+            dwarf.make_dwo(&load.parent);
+            // Type units may come before the compilation unit, and the lookup takes the first.
+            let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+            (unit.dwo_id == Some(load.dwo_id)).then_some(dwarf)
+        })
+    }
+}
+
+impl Storage {
+    fn section<'a>(&'a self, file: &'a Elf, id: SectionId, file_type: DwarfFileType) -> Slice<'a> {
+        use SectionId::*;
+        let name = match id {
+            // These can be large and compressed, and say nothing of lines or calls.
+            DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes => None,
+            _ if file_type == DwarfFileType::Dwo => id.dwo_name(),
+            _ => Some(id.name()),
+        };
+        let bytes = match name.and_then(|name| file.section(name)).unwrap_or_default() {
+            Cow::Borrowed(bytes) => bytes,
+            Cow::Owned(bytes) => self.buffers.alloc(bytes),
+        };
+        EndianSlice::new(bytes, LittleEndian)
+    }
+
+    fn dwarf(&self, file: Elf, file_type: DwarfFileType) -> Dwarf<Slice<'_>> {
+        let file = &*self.files.alloc(file);
+        let Ok(dwarf) = Dwarf::load(|id| Ok::<_, Infallible>(self.section(file, id, file_type)));
+        dwarf
+    }
+
+    fn package(&self, file: Elf) -> Option<DwarfPackage<Slice<'_>>> {
+        let file = &*self.files.alloc(file);
+        let section = |id: SectionId| {
+            // A package's index has sizes for these too, which must lie inside them.
+            let whole =
+                || Some(EndianSlice::new(self.buffers.alloc(file.section(id.dwo_name()?)?.into_owned()), LittleEndian));
+            let used = self.section(file, id, DwarfFileType::Dwo);
+            Ok::<_, gimli::Error>(if used.is_empty() { whole().unwrap_or(used) } else { used })
+        };
+        DwarfPackage::load(section, EndianSlice::new(&[], LittleEndian)).ok()
     }
 }
 
@@ -106,15 +212,4 @@ impl Elf {
 
 fn source_line(location: addr2line::Location) -> Option<SourceLine> {
     Some(SourceLine { file: location.file?.to_owned(), line: location.line })
-}
-
-fn load(elf: &Elf) -> DwarfSections<Cow<'_, [u8]>> {
-    use SectionId::*;
-    let section = |id: SectionId| {
-        // These can be large and compressed, and say nothing of lines or calls.
-        let is_unused = matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes);
-        Ok::<_, Infallible>(if is_unused { None } else { elf.section(id.name()) }.unwrap_or_default())
-    };
-    let Ok(sections) = DwarfSections::load(section);
-    sections
 }

@@ -1,7 +1,11 @@
 //! What a binary says of its debug information, which may be in other files.
 
+use std::io::Read;
+use std::sync::Arc;
+
 use object::{Object, ObjectSection};
 
+use crate::elf::{FREE_EXPANSION_BYTES, MAX_EXPANSION};
 use crate::{Elf, ElfAddress};
 
 impl Elf {
@@ -16,6 +20,15 @@ impl Elf {
 
     pub fn section_address(&self, name: &str) -> Option<ElfAddress> {
         Some(ElfAddress(self.object()?.section_by_name(name)?.address()))
+    }
+
+    /// MiniDebugInfo: a compressed ELF file inside this one, with the function symbols that stripping took out.
+    pub fn mini_debug_info(&self) -> Option<Elf> {
+        let compressed = self.section(".gnu_debugdata")?;
+        let limit = FREE_EXPANSION_BYTES + MAX_EXPANSION * compressed.len() as u64;
+        let mut bytes = Vec::new();
+        lzma_rust2::XzReader::new(&*compressed, false).take(limit).read_to_end(&mut bytes).ok()?;
+        Elf::parse(Arc::new(bytes)).ok()
     }
 
     /// The base name of the separate debug file.

@@ -27,8 +27,8 @@ pub enum ElfError {
 }
 
 /// Sections may decompress to this much, and `MAX_EXPANSION` times the file's size on top. DWARF shrinks 3 to 10 times.
-const FREE_EXPANSION_BYTES: u64 = 64 << 20;
-const MAX_EXPANSION: u64 = 100;
+pub(crate) const FREE_EXPANSION_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_EXPANSION: u64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
@@ -158,6 +158,11 @@ impl Elf {
         let start = segment.offset.0.checked_add(address.0.wrapping_sub(segment.address.0))?;
         let end = segment.offset.0.checked_add(segment.file_size)?;
         self.bytes().get(usize::try_from(start).ok()?..usize::try_from(end).ok()?)
+    }
+
+    pub fn offset_of(&self, address: ElfAddress) -> Option<FileOffset> {
+        let segment = self.segment_at(address)?;
+        Some(FileOffset(segment.offset.0.wrapping_add(address.0.wrapping_sub(segment.address.0))))
     }
 
     pub fn address_of(&self, offset: FileOffset) -> Option<ElfAddress> {

@@ -58,15 +58,19 @@ impl Elf {
 
     /// The function that holds `address`. A symbol without a size holds nothing, even where it marks a function's start.
     pub fn function_at(&self, address: ElfAddress) -> Option<&Symbol> {
-        let symbols = self.symbols();
-        let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
-        let nearest = before.iter().rev().find(|symbol| symbol.is_code() && symbol.size > 0)?;
-        let aliases = before.iter().rev().skip_while(|s| s.address > nearest.address);
-        aliases
-            .take_while(|symbol| symbol.address == nearest.address)
-            .filter(|symbol| symbol.is_code() && symbol.contains(address))
-            .max_by_key(|symbol| symbol.rank())
+        function_among(self.symbols(), address)
     }
+}
+
+/// As [`Elf::function_at`], for symbols in order of address.
+pub fn function_among(symbols: &[Symbol], address: ElfAddress) -> Option<&Symbol> {
+    let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
+    let nearest = before.iter().rev().find(|symbol| symbol.is_code() && symbol.size > 0)?;
+    let aliases = before.iter().rev().skip_while(|s| s.address > nearest.address);
+    aliases
+        .take_while(|symbol| symbol.address == nearest.address)
+        .filter(|symbol| symbol.is_code() && symbol.contains(address))
+        .max_by_key(|symbol| symbol.rank())
 }
 
 fn read_symbols(file: &object::File<'_>) -> Vec<Symbol> {

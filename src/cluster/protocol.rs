@@ -21,7 +21,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(1);
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Raise it when a message, or the partial state of an aggregate, changes between releases.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 
 /// Both sides must have the same, since plans and partial aggregates have no stable form.
 pub fn version() -> String {

@@ -13,7 +13,7 @@ use mapped::Mapped;
 pub use mapped::check_mapped_files;
 
 /// A copy cannot change under its reader. Only a larger file, of which a reader touches a small part, is mapped.
-const MAX_COPIED_BYTES: u64 = 16 << 20;
+pub const MAX_COPIED_BYTES: u64 = 16 << 20;
 const TAIL_BYTES: u64 = 256;
 
 /// A regular file as it was when it was opened. It may grow, as a recording does while perf still runs.

@@ -13,6 +13,8 @@ pub struct Mapping {
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
+    /// Major and minor.
+    pub device: [u32; 2],
     pub inode: u64,
     /// A path, a name such as `[heap]`, or empty.
     pub name: String,
@@ -35,7 +37,11 @@ fn parse(line: &str) -> Option<Mapping> {
         executable: permissions.contains('x'),
         shared: permissions.contains('s'),
         offset: hex(fields.next()?)?,
-        inode: fields.nth(1)?.parse().ok()?,
+        device: fields
+            .next()?
+            .split_once(':')
+            .and_then(|(major, minor)| Some([hex(major)? as u32, hex(minor)? as u32]))?,
+        inode: fields.next()?.parse().ok()?,
         name: fields.next().unwrap_or_default().trim_start().to_owned(),
     })
 }

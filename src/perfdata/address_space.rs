@@ -16,6 +16,10 @@ pub struct Mapping {
     /// The file offset of `start`.
     pub offset: u64,
     pub image: ImageId,
+    /// The process that made it, from which others may have inherited it. It is -1 for the kernel.
+    pub pid: i32,
+    /// When it was made; 0 if that was before the recording.
+    pub born: u64,
 }
 
 /// An answer, and the first and last moment and address for which it holds, so that callers can cache it.
@@ -31,6 +35,10 @@ impl<T> Extent<T> {
     pub fn covers(&self, moment: u64, address: u64) -> bool {
         (self.moments[0]..=self.moments[1]).contains(&moment)
             && (self.addresses[0]..=self.addresses[1]).contains(&address)
+    }
+
+    pub fn moments(&self) -> std::ops::RangeInclusive<u64> {
+        self.moments[0]..=self.moments[1]
     }
 
     pub fn with<U>(&self, value: U) -> Extent<U> {
@@ -50,7 +58,6 @@ struct Piece {
 }
 
 struct Layer {
-    born: u64,
     mapping: Mapping,
     /// In order of address.
     covered: Box<[Piece]>,
@@ -74,7 +81,7 @@ impl AddressSpaces {
         (self.spaces.len() - 1) as SpaceId
     }
 
-    pub fn map(&mut self, space: SpaceId, moment: u64, mapping: Mapping) {
+    pub fn map(&mut self, space: SpaceId, mapping: Mapping) {
         let Mapping { start, end, .. } = mapping;
         if start >= end {
             return;
@@ -93,7 +100,7 @@ impl AddressSpaces {
             }
         }
         top.insert(start, Piece { start, end, layer: self.layers.len() });
-        self.layers.push(Layer { born: moment, mapping, covered });
+        self.layers.push(Layer { mapping, covered });
     }
 
     pub fn find(&self, space: SpaceId, moment: u64, address: u64) -> Extent<Option<Mapping>> {
@@ -116,11 +123,11 @@ impl AddressSpaces {
         while let Some(piece) = below.filter(|piece| address < piece.end) {
             found.narrow([piece.start, piece.end - 1]);
             let layer = &self.layers[piece.layer];
-            if layer.born <= moment {
-                (found.value, found.moments[0]) = (Some(layer.mapping), layer.born);
+            if layer.mapping.born <= moment {
+                (found.value, found.moments[0]) = (Some(layer.mapping), layer.mapping.born);
                 return found;
             }
-            found.moments[1] = found.moments[1].min(layer.born - 1);
+            found.moments[1] = found.moments[1].min(layer.mapping.born - 1);
             let (lower, higher) = layer.covered.split_at(layer.covered.partition_point(|piece| piece.start <= address));
             (below, above) = (lower.last(), higher.first());
         }
@@ -141,9 +148,9 @@ mod tests {
         let mut all = Vec::new();
         for image in 0..200 {
             let start = random.u64(..300);
-            let mapping = Mapping { start, end: start + random.u64(..40), offset: 0, image };
             let born = u64::from(image / 2 * 3);
-            spaces.map(space, born, mapping);
+            let mapping = Mapping { start, end: start + random.u64(..40), offset: 0, image, pid: 1, born };
+            spaces.map(space, mapping);
             all.push((born, mapping));
         }
         let search = |moment, address| {

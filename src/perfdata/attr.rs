@@ -48,6 +48,7 @@ mod flag {
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const EXCLUDE_HOST: u64 = 1 << 19;
     pub const EXCLUDE_GUEST: u64 = 1 << 20;
+    pub const USE_CLOCK_ID: u64 = 1 << 25;
 }
 
 /// The size of the first version.
@@ -65,6 +66,23 @@ pub struct Attr {
     flags: u64,
     pub(crate) branch_format: u64,
     pub(crate) user_registers: u64,
+    /// The most of the user stack that a sample copies.
+    pub stack_copy_bytes: u32,
+    clock_id: i32,
+}
+
+/// What the times of an event's records are read from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Clock {
+    /// The scheduler's, which no system call reads.
+    #[default]
+    Perf,
+    /// The one that `clock_gettime` has under this id.
+    System(i32),
+}
+
+impl Clock {
+    pub const MONOTONIC: Self = Self::System(1);
 }
 
 impl Attr {
@@ -80,6 +98,8 @@ impl Attr {
             flags: word(5),
             branch_format: word(9),
             user_registers: word(10),
+            stack_copy_bytes: word(11) as u32,
+            clock_id: (word(11) >> 32) as i32,
         }
     }
 
@@ -106,6 +126,10 @@ impl Attr {
     #[inline]
     pub fn fixed_period(&self) -> Option<u64> {
         (!self.is(flag::FREQUENCY)).then_some(self.period_or_frequency)
+    }
+
+    pub fn clock(&self) -> Clock {
+        if self.is(flag::USE_CLOCK_ID) { Clock::System(self.clock_id) } else { Clock::Perf }
     }
 
     pub(crate) fn inherits(&self) -> bool {

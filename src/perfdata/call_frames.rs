@@ -1,5 +1,7 @@
 //! A binary's call frame information: for each address, how to recover the caller's registers.
 
+use std::ops::Range;
+
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, RegisterRule, UnwindContext,
     UnwindExpression, UnwindSection, Vendor,
@@ -27,6 +29,8 @@ pub(crate) enum Value {
 }
 
 pub struct FrameRule {
+    /// The ELF addresses for which it holds.
+    pub addresses: Range<u64>,
     pub(crate) cfa: Value,
     /// Registers that are not listed keep their values.
     pub(crate) registers: Vec<(u16, Value)>,
@@ -71,6 +75,11 @@ impl CallFrames {
         Self { bases, eh_frame: (eh.bytes, eh_functions), debug_frame: (debug.bytes, debug_functions) }
     }
 
+    /// Where the function starts that holds an ELF address. The tables tell even in a stripped binary.
+    pub fn function_start(&self, address: u64) -> Option<u64> {
+        Some(function_at(&self.eh_frame.1, address).or_else(|| function_at(&self.debug_frame.1, address))?.start)
+    }
+
     /// The rule at an ELF address.
     pub fn rule(&self, address: u64) -> Option<FrameRule> {
         rule(&eh_frame(&self.eh_frame.0), &self.eh_frame.1, &self.bases, address)
@@ -96,14 +105,18 @@ fn index<'a, S: UnwindSection<Slice<'a>>>(section: &S, bases: &BaseAddresses) ->
     functions
 }
 
+fn function_at(functions: &[Function], address: u64) -> Option<&Function> {
+    let started = &functions[..functions.partition_point(|function| function.start <= address)];
+    started.last().filter(|function| address < function.end)
+}
+
 fn rule<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     functions: &[Function],
     bases: &BaseAddresses,
     address: u64,
 ) -> Option<FrameRule> {
-    let started = &functions[..functions.partition_point(|function| function.start <= address)];
-    let function = started.last().filter(|function| address < function.end)?;
+    let function = function_at(functions, address)?;
     let entry = section.fde_from_offset(bases, function.offset.into(), S::cie_from_offset).ok()?;
     let mut context = UnwindContext::new();
     let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
@@ -126,5 +139,6 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
         registers.push((register.0, value));
     }
     let return_register = entry.cie().return_address_register().0;
-    Some(FrameRule { cfa, registers, return_register, is_signal_frame: entry.is_signal_trampoline() })
+    let addresses = row.start_address()..row.end_address();
+    Some(FrameRule { addresses, cfa, registers, return_register, is_signal_frame: entry.is_signal_trampoline() })
 }

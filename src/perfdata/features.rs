@@ -6,6 +6,7 @@ use crate::attr::TYPE_TRACEPOINT;
 use crate::cursor::Cursor;
 use crate::events::Events;
 use crate::image::KERNEL_NAME;
+use crate::kept::KeptFile;
 use crate::record::{Mode, Record, misc};
 
 /// `HEADER_*`.
@@ -21,6 +22,8 @@ pub mod feature {
     pub const COMMAND_LINE: u64 = 11;
     pub const EVENT_NAMES: u64 = 12;
     pub const DIRECTORY: u64 = 24;
+    /// perfql's own. perf passes over the features that it does not know, and simpleperf's start at 128.
+    pub const KEPT_FILES: u64 = 240;
 }
 
 #[derive(Clone, Debug, Default)]
@@ -46,13 +49,16 @@ enum Named {
 #[derive(Default)]
 pub struct Features {
     pub metadata: Metadata,
-    pub build_ids: FxHashMap<String, Vec<u8>>,
+    /// The distinct ones that are listed for each path.
+    pub build_ids: FxHashMap<String, Vec<Vec<u8>>>,
+    pub kept_files: Vec<KeptFile>,
     names: Vec<(Named, String)>,
 }
 
 impl Features {
     pub fn is_used(feature: u64) -> bool {
-        (feature::BUILD_ID..=feature::EVENT_NAMES).contains(&feature) || feature == feature::DIRECTORY
+        (feature::BUILD_ID..=feature::EVENT_NAMES).contains(&feature)
+            || matches!(feature, feature::DIRECTORY | feature::KEPT_FILES)
     }
 
     /// A damaged section gives as much as can be read.
@@ -80,6 +86,7 @@ impl Features {
                 }
             }
             feature::DIRECTORY => self.metadata.is_folder_header = true,
+            feature::KEPT_FILES => self.kept_files = std::iter::from_fn(|| KeptFile::read(&mut cursor)).collect(),
             _ => {}
         }
         Some(())
@@ -99,7 +106,11 @@ impl Features {
         // Where perf found a vmlinux, the kernel's id is filed under that path.
         let is_kernel = record.mode() == Mode::Kernel && (path.contains("vmlinux") || path.starts_with(KERNEL_NAME));
         if length > 0 && record.mode() != Mode::Other {
-            self.build_ids.insert(if is_kernel { KERNEL_NAME.to_owned() } else { path }, padded[..length].to_vec());
+            let listed = self.build_ids.entry(if is_kernel { KERNEL_NAME.to_owned() } else { path }).or_default();
+            // Two show that the path does not tell the build, and more would say nothing new.
+            if listed.len() < 2 && !listed.iter().any(|id| *id == padded[..length]) {
+                listed.push(padded[..length].to_vec());
+            }
         }
         Some(())
     }

@@ -18,6 +18,8 @@ pub enum ImageKind {
     KernelFunction,
     /// Anonymous executable memory. The path is that of the map file which a JIT compiler may have written.
     Jit,
+    /// A jitdump file, which a JIT compiler maps only so that a recording has its path.
+    JitDump,
     /// Memory with no symbols, such as `[stack]` or a mapped data file.
     Other,
 }
@@ -26,13 +28,32 @@ pub enum ImageKind {
 pub struct Image {
     pub kind: ImageKind,
     pub path: String,
+    /// For a file, only if the record of its mapping has it.
     pub build_id: Option<Vec<u8>>,
-    pub inode: Option<u64>,
+    pub file_id: Option<FileId>,
+}
+
+/// Which file the kernel mapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileId {
+    /// Major and minor.
+    pub device: [u32; 2],
+    pub inode: u64,
+    /// It tells apart the files that had one inode in turn. 0 where it is not known.
+    pub generation: u64,
+}
+
+impl FileId {
+    /// The device is left aside, since each container that runs one image sees its files on a device of its own.
+    pub fn may_be(&self, other: &Self) -> bool {
+        let is_same_generation = self.generation == other.generation || self.generation == 0 || other.generation == 0;
+        self.inode == other.inode && is_same_generation
+    }
 }
 
 impl Image {
     pub(crate) fn new(kind: ImageKind, path: String) -> Self {
-        Self { kind, path, build_id: None, inode: None }
+        Self { kind, path, build_id: None, file_id: None }
     }
 
     pub(crate) fn in_kernel(name: String, offset: u64) -> Self {
@@ -47,13 +68,17 @@ impl Image {
         }
     }
 
-    pub(crate) fn in_process(name: String, pid: i32, executable: bool) -> Self {
+    /// `has_build_id` tells a program that runs from a memfd from the code that a compiler writes to one.
+    pub(crate) fn in_process(name: String, pid: i32, executable: bool, has_build_id: bool) -> Self {
         const ANONYMOUS: [&str; 8] =
             ["//anon", "/dev/zero", "/anon_hugepage", "[anon:", "[heap]", "[stack", "/SYSV", "/memfd:"];
+        let base_name = name.rsplit('/').next().unwrap_or_default();
         if !executable {
             Self::new(ImageKind::Other, name)
-        } else if ANONYMOUS.iter().any(|prefix| name.starts_with(prefix)) {
-            Self::new(ImageKind::Jit, format!("/tmp/perf-{pid}.map"))
+        } else if !has_build_id && ANONYMOUS.iter().any(|prefix| name.starts_with(prefix)) {
+            Self::new(ImageKind::Jit, jit_map_path(pid))
+        } else if base_name.starts_with("jit-") && base_name.ends_with(".dump") {
+            Self::new(ImageKind::JitDump, name)
         } else if name == "[vdso]" {
             Self::new(ImageKind::Vdso, name)
         } else if name.starts_with('/') {
@@ -67,16 +92,9 @@ impl Image {
     pub fn file(&self) -> &str {
         self.path.strip_suffix(" (deleted)").unwrap_or(&self.path)
     }
+}
 
-    /// The name that `perf report` shows for a file: its base name, or `[name]` for a kernel module.
-    pub fn short_name(file: &str) -> std::borrow::Cow<'_, str> {
-        if file.starts_with('[') {
-            return file.into();
-        }
-        let base = file.rsplit('/').next().unwrap_or(file);
-        match base.rsplit_once(".ko") {
-            Some((module, "" | ".gz" | ".xz" | ".zst")) => format!("[{}]", module.replace('-', "_")).into(),
-            _ => base.into(),
-        }
-    }
+/// Where a process lists the code that it generates. `pid` is the one by which it knows itself.
+pub fn jit_map_path(pid: i32) -> String {
+    format!("/tmp/perf-{pid}.map")
 }

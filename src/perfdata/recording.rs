@@ -1,6 +1,6 @@
 //! The first pass over a recording, and the chunks into which it cuts the second.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::{ControlFlow, Range, RangeInclusive};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -12,6 +12,7 @@ use crate::events::Events;
 use crate::features::{Features, Metadata};
 use crate::header::Header;
 use crate::image::KERNEL_NAME;
+use crate::kept::KeptFile;
 use crate::losses::Losses;
 use crate::record::{Record, kind};
 use crate::sample::{CounterKey, Sample, SampleDecoder};
@@ -20,6 +21,8 @@ use crate::stream::{Ending, Records, Source};
 use crate::timeline::Timeline;
 
 const CHUNK_BYTES: u64 = 2 << 20;
+/// The first pass reads the time of only one sample in so many.
+const SAMPLES_FOR_EACH_TIME: u64 = 16;
 /// Records other than samples are kept in memory, and a real one never compresses to under two bytes.
 /// So a file may have this many, and one more for every two of its bytes.
 const FREE_KEPT_RECORDS: u64 = 1 << 16;
@@ -40,6 +43,11 @@ pub struct Recording {
     pub losses: Losses,
     pub ending: Ending,
     pub sample_records: u64,
+    /// The build ids that the recorder listed for each path. perf reads them from the files when it ends.
+    pub listed_build_ids: FxHashMap<String, Vec<Vec<u8>>>,
+    pub kept_files: Vec<KeptFile>,
+    /// About when its first and last records were written. `None` where records have no times.
+    pub times: Option<RangeInclusive<u64>>,
     chunks: Vec<Chunk>,
 }
 
@@ -52,20 +60,35 @@ impl Recording {
         for (range, source) in std::iter::once((records, main)).chain(whole_files) {
             ending = ending.max(survey.walk(source, range, cancelled)?);
         }
-        let Survey { mut events, mut features, changes, losses, sample_records, chunks, .. } = survey;
+        let Survey { mut events, mut features, changes, losses, sample_records, chunks, times, .. } = survey;
         features.name_events(&mut events);
         let timed = events.are_timed();
         let mut timeline = Timeline::default();
         timeline
             .extend(changes.into_iter().map(|(time, at, change)| (if timed { time } else { at }, change)).collect());
         timeline.add_build_ids(&features.build_ids);
-        Ok(Self { metadata: features.metadata, events, timeline, losses, ending, sample_records, chunks })
+        let Features { metadata, build_ids: listed_build_ids, kept_files, .. } = features;
+        let times = if timed { times } else { None };
+        Ok(Self {
+            metadata,
+            events,
+            timeline,
+            losses,
+            ending,
+            sample_records,
+            listed_build_ids,
+            kept_files,
+            times,
+            chunks,
+        })
     }
 
     /// The binaries that perf found samples in, by path and build id, the kernel first. It reads only the header.
     pub fn sampled_binaries(main: &dyn Source) -> Vec<(String, Vec<u8>)> {
-        let mut binaries: Vec<_> =
-            Header::read(main).map(|header| header.features.build_ids).into_iter().flatten().collect();
+        let mut binaries = Vec::new();
+        for (path, ids) in Header::read(main).map(|header| header.features.build_ids).unwrap_or_default() {
+            binaries.extend(ids.into_iter().map(|id| (path.clone(), id)));
+        }
         binaries.sort_by(|a, b| b.cmp(a));
         binaries.sort_by_key(|(path, _)| path != KERNEL_NAME);
         binaries
@@ -128,6 +151,7 @@ struct Survey {
     reads_counters: bool,
     totals: FxHashMap<CounterKey, u64>,
     allowance: u64,
+    times: Option<RangeInclusive<u64>>,
 }
 
 impl Survey {
@@ -146,6 +170,9 @@ impl Survey {
             let record = records.get(place);
             self.position += 1;
             if record.kind == kind::SAMPLE {
+                if self.sample_records.is_multiple_of(SAMPLES_FOR_EACH_TIME) {
+                    self.note_time(record);
+                }
                 self.sample_records += 1;
                 if self.reads_counters {
                     self.follow_counters(record, &mut chunk)?;
@@ -164,6 +191,16 @@ impl Survey {
         }
         self.chunks.push(chunk);
         Ok(records.ending)
+    }
+
+    /// Gives the record's time, or 0.
+    fn note_time(&mut self, record: Record) -> u64 {
+        let time = if record.kind < kind::ATTR { self.events.time_of(record).unwrap_or(0) } else { 0 };
+        if time > 0 {
+            let (first, last) = self.times.clone().map_or((time, time), RangeInclusive::into_inner);
+            self.times = Some(first.min(time)..=last.max(time));
+        }
+        time
     }
 
     fn follow_counters(&mut self, record: Record, chunk: &mut Chunk) -> Result<()> {
@@ -185,7 +222,7 @@ impl Survey {
             kind::EVENT_TYPE => self.features.add_event_type(record),
             _ => {
                 self.losses.add(&self.events, record);
-                let time = self.events.time_of(record).unwrap_or(0);
+                let time = self.note_time(record);
                 Change::parse(record).map(|change| self.changes.push((time, self.position, change)))
             }
         };

@@ -164,6 +164,11 @@ impl<'a> Sample<'a> {
         Some((Self { event, mode, ip, task, time, moment, data_address, cpu, period, layout, tail }, counters))
     }
 
+    /// One of the samples that a [`SampleDecoder`] gave for a record, again, from its event and period.
+    pub fn restore(events: &'a Events, record: Record<'a>, event: usize, period: Option<u64>) -> Option<Self> {
+        Some(Self { event, period, ..Self::parse(events, record)?.0 })
+    }
+
     /// Where a field is damaged, it and those after it are absent.
     #[inline]
     pub fn details(&self) -> Details<'a> {
@@ -211,6 +216,11 @@ impl<'a> Details<'a> {
     /// Whether the sample was meant to have callers, by any method.
     pub fn has_callers(&self) -> bool {
         self.call_chain.is_some() || self.branches_are_calls || self.user_stack.is_some()
+    }
+
+    /// Whether the kernel found the user frames by following frame pointers, and not the CPU by recording calls.
+    pub fn follows_frame_pointers(&self) -> bool {
+        !self.branches_are_calls
     }
 
     /// Newest first.

@@ -1,7 +1,9 @@
 //! The records that change what is mapped and what threads are called.
 
+use std::ops::Range;
+
 use crate::cursor::Cursor;
-use crate::image::{Image, ImageKind};
+use crate::image::{FileId, Image, ImageKind};
 use crate::record::{Mode, Record, kind, misc};
 
 pub struct Change(pub(crate) Effect);
@@ -32,6 +34,16 @@ pub(crate) enum Effect {
 }
 
 impl Change {
+    /// The process, the addresses and the image, if it is a mapping in user space.
+    pub fn mapping(&self) -> Option<(i32, Range<u64>, &Image)> {
+        match &self.0 {
+            Effect::Map { pid, start, length, image, .. } => {
+                Some(((*pid)?, *start..start.saturating_add(*length), image))
+            }
+            _ => None,
+        }
+    }
+
     /// `None` for other kinds of record, and for damaged ones.
     pub fn parse(record: Record) -> Option<Self> {
         let mut cursor = Cursor(record.body);
@@ -66,20 +78,24 @@ fn parse_map(record: Record) -> Option<Effect> {
     let mut cursor = Cursor(record.body);
     let (pid, _tid) = (cursor.i32()?, cursor.i32()?);
     let (start, mut length, offset) = (cursor.u64()?, cursor.u64()?, cursor.u64()?);
-    let (mut build_id, mut inode) = (None, None);
+    let (mut build_id, mut file_id) = (None, None);
     if record.kind == kind::MMAP2 {
         let mut identity = Cursor(cursor.bytes(24)?);
         if record.misc & misc::MMAP_BUILD_ID != 0 {
             let size = identity.u32()? & 0xff;
             build_id = identity.bytes(size.into()).filter(|id| !id.is_empty()).map(<[u8]>::to_vec);
         } else {
-            inode = identity.words(2)?.get(1);
+            let device = [identity.u32()?, identity.u32()?];
+            file_id = Some(FileId { device, inode: identity.u64()?, generation: identity.u64()? });
         }
         let _protection_and_flags = cursor.u64()?;
     }
     let (pid, mut image) = match record.mode() {
         Mode::Kernel => (None, Image::in_kernel(cursor.text(), offset)),
-        Mode::User => (Some(pid), Image::in_process(cursor.text(), pid, record.misc & misc::MMAP_DATA == 0)),
+        Mode::User => {
+            let executable = record.misc & misc::MMAP_DATA == 0;
+            (Some(pid), Image::in_process(cursor.text(), pid, executable, build_id.is_some()))
+        }
         Mode::Other => return None,
     };
     if matches!(image.kind, ImageKind::Kernel { .. }) && (start, length) == (0, 0) {
@@ -87,6 +103,8 @@ fn parse_map(record: Record) -> Option<Effect> {
         length = u64::MAX;
     }
     image.build_id = build_id;
-    image.inode = inode.filter(|&inode| inode != 0 && image.kind == ImageKind::File);
+    if let ImageKind::File | ImageKind::JitDump = image.kind {
+        image.file_id = file_id.filter(|file_id| file_id.inode != 0);
+    }
     Some(Effect::Map { pid, start, length, offset, image: Box::new(image) })
 }

@@ -50,7 +50,7 @@ fn file_of(events: &[(&str, &[u8], &[u64])], records: &[u8]) -> Vec<u8> {
     writer.write_records(records).unwrap();
     let metadata = Metadata { host: Some("host".into()), command_line: vec!["perf".into()], ..Metadata::default() };
     let build_id = BuildId { path: "/a".into(), id: vec![7; 20], in_kernel: false };
-    writer.finish(&metadata, &[build_id], None).unwrap().into_inner()
+    writer.finish(&metadata, &[build_id], &[], None).unwrap().into_inner()
 }
 
 fn file(attr: &[u8], records: &[Vec<u8>]) -> Vec<u8> {

@@ -6,6 +6,9 @@ use crate::address_space::{AddressSpaces, Extent, Mapping, SpaceId};
 use crate::image::{Image, ImageId, ImageKind};
 use crate::sideband::{Change, Effect};
 
+/// Of the mappings of one image, so many of the last are remembered.
+const REMEMBERED_MAPPINGS: usize = 8;
+
 /// An index into [`Timeline::names`].
 pub type NameId = u32;
 
@@ -53,6 +56,10 @@ pub struct Timeline {
     name_ids: FxHashMap<String, NameId>,
     images: Vec<Image>,
     image_ids: FxHashMap<Image, ImageId>,
+    /// For each image.
+    last_mappings: Vec<Vec<Mapping>>,
+    /// The mappings of jitdump files, by process.
+    jit_dumps: FxHashMap<i32, Vec<Mapping>>,
     revision: u64,
 }
 
@@ -70,6 +77,8 @@ impl Default for Timeline {
             name_ids: FxHashMap::default(),
             images: Vec::new(),
             image_ids: FxHashMap::default(),
+            last_mappings: Vec::new(),
+            jit_dumps: FxHashMap::default(),
             revision: 0,
         };
         timeline.name_thread(0, 0, "swapper".to_owned());
@@ -99,9 +108,13 @@ impl Timeline {
                 };
                 let image = *self.image_ids.entry(*image).or_insert_with_key(|image| {
                     self.images.push(image.clone());
+                    self.last_mappings.push(Vec::new());
                     (self.images.len() - 1) as ImageId
                 });
-                self.spaces.map(space, moment, Mapping { start, end: start.saturating_add(length), offset, image });
+                let (end, pid) = (start.saturating_add(length), pid.unwrap_or(-1));
+                let mapping = Mapping { start, end, offset, image, pid, born: moment };
+                self.spaces.map(space, mapping);
+                self.remember(mapping);
             }
             Effect::Name { pid, tid, name, is_exec } => {
                 if is_exec {
@@ -121,6 +134,17 @@ impl Timeline {
         }
     }
 
+    fn remember(&mut self, mapping: Mapping) {
+        let last = &mut self.last_mappings[mapping.image as usize];
+        if last.len() == REMEMBERED_MAPPINGS {
+            last.remove(0);
+        }
+        last.push(mapping);
+        if self.images[mapping.image as usize].kind == ImageKind::JitDump {
+            self.jit_dumps.entry(mapping.pid).or_default().push(mapping);
+        }
+    }
+
     fn start_process(&mut self, pid: i32, moment: u64, inherited: Option<(SpaceId, u64)>) -> SpaceId {
         let space = self.spaces.create(inherited);
         self.processes.set(pid, moment, Some(space));
@@ -135,9 +159,10 @@ impl Timeline {
         self.threads.set(tid, moment, Some(id));
     }
 
-    pub(crate) fn add_build_ids(&mut self, by_path: &FxHashMap<String, Vec<u8>>) {
-        for image in self.images.iter_mut().filter(|image| image.build_id.is_none()) {
-            image.build_id = by_path.get(&image.path).cloned();
+    /// For the kernel, its modules and the vdso. A file's path alone does not say which build was mapped from it.
+    pub(crate) fn add_build_ids(&mut self, by_path: &FxHashMap<String, Vec<Vec<u8>>>) {
+        for image in self.images.iter_mut().filter(|image| image.build_id.is_none() && image.kind != ImageKind::File) {
+            image.build_id = by_path.get(&image.path).and_then(|ids| ids.last()).cloned();
         }
     }
 
@@ -169,5 +194,14 @@ impl Timeline {
 
     pub fn images(&self) -> &[Image] {
         &self.images
+    }
+
+    /// A few, oldest first: those of the processes that are likeliest to be still running.
+    pub fn last_mappings(&self, image: ImageId) -> &[Mapping] {
+        &self.last_mappings[image as usize]
+    }
+
+    pub fn jit_dumps(&self, pid: i32) -> &[Mapping] {
+        self.jit_dumps.get(&pid).map_or(&[], Vec::as_slice)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! It follows every general register and signal frames, and tells a stack that ended from one that broke off.
 
+use std::cell::Cell;
+
 use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleEndian, Location};
 
 use crate::call_frames::{FrameRule, REGISTER_COUNT, Value};
@@ -11,6 +13,10 @@ use crate::sample::{CodeAddress, Details};
 
 /// A copy holds at most 64 KiB, and a frame takes at least 8 bytes of it.
 const MAX_FRAMES: u32 = 8192;
+/// perf and DWARF have the same number for it.
+const ARM64_LINK_REGISTER: u16 = 30;
+/// DWARF's number for the return address, and for the instruction pointer.
+const X86_64_RETURN_ADDRESS: u16 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
@@ -33,6 +39,14 @@ impl Architecture {
         match self {
             Self::X86_64 => 0xff_0fff,
             Self::Arm64 => (1 << 33) - 1,
+        }
+    }
+
+    /// The register that holds a function's return address when it is entered, as a `sample_regs_user`.
+    pub fn link_register_mask(self) -> Option<u64> {
+        match self {
+            Self::X86_64 => None,
+            Self::Arm64 => Some(1 << ARM64_LINK_REGISTER),
         }
     }
 
@@ -65,6 +79,42 @@ impl Architecture {
         match self {
             Self::X86_64 => (7, 6),
             Self::Arm64 => (31, 29),
+        }
+    }
+}
+
+impl FrameRule {
+    /// For x86-64 code without call frame information, whose return address lies `size` bytes above the stack pointer.
+    pub fn of_frame_size(address: u64, size: u64) -> Self {
+        const RETURN_ADDRESS_BYTES: i64 = 8;
+        let (stack_pointer, frame_pointer) = Architecture::X86_64.pointers();
+        let mut registers = vec![(X86_64_RETURN_ADDRESS, Value::AtCfa(-RETURN_ADDRESS_BYTES))];
+        if size > 0 {
+            registers.push((frame_pointer, Value::Unknown));
+        }
+        Self {
+            addresses: address..address.saturating_add(1),
+            cfa: Value::Register(stack_pointer, (size as i64).wrapping_add(RETURN_ADDRESS_BYTES)),
+            registers,
+            return_register: X86_64_RETURN_ADDRESS,
+            is_signal_frame: false,
+        }
+    }
+
+    /// Whether the frame pointer points to this function's own frame. If not, a chain of them skips its caller.
+    pub fn is_linked(&self, architecture: Architecture) -> bool {
+        let frame_pointer = architecture.pointers().1;
+        let is_saved = |register| self.registers.iter().any(|(number, _)| *number == register);
+        match (architecture, &self.cfa) {
+            _ if self.is_signal_frame => false,
+            // GCC goes on describing the frame by the stack pointer there, even once it has linked it.
+            (Architecture::Arm64, _) => is_saved(frame_pointer) && is_saved(ARM64_LINK_REGISTER),
+            (Architecture::X86_64, Value::Register(base, _)) => *base == frame_pointer,
+            // A function that aligns its stack finds its frame through the frame pointer.
+            (Architecture::X86_64, Value::Expression(code)) => code
+                .first()
+                .is_some_and(|&operation| u16::from(operation) == u16::from(gimli::DW_OP_breg0.0) + frame_pointer),
+            (Architecture::X86_64, _) => false,
         }
     }
 }
@@ -104,6 +154,7 @@ pub struct Unwinder<'a> {
     stack: &'a [u8],
     stack_start: u64,
     depth: u32,
+    has_read_past_copy: Cell<bool>,
 }
 
 impl<'a> Unwinder<'a> {
@@ -111,9 +162,33 @@ impl<'a> Unwinder<'a> {
     pub fn new(machine: Option<&str>, details: &Details<'a>) -> Option<Self> {
         let stack = details.user_stack?;
         let architecture = machine.map_or_else(|| Architecture::guess(details.register_mask), Architecture::named)?;
+        let (registers, address) = Self::registers_of(architecture, details);
+        Self::start(architecture, registers, address?, stack)
+    }
+
+    /// For the first steps from the sampled `address`, with what a sample has beside its chain of frame pointers: the
+    /// top of the stack, or the link register.
+    pub fn of_leaf(architecture: Architecture, details: &Details<'a>, address: u64) -> Option<Self> {
+        /// The steps go by distances from the stack pointer, so any value will do for it.
+        const ANY_STACK_POINTER: u64 = 1 << 32;
+        let (mut registers, _) = Self::registers_of(architecture, details);
+        if registers.known == 0 && details.user_stack.is_none() {
+            return None;
+        }
+        let stack_pointer = architecture.pointers().0;
+        registers.set(stack_pointer, registers.get(stack_pointer).or(Some(ANY_STACK_POINTER)));
+        if architecture == Architecture::X86_64 {
+            // The rule for a PLT entry depends on it.
+            registers.set(X86_64_RETURN_ADDRESS, Some(address));
+        }
+        Self::start(architecture, registers, address, details.user_stack.unwrap_or_default())
+    }
+
+    /// With the program counter.
+    fn registers_of(architecture: Architecture, details: &Details) -> (Registers, Option<u64>) {
         let (mut registers, mut address) = (Registers::UNKNOWN, None);
         let numbers = (0..64).filter(|number| details.register_mask >> number & 1 == 1);
-        for (number, value) in numbers.zip(details.registers.iter()) {
+        for (value, number) in details.registers.iter().zip(numbers) {
             if number == architecture.program_counter() {
                 address = Some(value);
             }
@@ -121,9 +196,26 @@ impl<'a> Unwinder<'a> {
                 registers.set(number, Some(value));
             }
         }
-        let frame = CodeAddress { mode: Mode::User, address: address?, is_return: false };
+        (registers, address)
+    }
+
+    fn start(architecture: Architecture, registers: Registers, address: u64, stack: &'a [u8]) -> Option<Self> {
+        let frame = CodeAddress { mode: Mode::User, address, is_return: false };
         let stack_start = registers.get(architecture.pointers().0)?;
-        Some(Self { architecture, registers, frame, stack, stack_start, depth: 0 })
+        Some(Self {
+            architecture,
+            registers,
+            frame,
+            stack,
+            stack_start,
+            depth: 0,
+            has_read_past_copy: Cell::new(false),
+        })
+    }
+
+    /// Whether a larger copy would have let it go on.
+    pub fn has_read_past_copy(&self) -> bool {
+        self.has_read_past_copy.get()
     }
 
     pub fn frame(&self) -> CodeAddress {
@@ -185,7 +277,12 @@ impl<'a> Unwinder<'a> {
     }
 
     fn read(&self, address: u64) -> Option<u64> {
-        Cursor(self.stack.get(usize::try_from(address.checked_sub(self.stack_start)?).ok()?..)?).u64()
+        /// Anything further from the stack pointer is no address in its stack.
+        const LARGEST_STACK_BYTES: u64 = 1 << 30;
+        let offset = address.checked_sub(self.stack_start).filter(|offset| *offset < LARGEST_STACK_BYTES)?;
+        let word = self.stack.get(offset as usize..).and_then(|rest| Cursor(rest).u64());
+        self.has_read_past_copy.set(self.has_read_past_copy.get() || word.is_none());
+        word
     }
 
     fn value(&self, value: &Value, cfa: Option<u64>) -> Option<u64> {

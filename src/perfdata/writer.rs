@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom, Write};
 use crate::attr::{Attr, field};
 use crate::features::{Metadata, feature};
 use crate::header::{FILE_HEADER_SIZE, MAGIC, SECTION_SIZE};
-use crate::image::KERNEL_NAME;
+use crate::image::{FileId, KERNEL_NAME};
+use crate::kept::KeptFile;
 use crate::record::{Record, kind, misc};
 
 /// Little-endian fields, appended in order.
@@ -77,7 +78,7 @@ impl Synthesizer {
         pid: i32,
         range: std::ops::Range<u64>,
         offset: u64,
-        inode: u64,
+        file_id: FileId,
         path: &str,
         executable: bool,
     ) {
@@ -85,7 +86,7 @@ impl Synthesizer {
         const EXECUTE: u32 = 4;
         const PRIVATE: u32 = 2;
         let place = Fields::default().u32s(&[pid as u32; 2]).u64s(&[range.start, range.end - range.start, offset]);
-        let identity = place.u64s(&[0, inode, 0]);
+        let identity = place.u32s(&file_id.device).u64s(&[file_id.inode, file_id.generation]);
         let (data, protection) = if executable { (0, READ | EXECUTE) } else { (misc::MMAP_DATA, READ) };
         self.add(kind::MMAP2, misc::USER | data, 0, identity.u32s(&[protection, PRIVATE]).text(path));
     }
@@ -138,14 +139,14 @@ impl<W: Write + Seek> Writer<W> {
         let (entries_start, entries_size) = (FILE_HEADER_SIZE + all_ids.0.len() as u64, entries.0.len() as u64);
         let layout = [attr_size as u64 + SECTION_SIZE, entries_start, entries_size, entries_start + entries_size];
         let mut writer = Self { output, layout, records_size: 0, event_names };
-        writer.write_header(0)?;
+        writer.write_header([0; 4])?;
         writer.output.write_all(&all_ids.bytes(&entries.0).0)?;
         Ok(writer)
     }
 
-    fn write_header(&mut self, features: u64) -> io::Result<()> {
+    fn write_header(&mut self, features: [u64; 4]) -> io::Result<()> {
         let header = Fields::default().bytes(MAGIC).u64s(&[FILE_HEADER_SIZE]).u64s(&self.layout);
-        self.output.write_all(&header.u64s(&[self.records_size, 0, 0, features, 0, 0, 0]).0)
+        self.output.write_all(&header.u64s(&[self.records_size, 0, 0]).u64s(&features).0)
     }
 
     pub fn write_records(&mut self, records: &[u8]) -> io::Result<()> {
@@ -165,11 +166,13 @@ impl<W: Write + Seek> Writer<W> {
         mut self,
         metadata: &Metadata,
         build_ids: &[BuildId],
+        kept_files: &[KeptFile],
         tracing_data: Option<Vec<u8>>,
     ) -> io::Result<W> {
         self.end_round()?;
         let text = |text: &Option<String>| text.as_ref().map(|text| Fields::default().counted_text(text));
         let word_count = Fields::default().u32s(&[metadata.command_line.len() as u32]);
+        let kept = kept_files.iter().fold(Fields::default(), |fields, file| file.append_to(fields));
         let sections = [
             (feature::TRACING_DATA, tracing_data.map(Fields)),
             (feature::BUILD_ID, Some(build_id_table(build_ids))),
@@ -184,13 +187,14 @@ impl<W: Write + Seek> Writer<W> {
                 Some(metadata.command_line.iter().fold(word_count, |all, word| all.counted_text(word))),
             ),
             (feature::EVENT_NAMES, Some(std::mem::take(&mut self.event_names))),
+            (feature::KEPT_FILES, (!kept_files.is_empty()).then_some(kept)),
         ];
         let sections: Vec<_> =
             sections.into_iter().filter_map(|(feature, fields)| Some((feature, fields?.0))).collect();
         let contents_start = self.layout[3] + self.records_size + sections.len() as u64 * SECTION_SIZE;
-        let (mut features, mut table, mut contents) = (0, Fields::default(), Vec::new());
+        let (mut features, mut table, mut contents) = ([0; 4], Fields::default(), Vec::new());
         for (feature, bytes) in sections {
-            features |= 1 << feature;
+            features[feature as usize / 64] |= 1 << (feature % 64);
             table = table.u64s(&[contents_start + contents.len() as u64, bytes.len() as u64]);
             contents.extend(bytes);
         }

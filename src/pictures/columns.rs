@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Float64Type, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 pub use perfql_base::columns::flat_columns;
+use perfql_base::stacks::{dso_name, texts};
 use rustc_hash::FxHashMap;
 
 use crate::units::Unit;
 use crate::{Options, Result};
 
 /// Numbers that say which thing was measured, or how, and are not its result.
-const IDENTIFIERS: [&str; 24] = [
+const IDENTIFIERS: [&str; 25] = [
     "call",
     "total_operations",
     "pid",
@@ -38,6 +39,7 @@ const IDENTIFIERS: [&str; 24] = [
     "exit_code",
     "block",
     "path",
+    "merged",
 ];
 
 /// Whether it is a number that could be a result.
@@ -51,8 +53,9 @@ pub fn loose(name: &str) -> String {
     name.to_lowercase().replace(' ', "")
 }
 
-pub fn texts(array: &ArrayRef) -> Result<StringViewArray> {
-    Ok(cast(array, &DataType::Utf8View)?.as_string_view().clone())
+/// The label of a function that has no name, in a binary that may be unknown too.
+pub fn unknown_in(file: Option<&str>) -> String {
+    format!("[{}]", dso_name(file.unwrap_or("unknown")).trim_matches(['[', ']']))
 }
 
 pub struct Column {
@@ -181,7 +184,25 @@ impl Table {
             let is_nested = batch.column_by_name(&name).is_none();
             Column { name, array, is_nested, traced_unit: None }
         };
-        Ok(Self { columns: flat_columns(batch)?.into_iter().map(column).collect(), rows: batch.num_rows() })
+        let mut table =
+            Self { columns: flat_columns(batch)?.into_iter().map(column).collect(), rows: batch.num_rows() };
+        table.name_unknown_functions()?;
+        Ok(table)
+    }
+
+    /// Calls a function without a name after its binary, as a flame graph does, so that no bars are just NULL.
+    fn name_unknown_functions(&mut self) -> Result<()> {
+        let Some(dsos) = self.get("dso").filter(|column| column.is_text()).map(|column| texts(&column.array)) else {
+            return Ok(());
+        };
+        let is_symbols = |column: &&mut Column| column.name == "symbol" && column.array.data_type().is_string();
+        if let Some(column) = self.columns.iter_mut().find(is_symbols) {
+            let label =
+                |(symbol, dso): (Option<&str>, Option<&str>)| symbol.map_or_else(|| unknown_in(dso), String::from);
+            let labels = texts(&column.array)?.iter().zip(&dsos?).map(label).collect::<Vec<_>>();
+            column.array = Arc::new(StringArray::from(labels));
+        }
+        Ok(())
     }
 
     /// What the query did to a value counts for more than the name that it was then given.

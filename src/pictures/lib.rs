@@ -51,8 +51,8 @@ pub fn html_fragment(rows: &RecordBatch, options: &Options) -> Result<String> {
 
 /// Whether these rows have one obvious picture, worth drawing though nobody asked for it.
 pub fn suits_a_chart(rows: &RecordBatch) -> bool {
-    match stacks::column_of(rows.schema_ref()) {
-        Some(_) => rows.num_rows() > 0 && Picture::of(rows, &Options::default()).is_ok(),
-        None => chart::is_obvious(rows),
+    if perfql_base::stacks::stack_columns(rows.schema_ref()).is_empty() {
+        return chart::is_obvious(rows);
     }
+    rows.num_rows() > 0 && Picture::of(rows, &Options::default()).is_ok()
 }

@@ -40,6 +40,7 @@ pub struct Options {
     pub(crate) y: Option<String>,
     pub(crate) series: Option<String>,
     pub(crate) event: Option<String>,
+    pub(crate) inline: Option<bool>,
     pub(crate) log: Option<Log>,
     pub(crate) title: Option<String>,
     pub(crate) x_axis: AxisOptions,
@@ -53,7 +54,7 @@ pub struct Options {
 impl Options {
     pub const KEYS: &[&str] = &[
         "chart", "x", "y", "series", "log", "title", "event", "x_label", "y_label", "x_unit", "y_unit", "bins",
-        "width", "height",
+        "width", "height", "inline",
     ];
     pub const CHARTS: &[&str] = &["ecdf", "histogram", "box", "bar", "line", "scatter", "flame"];
 
@@ -78,6 +79,7 @@ impl Options {
                 let meanings = [Log::X, Log::Y, Log::Both, Log::Both, Log::None, Log::Values, Log::None];
                 self.log = one_of(&key, value, &["x", "y", "xy", "both", "none", "true", "false"], &meanings)?
             }
+            "inline" => self.inline = one_of(&key, value, &["true", "false"], &[true, false])?,
             "x" => self.x = text,
             "y" => self.y = text,
             "series" => self.series = text,

@@ -7,12 +7,13 @@ use arrow::array::{RecordBatch, StringArray};
 use arrow::compute::kernels::cmp::eq;
 use arrow::compute::{cast, concat_batches, filter_record_batch};
 use arrow::datatypes::{DataType, SchemaRef};
+use perfql_base::stacks::{stack_columns, texts};
 
 use crate::canvas::{Scene, png, svg};
 use crate::chart::{self, Chart};
-use crate::columns::{Table, texts};
+use crate::columns::Table;
 use crate::options::Kind;
-use crate::stacks::{self, Detail, Stacks, firefox, flame, folded, pprof};
+use crate::stacks::{Shows, Stacks, firefox, flame, folded, pprof};
 use crate::text::printable;
 use crate::{Options, Result, escape_html};
 
@@ -71,15 +72,15 @@ impl Picture {
         }
         let is_flame = match options.chart {
             Some(kind) => kind == Kind::Flame,
-            None => options.x.is_none() && stacks::column_of(schema).is_some(),
+            None => options.x.is_none() && !stack_columns(schema).is_empty(),
         };
-        let detail = match format {
-            Format::Pprof => Some(Detail::Lines),
-            Format::Firefox => Some(Detail::Samples),
-            _ => (is_flame || format == Format::Folded).then_some(Detail::Names),
+        let shows = match format {
+            Format::Pprof => Some(Shows::Lines),
+            Format::Firefox => Some(Shows::Samples),
+            _ => (is_flame || format == Format::Folded).then_some(Shows::Names),
         };
-        let content = match detail {
-            Some(detail) => Content::Stacks(Box::new(Stacks::new(schema, options, detail)?)),
+        let content = match shows {
+            Some(shows) => Content::Stacks(Box::new(Stacks::new(schema, options, shows)?)),
             None => chart::check(&table, options).map(|()| Content::Rows(Arc::clone(schema), Vec::new()))?,
         };
         Ok(Self { format, options: options.clone(), content, other_events: Vec::new(), rows: 0 })
@@ -96,6 +97,14 @@ impl Picture {
         match &self.content {
             Content::Stacks(stacks) => stacks.reads(column),
             Content::Rows(..) => chart::may_read(column, data_type, &self.options),
+        }
+    }
+
+    /// Whether it takes anything from `frames` that only debug information has.
+    pub fn reads_debug_info(&self) -> bool {
+        match &self.content {
+            Content::Stacks(stacks) => stacks.reads_debug_info(),
+            Content::Rows(..) => true,
         }
     }
 

@@ -11,8 +11,8 @@ use arrow::error::ArrowError;
 use perfql_base::columns::batch_of;
 
 use super::decoder::{Pending, Row, signed};
-use super::locations::{Frame, Location, Locations};
-use super::schema::{Column, Selection, branch_fields, frame_fields, item};
+use super::location_table::{Frame, Location, LocationTable};
+use super::schema::{Column, FrameDetail, Selection, branch_fields, frame_fields, item};
 use super::texts::{TextId, Texts};
 
 type Built = Result<ArrayRef, ArrowError>;
@@ -26,17 +26,17 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(pending: &'a Pending, locations: &'a mut Locations, recording: TextId) -> Self {
+    pub fn new(pending: &'a Pending, locations: &'a mut LocationTable, recording: TextId) -> Self {
         Self { pending, locations: &locations.list, frames: &locations.frames, texts: &mut locations.texts, recording }
     }
 
     pub fn build(mut self, selection: &Selection) -> Result<RecordBatch, ArrowError> {
-        let columns = selection.columns.iter().map(|&column| self.column(column, selection.names_only));
+        let columns = selection.columns.iter().map(|&column| self.column(column, selection.frames));
         let columns = columns.collect::<Result<_, _>>()?;
         batch_of(selection.schema(), columns, self.pending.rows.len())
     }
 
-    fn column(&mut self, column: Column, names_only: bool) -> Built {
+    fn column(&mut self, column: Column, detail: FrameDetail) -> Built {
         let (rows, locations, frames, recording) =
             (self.pending.rows.iter(), self.locations, self.frames, self.recording);
         let extras = self.pending.extras.iter();
@@ -55,7 +55,7 @@ impl<'a> Batch<'a> {
             Column::File => self.texts.column(leaves.map(|leaf| leaf.file)),
             Column::Dso => self.texts.column(leaves.map(|leaf| leaf.dso)),
             Column::BuildId => self.texts.column(leaves.map(|leaf| leaf.build_id)),
-            Column::Address => addresses(innermost.map(address)),
+            Column::Address => addresses(innermost.map(|frame| frame.address)),
             Column::Symbol => self.texts.column(leaves.map(|leaf| leaf.symbol)),
             Column::SourceFile => self.texts.column(innermost.map(|frame| frame.source_file)),
             Column::Line => integers(innermost.map(|frame| frame.line.map(i64::from))),
@@ -63,12 +63,13 @@ impl<'a> Batch<'a> {
                 let symbols = self.texts.column(self.pending.stacks.iter().map(|&id| locations[id as usize].symbol))?;
                 list(rows.map(|row| row.stack_end), symbols, None)
             }
-            Column::Frames if names_only => self.frame_names(),
-            Column::Frames => self.frames(),
+            Column::Frames if detail == FrameDetail::Everything => self.frames(),
+            Column::Frames => self.frame_functions(detail),
             Column::StackComplete => booleans(extras.map(|row| row.stack_complete)),
             Column::BranchStack => self.branches(),
             Column::DataAddress => addresses(extras.map(|row| row.data_address)),
             Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
+            Column::Merged => integers(extras.map(|row| row.merged.map(signed))),
         }
     }
 
@@ -84,16 +85,19 @@ impl<'a> Batch<'a> {
         }
         let columns = vec![
             self.texts.column(frames.iter().map(|frame| frame.file))?,
-            addresses(frames.iter().map(|frame| address(frame)))?,
+            addresses(frames.iter().map(|frame| frame.address))?,
             self.texts.column(frames.iter().map(|frame| frame.symbol))?,
             self.texts.column(frames.iter().map(|frame| frame.source_file))?,
             integers(frames.iter().map(|frame| frame.line.map(i64::from)))?,
             booleans(frames.iter().map(|frame| Some(frame.inlined)))?,
+            self.texts.column(frames.iter().map(|frame| frame.build_id))?,
+            addresses(frames.iter().map(|frame| frame.function_address))?,
+            self.texts.column(frames.iter().map(|frame| frame.function_file))?,
         ];
         list(ends.into_iter(), Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
     }
 
-    fn frame_names(&mut self) -> Built {
+    fn frame_functions(&mut self, detail: FrameDetail) -> Built {
         let locations = self.pending.stacks.iter().map(|&id| &self.locations[id as usize]);
         // Nobody reads these, so every batch shares one set.
         static UNUSED: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
@@ -104,13 +108,20 @@ impl<'a> Batch<'a> {
         let [address, source_file, line, inlined] = UNUSED.each_ref().map(|nulls| {
             if count <= nulls.len() { nulls.slice(0, count) } else { new_null_array(nulls.data_type(), count) }
         });
+        let function_file = match detail {
+            FrameDetail::Functions => Arc::clone(&source_file),
+            _ => self.texts.column(locations.clone().map(|location| location.function_file))?,
+        };
         let columns = vec![
             self.texts.column(locations.clone().map(|location| location.file))?,
             address,
-            self.texts.column(locations.map(|location| location.symbol))?,
+            self.texts.column(locations.clone().map(|location| location.symbol))?,
             source_file,
             line,
             inlined,
+            self.texts.column(locations.clone().map(|location| location.build_id))?,
+            addresses(locations.map(|location| location.function_address))?,
+            function_file,
         ];
         let ends = self.pending.rows.iter().map(|row| row.stack_end);
         list(ends, Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
@@ -133,10 +144,6 @@ impl<'a> Batch<'a> {
             Some(present),
         )
     }
-}
-
-fn address(frame: &Frame) -> Option<u64> {
-    (!frame.file.is_null()).then_some(frame.address)
 }
 
 /// Most columns have no null, and then need no bit set for each row.

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use perfql_perfdata::{
-    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Step, Timeline, Unwinder, field,
-};
+use perfql_perfdata::{Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Timeline, field};
 use rustc_hash::FxHashMap;
 
 use super::batch::Batch;
-use super::locations::{Depth, LocationId, Locations, NOWHERE, Role};
+use super::location_table::{LocationId, NOWHERE};
+use super::locations::{Depth, Locations, Site};
 use super::names::{Names, Origin};
 use super::quality::Quality;
 use super::schema::{Column, Selection};
+use super::stack::{Completeness, StackBuilder};
 use super::texts::TextId;
 
 /// Small enough that a batch is still in the L2 cache when the query reads it.
@@ -30,6 +30,7 @@ pub(super) struct Row {
 }
 
 /// The rest, which is kept only if the query uses some of it.
+#[derive(Default)]
 pub(super) struct Extra {
     pub time: Option<u64>,
     pub task: Option<(i32, i32)>,
@@ -37,6 +38,7 @@ pub(super) struct Extra {
     pub ip: Option<u64>,
     pub data_address: Option<u64>,
     pub weight: Option<u64>,
+    pub merged: Option<u64>,
     pub stack_complete: Option<bool>,
     pub has_branches: bool,
     /// Where its entries end in [`Pending::branches`].
@@ -50,6 +52,20 @@ pub(super) struct Pending {
     pub stacks: Vec<LocationId>,
     /// With the functions at the two ends.
     pub branches: Vec<(Branch, [TextId; 2])>,
+}
+
+impl Pending {
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.rows.len() >= BATCH_ROWS || self.stacks.len() + self.branches.len() >= BATCH_FRAMES
+    }
+
+    pub fn clear(&mut self) {
+        self.rows.clear();
+        self.extras.clear();
+        self.stacks.clear();
+        self.branches.clear();
+    }
 }
 
 /// A process and a thread, where samples have them.
@@ -90,14 +106,15 @@ impl Decoder {
         origin: Arc<Origin>,
     ) -> Self {
         let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
-        let unwinds = wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER));
+        let unwinds =
+            wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER | field::CALLCHAIN));
         let mut locations = Locations::new(names, origin, selection, unwinds);
         let wanted_name =
-            |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.texts.id(name));
+            |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.table.texts.id(name));
         let event_names = events.list().iter().map(|event| &event.name).map(wanted_name).collect();
         Self {
             selection: selection.clone(),
-            recording: locations.texts.optional_id(recording),
+            recording: locations.table.texts.optional_id(recording),
             events: event_names,
             wants_leaf: selection.depth() > Depth::Nothing,
             wants_stack,
@@ -105,7 +122,7 @@ impl Decoder {
             wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
             wants_extras: {
                 use Column::*;
-                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight])
+                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, Merged])
             },
             last_thread: None,
             locations,
@@ -114,11 +131,6 @@ impl Decoder {
             pending: Pending::default(),
             quality: Quality::new(events),
         }
-    }
-
-    /// For live samples: makes it read JIT map files again.
-    pub fn forget_generated_code(&mut self, timeline: &Timeline) {
-        self.locations.forget_generated_code(timeline);
     }
 
     /// For live samples: call it whenever the timeline may have grown.
@@ -132,17 +144,18 @@ impl Decoder {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.pending.rows.len() >= BATCH_ROWS || self.pending.stacks.len() + self.pending.branches.len() >= BATCH_FRAMES
+        self.pending.is_full()
     }
 
+    /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
     #[inline(always)]
-    pub fn push(&mut self, timeline: &Timeline, sample: &Sample) {
+    pub fn push(&mut self, timeline: &Timeline, sample: &Sample) -> bool {
         let filter = &self.selection.filter;
-        let Some(event) = self.events[sample.event] else { return };
+        let Some(event) = self.events[sample.event] else { return true };
         let is_in_time =
             |times: &std::ops::RangeInclusive<i64>| sample.time.is_some_and(|time| times.contains(&signed(time)));
         if !admits(&filter.cpus, sample.cpu.map(i64::from).as_ref()) || !filter.times.as_ref().is_none_or(is_in_time) {
-            return;
+            return true;
         }
         let thread = match &self.last_thread {
             Some((task, thread)) if *task == sample.task && thread.covers(sample.moment) => thread.value,
@@ -153,21 +166,29 @@ impl Decoder {
             }
         };
         if !thread.is_wanted {
-            return;
+            return true;
         }
-        self.quality.samples[sample.event] += 1;
-        let site = Site { timeline, space: thread.space, moment: sample.moment };
+        let pid = sample.task.map_or(-1, |(pid, _)| pid);
+        let site = &Site { timeline, pid, space: thread.space, moment: sample.moment };
+        let (stack_start, branches_start) = (self.pending.stacks.len(), self.pending.branches.len());
         let ip = sample.ip.map(|address| CodeAddress { mode: sample.mode, address, is_return: false });
-        let leaf = ip.filter(|_| self.wants_leaf).map(|ip| site.find(&mut self.locations, ip));
-        let (mut stack_complete, mut has_branches, mut weight) = (None, false, None);
+        let leaf = if self.wants_leaf { ip.map(|ip| self.locations.find(site, ip)) } else { None };
+        let (mut completeness, mut has_branches, mut weight) = (None, false, None);
         if self.wants_details {
             let details = sample.details();
             weight = details.weight;
             if self.wants_stack {
-                stack_complete = self.push_stack(site, sample.mode, leaf, &details);
+                let mut stack = StackBuilder { site, locations: &mut self.locations, stacks: &mut self.pending.stacks };
+                completeness = stack.push(sample.mode, leaf, &details);
             }
             has_branches = self.wants_branches && self.push_branches(site, &details).is_some();
         }
+        if std::mem::take(&mut self.locations.awaits_name) {
+            self.pending.stacks.truncate(stack_start);
+            self.pending.branches.truncate(branches_start);
+            return false;
+        }
+        self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
         self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period });
         if self.wants_extras {
@@ -180,11 +201,13 @@ impl Decoder {
                 ip,
                 data_address,
                 weight,
-                stack_complete,
+                merged: None,
+                stack_complete: completeness.map(|completeness| completeness == Completeness::Whole),
                 has_branches,
                 branches_end,
             });
         }
+        true
     }
 
     #[cold]
@@ -196,66 +219,20 @@ impl Decoder {
         let is_wanted = admits(&filter.comms, comm)
             && admits(&filter.pids, Some(&pid.into()))
             && admits(&filter.tids, Some(&tid.into()));
-        let value = Thread { space: space.value, comm: self.locations.texts.optional_id(comm), is_wanted };
+        let value = Thread { space: space.value, comm: self.locations.table.texts.optional_id(comm), is_wanted };
         let thread = During { value, first: space.first.max(name.first), last: space.last.min(name.last) };
         self.threads.insert(task, thread);
         thread
     }
 
-    /// Whether the stack is complete, where that can be told.
-    fn push_stack(&mut self, site: Site, mode: Mode, leaf: Option<LocationId>, details: &Details) -> Option<bool> {
-        let (stacks, locations) = (&mut self.pending.stacks, &mut self.locations);
-        let start = stacks.len();
-        stacks.extend(leaf);
-        if !details.has_callers() {
-            return None;
-        }
-        // A chain begins where the interrupt arrived. The sample's own address is that, or a more precise one.
-        let mut repeats_leaf = leaf.map(|_| mode);
-        let mut is_new = |frame: CodeAddress| repeats_leaf.take() != Some(frame.mode);
-        let unwinder = Unwinder::new(locations.machine(), details);
-        let is_copied = unwinder.is_some();
-        details.recorded_frames(mode, |frame| {
-            if !(is_copied && frame.mode == Mode::User) && is_new(frame) {
-                stacks.push(site.find(locations, frame));
-            }
-        });
-        let mut end = Step::Lost;
-        if let Some(mut unwinder) = unwinder {
-            let mut location = site.find(locations, unwinder.frame());
-            if is_new(unwinder.frame()) {
-                stacks.push(location);
-            }
-            loop {
-                end = unwinder.step(locations.frame_rule(location));
-                if end != Step::Caller {
-                    break;
-                }
-                location = site.find(locations, unwinder.frame());
-                if !locations.list[location as usize].is_code {
-                    break;
-                }
-                stacks.push(location);
-            }
-        }
-        let frames = stacks[start..].iter().rev().map(|&location| &locations.list[location as usize]);
-        let mut roles = frames.filter(|location| location.is_code).map(|location| location.role);
-        let is_complete = end == Step::Outermost || roles.clone().any(|role| role == Role::ThreadEntry);
-        if !is_complete && roles.next() == Some(Role::Unknown) {
-            return None;
-        }
-        self.quality.count_stack(is_complete, is_copied);
-        Some(is_complete)
-    }
-
-    fn push_branches(&mut self, site: Site, details: &Details) -> Option<()> {
+    fn push_branches(&mut self, site: &Site, details: &Details) -> Option<()> {
         for branch in details.branches()? {
             // A branch does not say in which mode either of its ends ran.
             let symbols = [branch.from, branch.to].map(|address| {
-                let mut find = |mode| site.find(&mut self.locations, CodeAddress { mode, address, is_return: false });
+                let mut find = |mode| self.locations.find(site, CodeAddress { mode, address, is_return: false });
                 let location =
                     Some(find(Mode::User)).filter(|&user| user != NOWHERE).unwrap_or_else(|| find(Mode::Kernel));
-                self.locations.list[location as usize].symbol
+                self.locations.table[location].symbol
             });
             self.pending.branches.push((branch, symbols));
         }
@@ -267,33 +244,15 @@ impl Decoder {
         if self.pending.rows.is_empty() {
             return Ok(None);
         }
-        let batch = Batch::new(&self.pending, &mut self.locations, self.recording).build(&self.selection)?;
+        let batch = Batch::new(&self.pending, &mut self.locations.table, self.recording).build(&self.selection)?;
         perfql_linux::contents::check_mapped_files().map_err(|error| perfql_base::failure!("{error}"))?;
-        self.pending.rows.clear();
-        self.pending.extras.clear();
-        self.pending.stacks.clear();
-        self.pending.branches.clear();
+        self.pending.clear();
         Ok(Some(batch))
     }
 }
 
-/// The process and moment in which a sample's addresses have their meaning.
-#[derive(Clone, Copy)]
-struct Site<'a> {
-    timeline: &'a Timeline,
-    space: Option<SpaceId>,
-    moment: u64,
-}
-
-impl Site<'_> {
-    #[inline]
-    fn find(self, locations: &mut Locations, at: CodeAddress) -> LocationId {
-        locations.find(self.timeline, self.space, self.moment, at)
-    }
-}
-
 #[inline]
-fn admits<T: PartialEq>(wanted: &Option<Vec<T>>, value: Option<&T>) -> bool {
+pub(super) fn admits<T: PartialEq>(wanted: &Option<Vec<T>>, value: Option<&T>) -> bool {
     wanted.as_ref().is_none_or(|wanted| value.is_some_and(|value| wanted.contains(value)))
 }
 

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
 
 use perfql_base::access::Access;
 use perfql_base::entry::{Entry, STANDARD_INPUT};
@@ -12,7 +11,7 @@ use perfql_base::{Error, Job, Result, failure};
 use perfql_linux::contents::Snapshot;
 use perfql_perfdata::{Recording, Source};
 
-use super::names::Origin;
+use super::names::{FileTimes, Origin};
 use super::quality;
 
 /// In a folder, the file with the header. The samples are beside it, in `data.0` and so on.
@@ -51,7 +50,7 @@ pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
 }
 
 /// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
-struct OpenFile(Snapshot);
+struct OpenFile(Snapshot, FileTimes);
 
 impl Source for OpenFile {
     fn size(&self) -> u64 {
@@ -65,7 +64,9 @@ impl Source for OpenFile {
 
 impl OpenFile {
     fn new(file: File) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self(Snapshot::of(file)?)))
+        let metadata = file.metadata()?;
+        let times = FileTimes { created: metadata.created().ok(), modified: metadata.modified().ok() };
+        Ok(Arc::new(Self(Snapshot::of(file)?, times)))
     }
 
     fn open(path: &Path, access: &Access) -> io::Result<Arc<Self>> {
@@ -111,10 +112,10 @@ impl Opened {
     /// Makes the first pass over a recording, and says if it is cut or has lost samples.
     pub fn new(file: &Entry, access: &Access, job: &Job) -> Result<Self> {
         let name = file.name.clone();
-        let (recording, written) = first_pass(&file.path, access, job).map_err(|error| unreadable(&name, error))?;
+        let (recording, times) = first_pass(&file.path, access, job).map_err(|error| unreadable(&name, error))?;
         quality::report_ending(job, &name, recording.ending);
         quality::report_losses(job, &name, &recording.losses, recording.sample_records);
-        let origin = Arc::new(Origin::new(recording.metadata.clone(), written, recording.timeline.images()));
+        let origin = Arc::new(Origin::of(&recording, times));
         Ok(Self { name, recording, origin })
     }
 }
@@ -126,7 +127,7 @@ pub(super) fn unreadable(name: &str, error: perfql_perfdata::Error) -> Error {
     }
 }
 
-fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Result<(Recording, Option<SystemTime>)> {
+fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Result<(Recording, FileTimes)> {
     let is_cancelled = || job.cancel.is_requested();
     if !path.is_dir() {
         let file = OpenFile::open(path, access)?;
@@ -134,7 +135,7 @@ fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Resul
         // Someone who names the header of a folder means the folder, and must not silently get no samples.
         return match path.parent().filter(|_| recording.metadata.is_folder_header && path.ends_with(HEADER_FILE)) {
             Some(folder) => first_pass(&Path::new(".").join(folder), access, job),
-            None => Ok((recording, file.0.modified)),
+            None => Ok((recording, file.1)),
         };
     }
     let mut numbered = Vec::new();
@@ -146,5 +147,5 @@ fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Resul
     numbered.sort();
     let data_files = numbered.iter().map(|(_, path)| OpenFile::open(path, access).map(|file| file as Arc<dyn Source>));
     let header = OpenFile::open(&path.join(HEADER_FILE), access)?;
-    Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.0.modified))
+    Ok((Recording::open(header.clone(), data_files.collect::<io::Result<_>>()?, &is_cancelled)?, header.1))
 }

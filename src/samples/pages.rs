@@ -1,12 +1,12 @@
 //! The cache from a run-time address to its location. Every frame of every sample goes through it, so it is kept small
-//! enough for the CPU's own caches: a page of a process leads to a page of an image, which lists ranges of its bytes.
+//! enough for the CPU's own caches: a page of a process leads to a page of a build, which lists ranges of its bytes.
 
 use std::ops::RangeInclusive;
 
-use perfql_perfdata::{Extent, ImageId, Mapping, SpaceId};
+use perfql_perfdata::{Extent, SpaceId};
 use rustc_hash::FxHashMap;
 
-use super::locations::LocationId;
+use super::location_table::{LocationId, NOWHERE};
 
 const PAGE_BYTES: u64 = 4096;
 const GRANULE_BYTES: u64 = 16;
@@ -14,7 +14,7 @@ const GRANULE_BYTES: u64 = 16;
 const MAX_PROCESS_PAGES: usize = 1 << 17;
 
 /// An address to look up. Return addresses are kept apart, and are given less 1.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key {
     pub space: SpaceId,
     pub address: u64,
@@ -70,43 +70,82 @@ impl Default for Page {
     }
 }
 
+/// What is mapped at an address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum View {
+    Unmapped,
+    /// Its names change with time, so they are not kept here.
+    Generated,
+    /// A position in a mapping of a build. Mappings that have the same `layout` share their locations.
+    Code {
+        build: usize,
+        layout: [u64; 3],
+        position: u64,
+    },
+}
+
+pub enum Lookup {
+    Found(LocationId),
+    Generated,
+    /// It has yet to be worked out.
+    Unknown,
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Unmapped,
+    Generated,
+    /// A position in `Pages::list`.
+    Page(u32),
+}
+
 #[derive(Default)]
 pub struct Pages {
-    /// Each with the position of its image's page in `list`, if anything is mapped there.
-    of_processes: FxHashMap<(u64, SpaceId), Extent<Option<u32>>>,
-    of_images: FxHashMap<(ImageId, u64, bool), u32>,
+    of_processes: FxHashMap<(u64, SpaceId), Extent<Target>>,
+    /// By the view of each page's first byte, and whether it is for return addresses.
+    of_builds: FxHashMap<(View, bool), u32>,
     list: Vec<Page>,
 }
 
 impl Pages {
-    /// `None` if it has yet to be worked out, and `Some(None)` if nothing is mapped there.
     #[inline]
-    pub fn get(&self, key: Key, moment: u64) -> Option<Option<LocationId>> {
-        let page = self.of_processes.get(&key.page()).filter(|page| page.covers(moment, key.address))?;
-        let Some(page) = page.value else { return Some(None) };
-        let page = &self.list[page as usize];
-        let span = page.spans.get(page.position(key.offset()))?;
-        (span.first <= key.offset()).then_some(Some(span.location))
+    pub fn get(&self, key: Key, moment: u64) -> Lookup {
+        let Some(known) = self.of_processes.get(&key.page()).filter(|known| known.covers(moment, key.address)) else {
+            return Lookup::Unknown;
+        };
+        let page = match known.value {
+            Target::Unmapped => return Lookup::Found(NOWHERE),
+            Target::Generated => return Lookup::Generated,
+            Target::Page(page) => &self.list[page as usize],
+        };
+        match page.spans.get(page.position(key.offset())) {
+            Some(span) if span.first <= key.offset() => Lookup::Found(span.location),
+            _ => Lookup::Unknown,
+        }
     }
 
-    /// Notes what is mapped at a key. `in_image` gives an address's place in the image, the same in every process.
-    pub fn map(&mut self, key: Key, found: &Extent<Option<Mapping>>, in_image: impl Fn(&Mapping, u64) -> u64) {
-        let page = found.value.as_ref().map(|mapping| {
-            let start = in_image(mapping, key.address).wrapping_sub(key.offset().into());
-            *self.of_images.entry((mapping.image, start, key.is_return)).or_insert_with(|| {
-                self.list.push(Page::default());
-                self.list.len() as u32 - 1
-            })
-        });
+    /// Notes what is mapped at a key.
+    pub fn map(&mut self, key: Key, view: Extent<View>) {
+        let target = match view.value {
+            View::Unmapped => Target::Unmapped,
+            View::Generated => Target::Generated,
+            View::Code { build, layout, position } => {
+                let start = View::Code { build, layout, position: position.wrapping_sub(key.offset().into()) };
+                Target::Page(*self.of_builds.entry((start, key.is_return)).or_insert_with(|| {
+                    self.list.push(Page::default());
+                    self.list.len() as u32 - 1
+                }))
+            }
+        };
         if self.of_processes.len() >= MAX_PROCESS_PAGES {
             self.forget_processes();
         }
-        self.of_processes.insert(key.page(), found.with(page));
+        self.of_processes.insert(key.page(), view.with(target));
     }
 
     /// Gives a location to a key that was just mapped, and to `around` it: distances from the key, in bytes.
     pub fn insert(&mut self, key: Key, around: RangeInclusive<i64>, location: LocationId) {
-        let Some(page) = self.of_processes.get(&key.page()).and_then(|page| page.value) else { return };
+        let Some(Target::Page(page)) = self.of_processes.get(&key.page()).map(|known| known.value) else { return };
         let page = &mut self.list[page as usize];
         let (position, spans) = (page.position(key.offset()), &page.spans);
         let lowest = spans[..position].last().map_or(0, |span| span.last + 1);
@@ -118,14 +157,5 @@ impl Pages {
 
     pub fn forget_processes(&mut self) {
         self.of_processes.clear();
-    }
-
-    pub fn forget_locations(&mut self, image: ImageId, is_stale: impl Fn(LocationId) -> bool) {
-        for (_, &page) in self.of_images.iter().filter(|(key, _)| key.0 == image) {
-            let page = &mut self.list[page as usize];
-            for span in std::mem::take(page).spans.into_iter().filter(|span| !is_stale(span.location)) {
-                page.insert(page.spans.len(), span);
-            }
-        }
     }
 }

@@ -6,45 +6,45 @@ use std::sync::{Arc, Mutex};
 use perfql_base::{Job, lock};
 use perfql_perfdata::{Ending, Events, Losses};
 
+use super::stack::Completeness;
+
 /// Some stacks are always broken: those caught in a prologue, or while a process starts.
 const TOLERATED_BROKEN_SHARE: f64 = 0.1;
 const TOLERATED_BROKEN_STACKS: u64 = 10;
 
-#[derive(Clone, Copy, Default)]
-struct Stacks {
-    all: u64,
-    broken: u64,
-}
+/// The most of a stack that the kernel copies.
+const MAX_STACK_COPY_BYTES: u32 = 65528;
+const FAULTS: [Completeness; 4] =
+    [Completeness::SkipsCaller, Completeness::BrokenChain, Completeness::CopyTooShort, Completeness::NoUnwindRule];
 
 /// A tally of the samples that became rows.
 pub struct Quality {
     /// For each event.
-    pub(super) samples: Vec<u64>,
+    samples: Vec<u64>,
     pub undecodable: u64,
-    recorded: Stacks,
-    copied: Stacks,
+    /// For each kind of [`Completeness`].
+    stacks: [u64; 1 + FAULTS.len()],
+    stack_copy_bytes: u32,
 }
 
 impl Quality {
     pub fn new(events: &Events) -> Self {
-        let samples = vec![0; events.list().len()];
-        Self { samples, undecodable: 0, recorded: Stacks::default(), copied: Stacks::default() }
+        let stack_copy_bytes = events.list().iter().map(|event| event.attr.stack_copy_bytes).max().unwrap_or(0);
+        Self { samples: vec![0; events.list().len()], undecodable: 0, stacks: [0; _], stack_copy_bytes }
     }
 
     #[inline]
-    pub fn count_stack(&mut self, is_complete: bool, is_copied: bool) {
-        let stacks = if is_copied { &mut self.copied } else { &mut self.recorded };
-        stacks.all += 1;
-        stacks.broken += u64::from(!is_complete);
+    pub(super) fn count(&mut self, event: usize, stack: Option<Completeness>) {
+        self.samples[event] += 1;
+        if let Some(completeness) = stack {
+            self.stacks[completeness as usize] += 1;
+        }
     }
 
     pub fn add(&mut self, other: &Self) {
         self.samples.iter_mut().zip(&other.samples).for_each(|(ours, theirs)| *ours += theirs);
+        self.stacks.iter_mut().zip(other.stacks).for_each(|(ours, theirs)| *ours += theirs);
         self.undecodable += other.undecodable;
-        for (ours, theirs) in [(&mut self.recorded, other.recorded), (&mut self.copied, other.copied)] {
-            ours.all += theirs.all;
-            ours.broken += theirs.broken;
-        }
     }
 
     pub fn sampled_events<'a>(&self, events: &'a Events) -> impl Iterator<Item = &'a str> {
@@ -58,20 +58,48 @@ impl Quality {
                 self.undecodable
             ));
         }
-        let remedies = [
-            "Build the program and its libraries with -fno-omit-frame-pointer, or record DWARF stacks \
-             (perf record --call-graph dwarf, or call_graph => 'dwarf'). Stacks also stop at \
-             kernel.perf_event_max_stack frames, and LBR stacks at 32",
-            "They are probably deeper than the part that was copied: record more of each \
-             (perf record --call-graph dwarf,65528, or call_graph => 'dwarf,65528')",
-        ];
-        for (Stacks { all, broken }, remedy) in [self.recorded, self.copied].into_iter().zip(remedies) {
-            let share = broken as f64 / all as f64;
-            if broken > TOLERATED_BROKEN_STACKS && share > TOLERATED_BROKEN_SHARE {
-                job.notice(format!(
-                    "{name}: {:.0}% of the stacks are broken (see stack_complete), so callers' totals are too low. {remedy}",
-                    share * 100.0
-                ));
+        let (all, whole) = (self.stacks.iter().sum::<u64>(), self.stacks[Completeness::Whole as usize]);
+        let share = (all - whole) as f64 / all as f64;
+        let commonest = FAULTS.into_iter().max_by_key(|fault| self.stacks[*fault as usize]);
+        if let Some(fault) = commonest
+            && all - whole > TOLERATED_BROKEN_STACKS
+            && share > TOLERATED_BROKEN_SHARE
+        {
+            let what = if fault == Completeness::SkipsCaller { "lack a caller" } else { "are broken" };
+            job.notice(format!(
+                "{name}: {:.0}% of the stacks {what} (see stack_complete), so callers' totals are too low. {}",
+                share * 100.0,
+                self.remedy(fault)
+            ));
+        }
+    }
+
+    fn remedy(&self, fault: Completeness) -> &'static str {
+        match fault {
+            Completeness::SkipsCaller if self.stack_copy_bytes == 0 => {
+                "A function that keeps no frame pointer hides its caller, and compilers leave it out of most leaves. \
+                 sampling(call_graph => 'fp') finds a leaf's caller, and perf record --call-graph dwarf finds them all"
+            }
+            Completeness::SkipsCaller => {
+                "A function that keeps no frame pointer hides its caller. Build the program and its libraries with \
+                 -fno-omit-frame-pointer, or pass call_graph => 'dwarf'"
+            }
+            Completeness::CopyTooShort if self.stack_copy_bytes < MAX_STACK_COPY_BYTES => {
+                "They are deeper than the part that was copied: record more of each \
+                 (perf record --call-graph dwarf,65528, or call_graph => 'dwarf,65528')"
+            }
+            Completeness::CopyTooShort => {
+                "They are deeper than the most that the kernel copies. Build with -fno-omit-frame-pointer, and follow \
+                 frame pointers instead (perf record -g, or call_graph => 'fp')"
+            }
+            Completeness::NoUnwindRule => {
+                "They pass through code that has neither unwind tables nor frame pointers. Build it with \
+                 -fasynchronous-unwind-tables, or have its JIT compiler keep frame pointers"
+            }
+            Completeness::BrokenChain | Completeness::Whole => {
+                "Build the program and its libraries with -fno-omit-frame-pointer, or record DWARF stacks \
+                 (perf record --call-graph dwarf, or call_graph => 'dwarf'). Stacks also stop at \
+                 kernel.perf_event_max_stack frames, and LBR stacks at 32"
             }
         }
     }

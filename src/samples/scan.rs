@@ -15,7 +15,7 @@ use super::input::{self, Opened};
 use super::locations::Depth;
 use super::names::Names;
 use super::quality::{MixedEvents, Quality};
-use super::schema::Selection;
+use super::schema::{FrameDetail, Selection};
 
 /// A recording that is being read. Partitions take its chunks in turn, and the last to let go of it reports on it.
 struct Reading {
@@ -77,7 +77,11 @@ impl Scan {
         while let Some((path, build_id)) =
             binaries.get(self.prefetched.fetch_add(1, Ordering::Relaxed)).filter(|_| is_waiting())
         {
-            self.names.prefetch(path, build_id, depth == Depth::Line);
+            self.names.prefetch(
+                path,
+                build_id,
+                depth == Depth::Line || self.selection.frames == FrameDetail::FunctionsAndSources,
+            );
         }
     }
 

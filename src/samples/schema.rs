@@ -31,10 +31,11 @@ pub enum Column {
     BranchStack,
     DataAddress,
     Weight,
+    Merged,
 }
 
 /// In the order of the table, and of the enum.
-const COLUMNS: [(Column, &str); 22] = [
+const COLUMNS: [(Column, &str); 23] = [
     (Column::Recording, "recording"),
     (Column::Event, "event"),
     (Column::Time, "time"),
@@ -57,6 +58,7 @@ const COLUMNS: [(Column, &str); 22] = [
     (Column::BranchStack, "branch_stack"),
     (Column::DataAddress, "data_address"),
     (Column::Weight, "weight"),
+    (Column::Merged, "merged"),
 ];
 
 const TEXT: DataType = DataType::Utf8View;
@@ -78,6 +80,9 @@ pub(super) fn frame_fields() -> Fields {
         ("source_file", TEXT),
         ("line", Int64),
         ("inlined", Boolean),
+        ("build_id", TEXT),
+        ("function_address", UInt64),
+        ("function_file", TEXT),
     ])
 }
 
@@ -102,7 +107,7 @@ impl Column {
         use Column::*;
         match self {
             Recording | Event | Comm | File | Dso | BuildId | Symbol | SourceFile => TEXT,
-            Time | Period | Pid | Tid | Cpu | Line | Weight => DataType::Int64,
+            Time | Period | Pid | Tid | Cpu | Line | Weight | Merged => DataType::Int64,
             Ip | Address | DataAddress => DataType::UInt64,
             StackComplete => DataType::Boolean,
             Stack => DataType::List(item(TEXT)),
@@ -123,18 +128,32 @@ pub struct Filter {
     pub times: Option<RangeInclusive<i64>>,
 }
 
+/// How much the reader of `frames` looks at. What it does not is left NULL, or out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FrameDetail {
+    /// Which function each frame is of, without inlined ones. It needs no debug information.
+    Functions,
+    /// `function_file` too.
+    FunctionsAndSources,
+    #[default]
+    Everything,
+}
+
 /// What a query wants of the samples.
 #[derive(Clone, Debug)]
 pub struct Selection {
     pub columns: Vec<Column>,
     pub filter: Filter,
-    /// The reader of `frames` skips inlined ones and looks only at `file` and `symbol`, so DWARF can stay unread.
-    pub names_only: bool,
+    pub frames: FrameDetail,
 }
 
 impl Selection {
     pub fn everything() -> Self {
-        Self { columns: COLUMNS.map(|(column, _)| column).into(), filter: Filter::default(), names_only: false }
+        Self {
+            columns: COLUMNS.map(|(column, _)| column).into(),
+            filter: Filter::default(),
+            frames: FrameDetail::Everything,
+        }
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -151,6 +170,10 @@ impl Selection {
         !self.columns.is_empty() && !self.has(&[Column::Event])
     }
 
+    pub fn reads_binaries(&self) -> bool {
+        self.depth() >= Depth::Address
+    }
+
     pub(super) fn depth(&self) -> Depth {
         self.columns.iter().map(|&column| self.depth_of(column)).max().unwrap_or(Depth::Nothing)
     }
@@ -160,7 +183,7 @@ impl Selection {
         match column {
             File | Dso => Depth::Mapping,
             BuildId | Address => Depth::Address,
-            Frames if !self.names_only => Depth::Inlining,
+            Frames if self.frames == FrameDetail::Everything => Depth::Inlining,
             Symbol | Stack | Frames | StackComplete | BranchStack => Depth::Symbol,
             SourceFile | Line => Depth::Line,
             _ => Depth::Nothing,

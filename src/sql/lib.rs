@@ -25,5 +25,6 @@ pub use error::error_message;
 pub use host::Host;
 pub use perfql_base::units::Units;
 pub use perfql_base::{Observer, expand_home};
+pub use perfql_samples::names::debuginfod::allow as allow_debuginfod;
 pub use reference::{describe_function, function_summaries, reference_page};
 pub use session::{Planned, plan, register};

@@ -18,6 +18,7 @@ pub static SOURCES: &[&Source] = &[
     &sources::recordings::RECORDING,
     &sources::stacks::FUNCTIONS,
     &sources::stacks::CALL_TREE,
+    &sources::stacks::CALLERS,
     &sources::stacks::DIFF,
 
     // Instructions
@@ -52,6 +53,7 @@ pub static FUNCTIONS: &[&Function] = &[
     &functions::counters::MPKI,
     &functions::counters::CAN_COUNT,
     &functions::stacks::CALLER_OF,
+    &functions::stacks::STACK_OF,
 
     // Text and checks
     &functions::text::HEX,

@@ -90,6 +90,7 @@ impl Sandbox {
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env("XDG_STATE_HOME", self.0.path());
+        command.env("PERF_BUILDID_DIR", self.path(".debug")).env("DEBUGINFOD_CACHE_PATH", self.path(".debuginfod"));
         command
     }
 

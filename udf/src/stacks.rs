@@ -2,24 +2,43 @@
 //!
 //! Every summary can absorb another of its kind, so that parts of the samples can be summarized apart.
 
+use std::cmp::Ordering;
+
 use rustc_hash::FxHashMap;
 
-pub type Function = u32;
+pub type FunctionId = u32;
 
-/// The weight of the samples that were in a function, and of those that had it anywhere on the stack.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
-    pub own: i64,
-    pub total: i64,
+/// What a stack weighs: a sum of periods, or in a picture any number.
+pub trait Weight: Copy + Default {
+    fn plus(self, other: Self) -> Self;
 }
 
-impl Cost {
-    fn absorb(&mut self, other: Cost) {
-        *self = Self { own: self.own.saturating_add(other.own), total: self.total.saturating_add(other.total) };
+impl Weight for i64 {
+    fn plus(self, other: Self) -> Self {
+        self.saturating_add(other)
     }
 }
 
-fn entry<T: Default>(list: &mut Vec<T>, function: Function) -> &mut T {
+impl Weight for f64 {
+    fn plus(self, other: Self) -> Self {
+        self + other
+    }
+}
+
+/// The weight of the samples that were in a function, and of those that had it anywhere on the stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost<W> {
+    pub own: W,
+    pub total: W,
+}
+
+impl<W: Weight> Cost<W> {
+    pub fn absorb(&mut self, other: Self) {
+        *self = Self { own: self.own.plus(other.own), total: self.total.plus(other.total) };
+    }
+}
+
+fn entry<T: Default>(list: &mut Vec<T>, function: FunctionId) -> &mut T {
     let index = function as usize;
     if index >= list.len() {
         list.resize_with(index + 1, T::default);
@@ -30,13 +49,13 @@ fn entry<T: Default>(list: &mut Vec<T>, function: Function) -> &mut T {
 #[derive(Debug, Default)]
 pub struct FunctionCosts {
     /// With the number of the last stack that it was on, so that recursion counts once.
-    costs: Vec<(Cost, u64)>,
+    costs: Vec<(Cost<i64>, u64)>,
     stacks: u64,
 }
 
 impl FunctionCosts {
     /// `stack` is leaf first.
-    pub fn add(&mut self, stack: &[Function], weight: i64) {
+    pub fn add(&mut self, stack: &[FunctionId], weight: i64) {
         self.stacks += 1;
         let mut own = weight;
         for &function in stack {
@@ -47,7 +66,7 @@ impl FunctionCosts {
         }
     }
 
-    pub fn absorb(&mut self, function: Function, cost: Cost) {
+    pub fn absorb(&mut self, function: FunctionId, cost: Cost<i64>) {
         let (ours, last_stack) = entry(&mut self.costs, function);
         self.stacks += 1;
         *last_stack = self.stacks;
@@ -55,7 +74,7 @@ impl FunctionCosts {
     }
 
     /// The functions that were on some stack.
-    pub fn iter(&self) -> impl Iterator<Item = (Function, Cost)> {
+    pub fn iter(&self) -> impl Iterator<Item = (FunctionId, Cost<i64>)> {
         (0..)
             .zip(&self.costs)
             .filter(|(_, (_, last_stack))| *last_stack > 0)
@@ -64,31 +83,33 @@ impl FunctionCosts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Node {
+pub struct Node<W> {
+    /// `None` for an outermost frame.
     pub parent: Option<u32>,
-    pub function: Function,
-    pub cost: Cost,
+    pub function: FunctionId,
+    pub cost: Cost<W>,
 }
 
 /// One node for each distinct path of calls from an outermost frame.
 #[derive(Debug, Default)]
-pub struct CallTree {
-    nodes: Vec<Node>,
-    children: FxHashMap<(Option<u32>, Function), u32>,
+pub struct CallTree<W> {
+    nodes: Vec<Node<W>>,
+    children: FxHashMap<(Option<u32>, FunctionId), u32>,
 }
 
-impl CallTree {
-    /// `stack` is leaf first.
-    pub fn add(&mut self, stack: &[Function], weight: i64) {
+impl<W: Weight> CallTree<W> {
+    /// `stack` is leaf first. Gives the number of the node at which it ends, unless it is empty.
+    pub fn add(&mut self, stack: &[FunctionId], weight: W) -> Option<u32> {
         let mut parent = None;
         for (height, &function) in stack.iter().enumerate().rev() {
-            let cost = Cost { own: if height == 0 { weight } else { 0 }, total: weight };
+            let cost = Cost { own: if height == 0 { weight } else { W::default() }, total: weight };
             parent = Some(self.absorb(Node { parent, function, cost }));
         }
+        parent
     }
 
     /// Adds to a child of one of this tree's nodes, and gives its number.
-    pub fn absorb(&mut self, node: Node) -> u32 {
+    pub fn absorb(&mut self, node: Node<W>) -> u32 {
         let number = *self.children.entry((node.parent, node.function)).or_insert_with(|| {
             self.nodes.push(Node { cost: Cost::default(), ..node });
             self.nodes.len() as u32 - 1
@@ -97,19 +118,33 @@ impl CallTree {
         number
     }
 
-    pub fn node_count(&self) -> usize {
-        self.nodes.len()
+    /// By number. A parent comes before its children.
+    pub fn nodes(&self) -> &[Node<W>] {
+        &self.nodes
     }
 
-    /// Each node with its depth, depth first and heaviest first. Parents are renumbered as positions in that order.
-    /// `name` settles ties.
-    pub fn in_order<Name: Ord>(&self, name: impl Fn(Function) -> Name) -> Vec<(Node, u32)> {
+    /// The stack that ends at a node, leaf first.
+    pub fn stack<'a>(&'a self, node: &'a Node<W>) -> impl Iterator<Item = FunctionId> {
+        std::iter::successors(Some(node), |node| Some(&self.nodes[node.parent? as usize])).map(|node| node.function)
+    }
+
+    /// The tree in which each function `f` is replaced by `replacements[f]`. Paths that become equal are added up.
+    pub fn regrouped(&self, replacements: &[FunctionId]) -> Self {
+        let mut tree = Self::default();
+        let mut numbers: Vec<u32> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            let parent = node.parent.map(|parent| numbers[parent as usize]);
+            numbers.push(tree.absorb(Node { parent, function: replacements[node.function as usize], cost: node.cost }));
+        }
+        tree
+    }
+
+    /// Each node with its depth, and siblings in the given order. Parents are renumbered as positions in the result.
+    pub fn depth_first(&self, order: impl Fn(&Node<W>, &Node<W>) -> Ordering) -> Vec<(Node<W>, u32)> {
         let mut sorted: Vec<u32> = (0..self.nodes.len() as u32).collect();
         sorted.sort_unstable_by(|&a, &b| {
             let (a, b) = (&self.nodes[a as usize], &self.nodes[b as usize]);
-            (a.parent, b.cost.total)
-                .cmp(&(b.parent, a.cost.total))
-                .then_with(|| name(a.function).cmp(&name(b.function)))
+            a.parent.cmp(&b.parent).then_with(|| order(a, b))
         });
         let parent_of = |number: &u32| self.nodes[*number as usize].parent;
         let children = |parent| {
@@ -136,8 +171,9 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    pub fn of_sample(period: i64) -> Self {
-        Self { count: period, variance: (period as f64).powi(2) }
+    /// Of some samples of equal period, which together stand for `count` events.
+    pub fn of_samples(count: i64, samples: i64) -> Self {
+        Self { count, variance: (count as f64).powi(2) / samples.max(1) as f64 }
     }
 
     pub fn absorb(&mut self, other: Self) {
@@ -152,16 +188,54 @@ impl Estimate {
     }
 }
 
-/// Whether a frame's symbol is the function `name`, which may be written without its C++ parameter list.
+/// Whether a frame's symbol is the function `name`, or a clone of it. A C++ name needs no parameter list.
 pub fn is_named(symbol: &str, name: &str) -> bool {
-    symbol.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('(') && !rest.contains(")::"))
+    let Some(rest) = symbol.strip_prefix(name) else { return false };
+    rest.is_empty() || rest.starts_with('(') && !rest.contains(")::") || without_clone_suffix(symbol, |_| false) == name
 }
 
-/// The position in `stack` (leaf first) of what called `name`. Where `name` calls itself, that is the caller of its
-/// innermost run of frames.
-pub fn caller_of<'a>(stack: impl Iterator<Item = Option<&'a str>>, name: &str) -> Option<usize> {
-    let matches = stack.map(|symbol| symbol.is_some_and(|symbol| is_named(symbol, name))).enumerate();
-    matches.skip_while(|(_, is_it)| !is_it).find(|(_, is_it)| !is_it).map(|(position, _)| position)
+/// Given for each frame (leaf first) whether it is the callee, the position of its caller. Where the callee calls
+/// itself, that is the caller of its innermost run of frames.
+pub fn caller_position(is_callee: impl Iterator<Item = bool>) -> Option<usize> {
+    is_callee.enumerate().skip_while(|(_, is_it)| !is_it).find(|(_, is_it)| !is_it).map(|(position, _)| position)
+}
+
+/// What a function without a symbol is called: `libz.so.1+0x3f20`.
+pub fn address_name(dso: &str, address: u64) -> String {
+    format!("{dso}+{address:#x}")
+}
+
+/// The address in a name that [`address_name`] made.
+pub fn address_in_name(name: &str) -> Option<u64> {
+    u64::from_str_radix(name.rsplit_once("+0x")?.1, 16).ok()
+}
+
+/// What GCC and LLVM append, with a number, to the specialized copies and split parts of a function.
+const CLONE_KINDS: [&str; 11] =
+    ["constprop", "isra", "part", "cold", "clone", "lto_priv", "localalias", "llvm", "specialized", "__uniq", "__part"];
+
+/// The function that a compiler's clone was made from: `render` for `render.isra.0.cold`.
+///
+/// A bare `.cold` could as well be a function of Go or Java, as in `main.cold`, so it goes only if `is_function`
+/// knows what comes before it.
+pub fn without_clone_suffix(symbol: &str, is_function: impl Fn(&str) -> bool) -> &str {
+    // Demangled C++ shows each suffix in brackets.
+    if let Some((name, _)) = symbol.split_once(" [clone .") {
+        return name;
+    }
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    for (dot, _) in symbol.match_indices('.').filter(|(dot, _)| *dot > 0) {
+        let mut parts = symbol[dot + 1..].split('.');
+        let (kind, number) = (parts.next().unwrap_or_default(), parts.next());
+        let is_suffix = match number {
+            Some(number) => is_number(number),
+            None => matches!(kind, "cold" | "localalias") && is_function(&symbol[..dot]),
+        };
+        if is_suffix && CLONE_KINDS.contains(&kind) {
+            return &symbol[..dot];
+        }
+    }
+    symbol
 }
 
 #[cfg(test)]
@@ -179,13 +253,13 @@ mod tests {
 
     #[test]
     fn a_tree_lists_the_heaviest_path_first() {
-        let mut tree = CallTree::default();
+        let mut tree = CallTree::<i64>::default();
         tree.add(&[1, 0], 1);
         tree.add(&[1, 2, 0], 5);
         tree.add(&[0], 2);
         let describe =
-            |(node, depth): &(Node, u32)| (node.parent, *depth, node.function, node.cost.own, node.cost.total);
-        let rows: Vec<_> = tree.in_order(|function| function).iter().map(describe).collect();
+            |(node, depth): &(Node<i64>, u32)| (node.parent, *depth, node.function, node.cost.own, node.cost.total);
+        let rows: Vec<_> = tree.depth_first(|a, b| b.cost.total.cmp(&a.cost.total)).iter().map(describe).collect();
         assert_eq!(rows, [(None, 0, 0, 2, 8), (Some(0), 1, 2, 0, 5), (Some(1), 2, 1, 5, 5), (Some(0), 1, 1, 1, 1)]);
     }
 
@@ -198,12 +272,24 @@ mod tests {
 
     #[test]
     fn a_caller_is_found_beyond_recursion_and_without_parameters() {
-        let stack = [Some("leaf"), Some("ns::sort(int*)"), Some("ns::sort(int*)"), None, Some("main")];
-        let caller = |name| caller_of(stack.into_iter(), name);
+        let stack = ["leaf.isra.0", "ns::sort(int*)", "ns::sort(int*)", "run", "main"];
+        let caller = |name| caller_position(stack.into_iter().map(|symbol| is_named(symbol, name)));
         assert_eq!(
             [caller("leaf"), caller("ns::sort"), caller("main"), caller("ns::so")],
             [Some(1), Some(3), None, None]
         );
         assert!(!is_named("run()::{lambda()#1}::operator()() const", "run"));
+    }
+
+    #[test]
+    fn clone_suffixes_go_and_dotted_names_stay() {
+        let plain = |symbol| without_clone_suffix(symbol, |stem| stem == "render");
+        for clone in ["render.constprop.0", "render.isra.0.cold", "render.cold", "render.llvm.8812", "render.part.3"] {
+            assert_eq!(plain(clone), "render");
+        }
+        assert_eq!(plain("ns::f(int) [clone .isra.0] [clone .cold]"), "ns::f(int)");
+        for name in ["main.cold", "main.init.0", "main.part.func1", "main.run.func1.2", "java.lang.Object.clone"] {
+            assert_eq!(plain(name), name);
+        }
     }
 }

@@ -11,6 +11,8 @@ use super::{CallGraph, Rate};
 const DEFAULT_FREQUENCY: u64 = 4000;
 /// The kernel runs its clock events no faster than this.
 const MIN_CLOCK_PERIOD: u64 = 10_000;
+/// Enough for the return addresses of a leaf and of a few small functions above it.
+const STACK_TOP_BYTES: u32 = 256;
 const IDENTITY: u64 = field::IDENTIFIER | field::IP | field::TID | field::TIME | field::CPU;
 
 /// The event's rate, within the kernel's limits.
@@ -45,6 +47,9 @@ pub fn identify(attr: &mut Attr) {
     attr.sample_type = IDENTITY;
     attr.read_format = (bindings::PERF_FORMAT_ID | bindings::PERF_FORMAT_LOST).into();
     attr.set_sample_id_all(1);
+    // It is the clock of jitdump files, and the one by which the growth of JIT maps is timed.
+    attr.set_use_clockid(1);
+    attr.clockid = libc::CLOCK_MONOTONIC;
 }
 
 /// Makes an event report mappings, names and forks too.
@@ -52,6 +57,7 @@ pub fn track(attr: &mut Attr, with_data: bool) {
     attr.set_mmap_data(with_data.into());
     attr.set_mmap(1);
     attr.set_mmap2(1);
+    attr.set_build_id(1);
     attr.set_comm(1);
     attr.set_comm_exec(1);
     attr.set_task(1);
@@ -91,11 +97,24 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
     if call_graph.is_some() {
         attr.sample_type |= field::CALLCHAIN;
     }
-    if let (Some(CallGraph::Dwarf { bytes }), Some(machine)) = (call_graph, Architecture::named(std::env::consts::ARCH))
-    {
-        attr.sample_type |= field::REGS_USER | field::STACK_USER;
-        (attr.sample_regs_user, attr.sample_stack_user) = (machine.register_mask(), bytes);
-        attr.set_exclude_callchain_user(1);
+    match (call_graph, Architecture::named(std::env::consts::ARCH)) {
+        (Some(CallGraph::Dwarf { bytes }), Some(machine)) => {
+            attr.sample_type |= field::REGS_USER | field::STACK_USER;
+            (attr.sample_regs_user, attr.sample_stack_user) = (machine.register_mask(), bytes);
+            attr.set_exclude_callchain_user(1);
+        }
+        // For the caller of a leaf that keeps no frame pointer. Given both fields, perf would unwind a second time.
+        (Some(CallGraph::FramePointers), Some(machine)) => match machine.link_register_mask() {
+            Some(link_register) => {
+                attr.sample_type |= field::REGS_USER;
+                attr.sample_regs_user = link_register;
+            }
+            None => {
+                attr.sample_type |= field::STACK_USER;
+                attr.sample_stack_user = STACK_TOP_BYTES;
+            }
+        },
+        _ => {}
     }
     attr
 }
@@ -113,6 +132,10 @@ pub fn ask_for_less(attr: &mut Attr, may_be_less_precise: bool) -> bool {
     } else if attr.read_format & lost != 0 {
         // It came with Linux 6.0.
         attr.read_format &= !lost;
+        attr.set_precise_ip(if may_be_less_precise { 3 } else { attr.precise_ip() });
+    } else if attr.build_id() == 1 {
+        // It came with Linux 5.12.
+        attr.set_build_id(0);
         attr.set_precise_ip(if may_be_less_precise { 3 } else { attr.precise_ip() });
     } else {
         return false;

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use perfql_binary::kallsyms_address;
 use perfql_linux::maps::mappings;
 use perfql_linux::{Pid, sysfs};
-use perfql_perfdata::Synthesizer;
+use perfql_perfdata::{FileId, Synthesizer};
 
 use crate::subject::threads_of;
 
@@ -38,7 +38,8 @@ pub fn process(records: &mut Synthesizer, pid: i32, with_data: bool) {
         mappings(Pid::from_raw(pid)).unwrap_or_default().into_iter().filter(|mapping| mapping.executable || with_data)
     {
         let name = if mapping.name.is_empty() { "//anon" } else { &mapping.name };
-        records.mapping(pid, mapping.range, mapping.offset, mapping.inode, name, mapping.executable);
+        let file_id = FileId { device: mapping.device, inode: mapping.inode, generation: 0 };
+        records.mapping(pid, mapping.range, mapping.offset, file_id, name, mapping.executable);
     }
 }
 

@@ -4,8 +4,10 @@
 
 mod attrs;
 mod existing;
+mod keeper;
 mod recorder;
 mod rounds;
+mod rows;
 mod save;
 
 use std::path::PathBuf;
@@ -13,6 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 use arrow::datatypes::SchemaRef;
+use keeper::Keeper;
 use perfql_base::event_set::{EventSet, find_events};
 use perfql_base::{Error, Job, Measurement, Output, Result, fail};
 use perfql_linux::counter::attr_bytes;
@@ -22,7 +25,8 @@ use perfql_perfdata::{Attr, Events, Metadata, Synthesizer};
 use perfql_samples::names::{Names, Origin};
 use perfql_samples::{Decoder, Selection, quality};
 use recorder::Recorder;
-use rounds::Rounds;
+use rounds::{Round, Rounds};
+use rows::Rows;
 use save::Saver;
 
 use crate::subject::{Ready, Running, Subject, process_of};
@@ -102,7 +106,7 @@ impl Sampling {
             command_line: vec!["perfql".into(), "sampling".into(), name.into()],
             is_folder_header: false,
         };
-        Origin { metadata, written: None, process: self.request.subject.pid, is_this_host: true }
+        Origin::live(metadata)
     }
 
     /// After the events are enabled, so that a mapping is either listed here or reported by the kernel.
@@ -173,15 +177,18 @@ impl Measurement for Sampling {
         }
         let (origin, names) = (Arc::new(self.origin(name)), Arc::new(Names::new(job.clone())));
         let path = save.as_ref().map(|path| path.to_string_lossy());
-        let decoder = Decoder::new(&selection, path.as_deref(), &events, names, origin.clone());
-        let mut rounds = Rounds::new(events, decoder);
+        let decoder = Decoder::new(&selection, path.as_deref(), &events, names.clone(), origin.clone());
+        let mut keeper =
+            (save.is_some() || selection.reads_binaries()).then(|| Keeper::new(events.clone(), &names, &origin));
+        let (mut rounds, mut rows) = (Rounds::new(events), Rows::new(decoder));
 
         if !ready.starts_at_exec() {
             recorder.enable()?;
         }
         let existing = self.describe_existing(&recorder);
         let mut running = ready.start()?;
-        let (backlog, (sender, receiver)) = (&AtomicUsize::new(existing.len()), mpsc::channel());
+        let backlog = &AtomicUsize::new(existing.len());
+        let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
         let (mut emitted, mut saved) = (Ok(()), Ok(()));
         // A failure here must stop the recorder without passing for the user's own request to stop.
         let recording = Job { cancel: Default::default(), observer: job.observer.clone() };
@@ -198,12 +205,24 @@ impl Measurement for Sampling {
                 record(recorder, &mut running, recording, backlog, send)?;
                 running.finish(job, name)
             });
-            for round in std::iter::once(existing).chain(receiver) {
+            let keeper = &mut keeper;
+            scope.spawn(move || {
+                for round in std::iter::once(existing).chain(recorded_rounds).map(Round::new) {
+                    if let Some(keeper) = keeper {
+                        keeper.take(Round::clone(&round));
+                    }
+                    _ = forwarder.send(round);
+                }
+                keeper.iter().for_each(Keeper::finish);
+            });
+            for round in kept_rounds {
                 backlog.fetch_sub(round.len(), Ordering::Relaxed);
                 saved = saved.clone().and_then(|()| saver.as_mut().map_or(Ok(()), |saver| saver.write(&round)));
-                let settled = rounds.advance(round);
-                emitted =
-                    emitted.clone().and_then(|()| job.check_cancelled()).and_then(|()| rounds.decode(&settled, output));
+                let settled = rounds.advance(round, |_, _| {});
+                emitted = emitted
+                    .clone()
+                    .and_then(|()| job.check_cancelled())
+                    .and_then(|()| rows.decode(&rounds, &settled, output, job));
                 if emitted.is_err() || saved.is_err() {
                     recording.cancel.request();
                 }
@@ -212,13 +231,16 @@ impl Measurement for Sampling {
         });
         recorded.and(saved)?;
         // What a LIMIT or Ctrl-C cut short is saved too.
-        saver.map(|saver| saver.finish(&origin, &rounds.timeline)).transpose()?;
+        if let (Some(saver), Some(keeper)) = (saver, keeper) {
+            saver.finish(&origin.metadata, &keeper.keep())?;
+        }
         quality::report_losses(job, name, &rounds.losses, rounds.sample_records);
         emitted?;
-        rounds.decoder.quality.report(job, name);
+        rows.retry(&rounds, output, job)?;
+        rows.decoder.quality.report(job, name);
         if selection.mixes_events() {
             let events = quality::MixedEvents::default();
-            events.add(rounds.decoder.quality.sampled_events(&rounds.events));
+            events.add(rows.decoder.quality.sampled_events(&rounds.events));
             events.notice().inspect(|notice| job.notice(notice));
         }
         Ok(())

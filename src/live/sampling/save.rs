@@ -8,8 +8,8 @@ use perfql_base::{Cancel, Error, Result, failure};
 use perfql_linux::counter::{attr_bytes, bindings};
 use perfql_linux::events::Catalog;
 use perfql_linux::files::OutputFile;
-use perfql_perfdata::{BuildId, Image, ImageKind, Timeline, Tracepoint, Writer, tracing_data};
-use perfql_samples::names::{Origin, Places, is_recorded_file, this_machine};
+use perfql_perfdata::{Metadata, Tracepoint, Writer, tracing_data};
+use perfql_samples::names::Listing;
 
 use super::recorder::Sampled;
 
@@ -59,33 +59,14 @@ impl Saver {
             .map_err(|error| failed(&self.path, error))
     }
 
-    pub fn finish(self, origin: &Origin, timeline: &Timeline) -> Result<()> {
+    pub fn finish(self, metadata: &Metadata, listing: &Listing) -> Result<()> {
         let Self { path, output, writer, tracing_data } = self;
-        let build_ids: Vec<_> = timeline.images().iter().filter_map(|image| build_id(origin, image)).collect();
         let publish = || {
-            writer.finish(&origin.metadata, &build_ids, tracing_data)?;
+            writer.finish(metadata, &listing.build_ids, &listing.kept_files, tracing_data)?;
             output.commit()
         };
         publish().map_err(|error| failed(&path, error))
     }
-}
-
-fn build_id(origin: &Origin, image: &Image) -> Option<BuildId> {
-    let text = match image.kind {
-        ImageKind::Kernel { .. } => perfql_binary::build_id_text(&this_machine::kernel_build_id()?),
-        ImageKind::Vdso => this_machine::vdso()?.build_id?,
-        ImageKind::File => {
-            let path = Path::new(image.file());
-            let mut files = [path.to_owned()]
-                .into_iter()
-                .chain(origin.own_files(path))
-                .filter_map(|path| Places::default().read_elf(&path).ok());
-            files.find(|(_, file)| image.inode.is_some_and(|inode| is_recorded_file(inode, file)))?.0.build_id?
-        }
-        _ => return None,
-    };
-    let id = (0..text.len() / 2).filter_map(|byte| u8::from_str_radix(&text[2 * byte..][..2], 16).ok()).collect();
-    Some(BuildId { path: image.path.clone(), id, in_kernel: matches!(image.kind, ImageKind::Kernel { .. }) })
 }
 
 fn describe_tracepoints(events: &[Sampled]) -> io::Result<Option<Vec<u8>>> {

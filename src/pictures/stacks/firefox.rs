@@ -13,8 +13,7 @@ use crate::text::printable;
 const DEFAULT_INTERVAL: u64 = 1_000_000;
 
 pub fn write(stacks: &Stacks, title: Option<&str>) -> Result<Vec<u8>> {
-    let event_of = |sample: &Sample| stacks.nodes[sample.node as usize].event;
-    let track_of = |sample: &Sample| (event_of(sample), sample.pid, sample.tid);
+    let track_of = |sample: &Sample| (sample.event, sample.pid, sample.tid);
     let mut samples: Vec<&Sample> = stacks.samples.iter().collect();
     samples.sort_by_key(|sample| (track_of(sample), sample.time));
     let tracks = || samples.chunk_by(|a, b| track_of(a) == track_of(b));
@@ -27,21 +26,21 @@ pub fn write(stacks: &Stacks, title: Option<&str>) -> Result<Vec<u8>> {
     };
     gaps.sort_unstable();
     let interval = gaps.get(gaps.len() / 2).copied().unwrap_or(DEFAULT_INTERVAL);
-    let by_event = samples.chunk_by(|a, b| event_of(a) == event_of(b));
+    let by_event = samples.chunk_by(|a, b| a.event == b.event);
     let units: Vec<f64> = by_event.map(unit_of_weight).collect();
 
     let epoch = ReferenceTimestamp::from_millis_since_unix_epoch(0.0);
     let mut profile = Profile::new(title.unwrap_or("perfql"), epoch, SamplingInterval::from_nanos(interval));
     profile.set_symbolicated(true);
     let category = profile.add_category("Code", CategoryColor::Yellow).into();
-    let names: Vec<_> = stacks.texts.iter().map(|text| profile.intern_string(&printable(text))).collect();
+    let names: Vec<_> = stacks.labels().iter().map(|label| profile.intern_string(&printable(label))).collect();
     let zero = Timestamp::from_nanos_since_reference(0);
     let mut processes = FxHashMap::default();
     let mut heaviest = None;
     for track in tracks() {
         let (last, (event, pid, tid)) = (track[track.len() - 1], track_of(track[0]));
-        let (measure, _) = stacks.measure(&stacks.events[event as usize]);
-        let name = match stacks.text(last.comm) {
+        let (measure, _) = stacks.measure(&stacks.events[event]);
+        let name = match stacks.functions().text(last.comm).unwrap_or_default() {
             "" => measure,
             comm if stacks.events.len() > 1 => format!("{comm} ({measure})"),
             comm => comm.to_owned(),
@@ -57,13 +56,14 @@ pub fn write(stacks: &Stacks, title: Option<&str>) -> Result<Vec<u8>> {
         let mut interned = FxHashMap::default();
         for (index, sample) in track.iter().enumerate() {
             let stack = *interned.entry(sample.node).or_insert_with(|| {
-                let label = |frame: super::Frame| Frame::Label(names[frame.name as usize]);
-                let path: Vec<_> = stacks.path(&stacks.nodes[sample.node as usize]).map(label).collect();
+                let tree = &stacks.events[event].tree;
+                let functions = tree.stack(&tree.nodes()[sample.node as usize]);
+                let path: Vec<_> = functions.map(|id| Frame::Label(names[id as usize])).collect();
                 let info = |frame| FrameInfo { frame, category_pair: category, flags: FrameFlags::empty() };
                 profile.intern_stack_frames(thread, path.into_iter().rev().map(info))
             });
             let time = sample.time.map_or(interval.saturating_mul(index as u64), |time| time.abs_diff(start));
-            let weight = (sample.weight / units[event as usize]).round() as i32;
+            let weight = (sample.weight / units[event]).round() as i32;
             let busy = CpuDelta::from_nanos(sample.weight as u64);
             profile.add_sample(thread, Timestamp::from_nanos_since_reference(time), stack, busy, weight);
         }

@@ -1,5 +1,9 @@
 //! Flame graphs, one for each event: callers below, callees above in order of name, and width by weight.
 
+use std::borrow::Cow;
+
+use perfql_base::stacks::{FunctionId, Matching};
+use perfql_udf::stacks::Node;
 use serde_json::json;
 
 use super::{Event, Stacks};
@@ -13,45 +17,39 @@ const ROW: f64 = 17.0;
 const DEEPEST: usize = 256;
 
 struct Span {
-    /// A number in `Stacks::texts`.
-    name: u32,
+    /// `None` for the root, which stands for all the stacks.
+    function: Option<FunctionId>,
     depth: usize,
     start: f64,
     total: f64,
 }
 
 struct Flame<'a> {
-    stacks: &'a Stacks,
+    labels: &'a [Cow<'a, str>],
     measure: String,
     unit: Unit,
     /// Each before its callees, and so the root first.
     spans: Vec<Span>,
 }
 
-fn flames(stacks: &Stacks) -> Vec<Flame<'_>> {
-    let mut totals: Vec<f64> = stacks.nodes.iter().map(|node| node.weight).collect();
-    let mut children = vec![Vec::new(); totals.len()];
-    for (index, node) in stacks.nodes.iter().enumerate().rev() {
-        if let Some(parent) = node.parent {
-            totals[parent as usize] += totals[index];
-            children[parent as usize].push(index);
-        }
-    }
-    let name_of = |node: usize| stacks.nodes[node].frame.name;
-    children.iter_mut().for_each(|nodes| nodes.sort_by_key(|node| stacks.text(name_of(*node))));
+fn flames<'a>(stacks: &Stacks, labels: &'a [Cow<'a, str>]) -> Vec<Flame<'a>> {
+    let functions = stacks.functions();
+    let matches = functions.matched(Matching::AnyBinary);
+    let order = |node: &Node<f64>| (&labels[node.function as usize], functions.sort_key(node.function));
     let flame = |event: &Event| {
-        let (mut spans, mut pending) = (Vec::new(), vec![(event.root as usize, 0, 0.0)]);
-        while let Some((node, depth, start)) = pending.pop() {
-            spans.push(Span { name: name_of(node), depth, start, total: totals[node] });
-            let (first, mut next) = (pending.len(), start);
-            for &child in &children[node] {
-                pending.push((child, depth + 1, next));
-                next += totals[child];
-            }
-            pending[first..].reverse();
+        let mut spans = vec![Span { function: None, depth: 0, start: 0.0, total: 0.0 }];
+        // For each span, where its next callee begins.
+        let mut next_starts = vec![0.0];
+        for (node, depth) in event.tree.regrouped(&matches).depth_first(|a, b| order(a).cmp(&order(b))) {
+            let caller = node.parent.map_or(0, |parent| parent as usize + 1);
+            let (start, total) = (next_starts[caller], node.cost.total);
+            next_starts[caller] += total;
+            next_starts.push(start);
+            spans.push(Span { function: Some(node.function), depth: depth as usize + 1, start, total });
         }
+        spans[0].total = next_starts[0];
         let (measure, unit) = stacks.measure(event);
-        Flame { stacks, measure, unit, spans }
+        Flame { labels, measure, unit, spans }
     };
     stacks.events.iter().map(flame).collect()
 }
@@ -68,7 +66,7 @@ fn color_of(name: &str) -> Color {
 
 impl Flame<'_> {
     fn name(&self, span: &Span) -> &str {
-        if span.depth == 0 { "all" } else { self.stacks.text(span.name) }
+        span.function.map_or("all", |id| &self.labels[id as usize])
     }
 
     fn heading(&self) -> String {
@@ -88,7 +86,7 @@ pub fn scene(stacks: &Stacks, options: &Options) -> Scene {
     scene.height = MARGIN / 2.0;
     options.title.iter().for_each(|title| scene.paragraph(title, TITLE));
     let length = scene.width - 2.0 * MARGIN;
-    for flame in flames(stacks) {
+    for flame in flames(stacks, &stacks.labels()) {
         scene.paragraph(&flame.heading(), LABEL);
         let depth = flame.placed(length, 0.2).map(|(span, ..)| span.depth).max().unwrap_or(0);
         if depth > DEEPEST {
@@ -122,7 +120,8 @@ pub fn scene(stacks: &Stacks, options: &Options) -> Scene {
 
 pub fn terminal(stacks: &Stacks, options: &Options, width: usize, height: usize, has_colors: bool) -> String {
     let mut lines: Vec<String> = options.title.iter().map(|title| fitted(title, width)).collect();
-    let flames = flames(stacks);
+    let labels = stacks.labels();
+    let flames = flames(stacks, &labels);
     let room = (height / flames.len()).saturating_sub(3).max(4);
     for flame in flames {
         let spans: Vec<_> = flame.placed(width as f64, 1.0).filter(|(span, ..)| span.depth > 0).collect();
@@ -165,16 +164,19 @@ pub fn terminal(stacks: &Stacks, options: &Options, width: usize, height: usize,
 }
 
 pub fn html(stacks: &Stacks, options: &Options) -> String {
+    let labels = stacks.labels();
     let graph = |flame: &Flame| {
-        let spans: Vec<_> = flame.spans.iter().map(|span| json!([span.name, span.depth, span.total])).collect();
+        // The root's name comes first in the page's list.
+        let name = |span: &Span| span.function.map_or(0, |id| id + 1);
+        let spans: Vec<_> = flame.spans.iter().map(|span| json!([name(span), span.depth, span.total])).collect();
         json!({"heading": printable(&flame.heading()), "multiples": flame.unit.multiples(), "spans": spans})
     };
-    let names = || ["all"].into_iter().chain(stacks.texts[1..].iter().map(|text| &**text));
+    let names = || ["all"].into_iter().chain(labels.iter().map(|label| &**label));
     let data = json!({
         "names": names().map(printable).collect::<Vec<_>>(),
         "briefs": names().map(|name| printable(&brief(name)).into_owned()).collect::<Vec<_>>(),
         "colors": names().map(|name| color_of(name).to_string()).collect::<Vec<_>>(),
-        "graphs": flames(stacks).iter().map(graph).collect::<Vec<_>>(),
+        "graphs": flames(stacks, &labels).iter().map(graph).collect::<Vec<_>>(),
     });
     let paragraph = |tag: &str, text: &str| format!("<{tag}>{}</{tag}>", escape_html(&printable(text)));
     // Without a `<`, no name can end the script or open a comment.

@@ -1,5 +1,7 @@
 //! Folded stacks: `main;parse;read 250000` on each line.
 
+use std::collections::BTreeMap;
+
 use super::Stacks;
 use crate::Result;
 use crate::text::printable;
@@ -14,13 +16,15 @@ pub fn write(stacks: &Stacks) -> Result<String> {
         );
     }
     // The format has no escapes, and a semicolon would split `[u8; 4]` into two frames.
-    let names: Vec<String> = stacks.texts.iter().map(|text| printable(text).replace(';', ":")).collect();
-    let line = |node| {
-        let mut path: Vec<&str> = stacks.path(node).map(|frame| names[frame.name as usize].as_str()).collect();
-        path.reverse();
-        format!("{} {}\n", path.join(";"), node.weight)
-    };
-    let mut lines: Vec<String> = stacks.leaves().map(line).collect();
-    lines.sort_unstable();
-    Ok(lines.concat())
+    let names: Vec<String> = stacks.labels().iter().map(|label| printable(label).replace(';', ":")).collect();
+    // Functions that share a name make equal lines.
+    let mut weights = BTreeMap::<String, f64>::new();
+    for event in &stacks.events {
+        for node in event.leaves() {
+            let mut path: Vec<&str> = event.tree.stack(node).map(|id| names[id as usize].as_str()).collect();
+            path.reverse();
+            *weights.entry(path.join(";")).or_default() += node.cost.own;
+        }
+    }
+    Ok(weights.iter().map(|(path, weight)| format!("{path} {weight}\n")).collect())
 }

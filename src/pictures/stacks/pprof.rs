@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Frame, Stacks};
+use super::Stacks;
 use crate::Result;
 use crate::text::printable;
 use crate::units::Unit;
@@ -63,35 +63,40 @@ impl<T: Copy + Eq + std::hash::Hash> Ids<T> {
 }
 
 pub fn write(stacks: &Stacks) -> Result<Vec<u8>> {
-    if let Some(node) = stacks.leaves().find(|node| node.weight.fract() != 0.0 || node.weight >= i64::MAX as f64) {
-        fail!("pprof holds whole numbers of 64 bits, and a stack weighs {}; scale and round the weights", node.weight);
+    let mut weights = stacks.events.iter().flat_map(|event| event.leaves()).map(|node| node.cost.own);
+    if let Some(weight) = weights.find(|weight| weight.fract() != 0.0 || *weight >= i64::MAX as f64) {
+        fail!("pprof holds whole numbers of 64 bits, and a stack weighs {weight}; scale and round the weights");
     }
-    let mut texts: Vec<String> = stacks.texts.iter().map(|text| printable(text).into_owned()).collect();
+    let (labels, frames) = (stacks.labels(), stacks.functions());
     let mut measures: Vec<_> = stacks.events.iter().map(|event| stacks.measure(event)).collect();
     if measures.is_empty() {
         measures.push(("samples".into(), Unit::Plain));
     }
+    let mut texts = Ids::<&str>::new();
+    texts.of("");
     // Unless it is told, pprof shows the last type.
-    let mut profile = Message::default().number(14, texts.len() as u64);
+    let mut profile = Message::default().number(14, texts.of(&measures[0].0) - 1);
     for (name, unit) in &measures {
         let unit = match unit {
             Unit::Nanoseconds => "nanoseconds",
             Unit::Bytes => "bytes",
             _ => "count",
         };
-        let first = texts.len() as u64;
-        profile = profile.nested(1, |kind| kind.number(1, first).number(2, first + 1));
-        texts.extend([printable(name).into_owned(), unit.to_owned()]);
+        profile = profile.nested(1, |kind| kind.number(1, texts.of(name) - 1).number(2, texts.of(unit) - 1));
     }
-    let (mut locations, mut functions, mut mappings) = (Ids::<Frame>::new(), Ids::new(), Ids::new());
-    for node in stacks.leaves() {
-        let values = (0..measures.len() as u32).map(|event| if event == node.event { node.weight as u64 } else { 0 });
-        let path = stacks.path(node).map(|frame| locations.of(frame));
-        profile = profile.nested(2, |sample| sample.packed(1, path).packed(2, values));
+    let (mut locations, mut functions, mut mappings) = (Ids::new(), Ids::new(), Ids::new());
+    for (position, event) in stacks.events.iter().enumerate() {
+        for node in event.leaves() {
+            let values = (0..measures.len()).map(|other| if other == position { node.cost.own as u64 } else { 0 });
+            let path = event.tree.stack(node).map(|frame| locations.of(frame));
+            profile = profile.nested(2, |sample| sample.packed(1, path).packed(2, values));
+        }
     }
-    for (id, Frame { name, file, source_file, line }) in locations.all() {
+    for (id, frame) in locations.all() {
+        let [name, file, source_file] = [Some(&*labels[frame as usize]), frames.file(frame), frames.source_file(frame)]
+            .map(|text| texts.of(text.unwrap_or_default()) - 1);
         let (mapping, function) = (mappings.of(file), functions.of((name, source_file)));
-        let place = |place: Message| place.number(1, function).number(2, line);
+        let place = |place: Message| place.number(1, function).number(2, frames[frame].line.unwrap_or(0));
         profile = profile.nested(4, |location| location.number(1, id).number(2, mapping).nested(4, place));
     }
     // Each says that it has its functions, files, lines and inlined calls, so that pprof looks for no binary.
@@ -102,5 +107,5 @@ pub fn write(stacks: &Stacks) -> Result<Vec<u8>> {
     for (id, (name, source_file)) in functions.all() {
         profile = profile.nested(5, |function| function.number(1, id).number(2, name).number(4, source_file));
     }
-    Ok(texts.iter().fold(profile, |profile, text| profile.bytes(6, text.as_bytes())).0)
+    Ok(texts.all().fold(profile, |profile, (_, text)| profile.bytes(6, printable(text).as_bytes())).0)
 }

@@ -1,14 +1,22 @@
-//! Where a recording's binaries and debug files may be. All are local: nothing is fetched.
+//! Where a recording's binaries and debug files may be.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use perfql_base::access::Access;
-use perfql_base::access::{Pinned, is_refusal};
+use perfql_base::Job;
+use perfql_base::access::{Access, Pinned, is_refusal};
 use perfql_binary::Elf;
+use perfql_linux::contents::{Contents, MAX_COPIED_BYTES};
+use perfql_linux::process_root;
+
+use super::debuginfod::{Artifact, Client};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
+/// Of a JIT map or of kallsyms.
+pub const MAX_TEXT_BYTES: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub struct Places {
@@ -16,29 +24,58 @@ pub struct Places {
     symfs: Option<PathBuf>,
     /// Where `perf record` keeps a copy of each binary that it sampled.
     cache: Option<PathBuf>,
+    /// A running process, under whose own root to look too.
+    process: Option<i32>,
+    debuginfod: Option<Arc<Client>>,
     pub access: Access,
 }
 
 impl Default for Places {
     fn default() -> Self {
-        Self::new(None, Access::default())
+        Self::new(None, Access::default(), &Job::default())
     }
 }
 
 impl Places {
-    pub fn new(symfs: Option<PathBuf>, access: Access) -> Self {
-        let cache = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from);
-        Self { symfs, cache: cache.or_else(|| Some(std::env::home_dir()?.join(".debug"))), access }
+    pub fn new(symfs: Option<PathBuf>, access: Access, job: &Job) -> Self {
+        let cache = std::env::var_os("PERF_BUILDID_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".debug")));
+        Self { symfs, cache, process: None, debuginfod: Client::new(job.clone()), access }
+    }
+
+    pub fn with_process(&self, pid: i32) -> Self {
+        Self { process: Some(pid), ..self.clone() }
+    }
+
+    pub fn cache(&self) -> Option<&Path> {
+        self.cache.as_deref()
+    }
+
+    pub fn may_fetch(&self) -> bool {
+        self.debuginfod.is_some()
+    }
+
+    /// From the cache of debuginfod's clients, or else from a server if that is allowed.
+    pub fn fetch(&self, build_id: &str, artifact: Artifact) -> Option<Elf> {
+        match &self.debuginfod {
+            Some(client) => client.fetch(build_id, artifact),
+            None => {
+                let (cached, _) = self.read_elf(&artifact.cached(build_id)?).ok()?;
+                (cached.build_id.as_deref() == Some(build_id)).then_some(cached)
+            }
+        }
+    }
+
+    /// All that a recorded path may mean. What is there is not taken on trust.
+    pub fn everywhere(&self, path: &Path) -> Vec<PathBuf> {
+        let in_process = self.process.map(|pid| process_root::in_root(pid, path));
+        let in_symbol_folders = self.access.symbol_folders().iter().flat_map(|folder| under(folder, path));
+        self.in_symfs(path).into_iter().chain([path.to_owned()]).chain(in_process).chain(in_symbol_folders).collect()
     }
 
     /// The path under `symfs`, then its base name there.
     pub fn in_symfs(&self, path: &Path) -> Vec<PathBuf> {
         self.symfs.iter().flat_map(|symfs| under(symfs, path)).collect()
-    }
-
-    /// The same in a worker's symbol folders. What is there is not taken on trust, so it serves only with a build id.
-    pub fn in_symbol_folders(&self, path: &Path) -> Vec<PathBuf> {
-        self.access.symbol_folders().iter().flat_map(|folder| under(folder, path)).collect()
     }
 
     /// `part` is `elf`, `vdso`, `debug` or `kallsyms`. Old caches have the file itself in place of a folder.
@@ -49,8 +86,7 @@ impl Places {
 
     pub fn debug_files_by_id(&self, build_id: &str) -> Vec<PathBuf> {
         let installed = by_build_id(Path::new(DEBUG_FOLDER), build_id).with_extension("debug");
-        let (supplied, kept) = (self.in_symfs(&installed), self.in_symbol_folders(&installed));
-        [supplied, vec![installed], kept, self.in_caches(build_id, "debug")].concat()
+        [self.everywhere(&installed), self.in_caches(build_id, "debug")].concat()
     }
 
     /// In GDB's order, then the copy in perf's cache, which may date from before the binary was stripped.
@@ -60,16 +96,20 @@ impl Places {
             let recorded_folder = self.symfs.iter().find_map(|symfs| folder.strip_prefix(symfs).ok());
             let relative = recorded_folder.or(folder.strip_prefix("/").ok()).unwrap_or(folder);
             let installed = Path::new(DEBUG_FOLDER).join(relative).join(&name);
-            candidates.extend([folder.join(&name), folder.join(".debug").join(&name)]);
-            candidates.extend(self.in_symfs(&installed).into_iter().chain([installed]));
+            let linked = [folder.join(&name), folder.join(".debug").join(&name), installed];
+            candidates.extend(linked.iter().flat_map(|path| self.everywhere(path)));
         }
         candidates.extend(elf.build_id.iter().flat_map(|id| self.in_caches(id, "elf")));
+        // A cached binary that has no build id has its debug file beside it.
+        if elf.build_id.is_none() && binary.ends_with("elf") {
+            candidates.push(binary.with_file_name("debug"));
+        }
         candidates
     }
 
     pub fn shared_debug_files(&self, binary: &Path, link: &str, build_id: &str) -> Vec<PathBuf> {
         let linked = binary.parent().unwrap_or(binary).join(link);
-        [self.in_symfs(&linked), vec![linked], self.debug_files_by_id(build_id)].concat()
+        [self.everywhere(&linked), self.debug_files_by_id(build_id)].concat()
     }
 
     /// A recording can name any path, and opening a device or a FIFO could block.
@@ -83,15 +123,36 @@ impl Places {
         }
     }
 
+    /// Of a regular file.
+    pub fn metadata(&self, path: &Path) -> Result<Metadata, String> {
+        Ok(self.regular_file(path)?.1)
+    }
+
+    pub fn open(&self, path: &Path) -> Option<File> {
+        File::open(&*self.regular_file(path).ok()?.0).ok()
+    }
+
+    pub fn generation(&self, path: &Path) -> Option<u32> {
+        perfql_linux::inode::generation(&self.open(path)?)
+    }
+
+    /// With the file's metadata from after it was read.
     pub fn read_elf(&self, path: &Path) -> Result<(Elf, Metadata), String> {
-        let (path, metadata) = self.regular_file(path)?;
-        let bytes =
-            perfql_linux::contents::Contents::of(&path).map_err(|error| format!("it cannot be read ({error})"))?;
-        Ok((Elf::parse(Arc::new(bytes)).map_err(|error| error.to_string())?, metadata))
+        let (pinned, metadata) = self.regular_file(path)?;
+        let read = || {
+            // A large file is mapped, which would keep a container from unmounting its file system.
+            let is_copied = self.process.is_some() && path.starts_with("/proc") && metadata.len() > MAX_COPIED_BYTES;
+            let contents = if is_copied { contents_of_copy(&pinned)? } else { Contents::of(&pinned)? };
+            // The process through which it was reached may have ended meanwhile.
+            Ok::<_, io::Error>((contents, pinned.metadata().unwrap_or(metadata)))
+        };
+        let (contents, metadata) = read().map_err(|error| format!("it cannot be read ({error})"))?;
+        Ok((Elf::parse(Arc::new(contents)).map_err(|error| error.to_string())?, metadata))
     }
 
     pub fn read_text(&self, path: &Path) -> Option<String> {
-        let bytes = std::fs::read(&*self.regular_file(path).ok()?.0).ok()?;
+        let mut bytes = Vec::new();
+        self.open(path)?.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
     }
 
@@ -101,11 +162,17 @@ impl Places {
     }
 }
 
+fn contents_of_copy(path: &Path) -> io::Result<Contents> {
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut File::open(path)?, &mut copy)?;
+    Contents::of(Path::new(&format!("/proc/self/fd/{}", copy.as_raw_fd())))
+}
+
 fn under(folder: &Path, path: &Path) -> impl Iterator<Item = PathBuf> {
     [path.strip_prefix("/").ok(), path.file_name().map(Path::new)].into_iter().flatten().map(|rest| folder.join(rest))
 }
 
-fn by_build_id(folder: &Path, build_id: &str) -> PathBuf {
+pub fn by_build_id(folder: &Path, build_id: &str) -> PathBuf {
     let (first, rest) = build_id.split_at_checked(2).unwrap_or((build_id, ""));
     folder.join(".build-id").join(first).join(rest)
 }

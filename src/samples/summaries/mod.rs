@@ -1,225 +1,145 @@
-//! `functions`, `call_tree` and `diff`, as aggregates whose whole result is one table.
+//! `functions`, `call_tree`, `diff` and `callers`, as aggregates over samples.
 //!
-//! That table is also the partial state, so partitions summarize their own samples and merge the tables.
+//! Each partition summarizes its own samples and exports its state as one table. Those merge into one summary, which
+//! then gives the rows of the result.
 
 mod callers;
-mod input;
+mod diff;
+mod functions;
+mod tree;
 
 use std::fmt::Debug;
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
-use arrow::datatypes::Float64Type;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, StructArray};
+use arrow::datatypes::{ArrowPrimitiveType, DataType};
 use arrow::error::ArrowError;
-pub use callers::callers_of;
-use input::{Functions, Numbering, integers};
+pub use callers::{CallerSummary, callers_of, stacks_of};
+pub use diff::{SelfSummary, diff_table};
+pub use functions::FunctionSummary;
 use perfql_base::columns::Columns;
-use perfql_udf::stacks::{CallTree, Cost, Estimate, Function, FunctionCosts, Node};
-use rustc_hash::FxHashMap;
+use perfql_base::stacks::{Detail, FunctionId, StackColumns, StackReader, integers, texts};
+pub use tree::TreeSummary;
 
 type Result<T> = std::result::Result<T, ArrowError>;
 
+/// The arguments of every summary, in order. One that the rows lack is passed as NULL. The last two are constants.
+pub const ARGUMENTS: [&str; 10] =
+    ["event", "period", "merged", "frames", "stack", "symbol", "file", "build_id", "inline", "function"];
+
 pub trait Summary: Debug + Send + Sync {
-    /// The columns are `event`, `period`, then `frames`, `stack` or `symbol`, and then what the summary adds to them.
-    fn add(&mut self, columns: &[ArrayRef]) -> Result<()>;
-    /// Takes in what `table` gave for other samples.
-    fn merge(&mut self, table: &[ArrayRef]) -> Result<()>;
-    fn table(&self) -> ArrayRef;
+    /// Takes in a batch of [`ARGUMENTS`].
+    fn add(&mut self, arguments: &[ArrayRef]) -> Result<()>;
+    /// Takes in the `state` of a summary of other samples.
+    fn merge(&mut self, state: &StructArray) -> Result<()>;
+    fn state(&self) -> ArrayRef;
     /// Roughly, in bytes.
     fn size(&self) -> usize;
+}
+
+fn argument<'a>(arguments: &'a [ArrayRef], name: &str) -> Option<&'a ArrayRef> {
+    let position = ARGUMENTS.iter().position(|own| *own == name)?;
+    arguments.get(position).filter(|column| *column.data_type() != DataType::Null)
+}
+
+/// One row of samples.
+struct Sample<'a> {
+    /// Leaf first, and never empty.
+    stack: &'a [FunctionId],
+    period: i64,
+    /// How many samples the row stands for.
+    count: i64,
 }
 
 /// One `T` for each event, since unlike events are never added.
 #[derive(Debug, Default)]
 pub struct PerEvent<T> {
-    events: Numbering,
-    functions: Functions,
-    parts: Vec<T>,
+    reader: StackReader,
+    parts: Vec<(Option<String>, T)>,
 }
 
 impl<T: Default> PerEvent<T> {
-    fn events_of(&mut self, column: &ArrayRef) -> Result<Vec<u32>> {
-        let events = self.events.numbers(column)?;
-        self.parts.resize_with(self.events.names.len(), T::default);
-        Ok(events)
+    /// For each row, the position of its event in `parts`.
+    fn positions(&mut self, events: &ArrayRef) -> Result<Vec<usize>> {
+        let events = texts(events)?;
+        let mut positions = Vec::with_capacity(events.len());
+        // Rows come in runs of one event.
+        let mut last = None;
+        for (row, &view) in events.views().iter().enumerate() {
+            let view = events.is_valid(row).then_some(view);
+            let position = match last {
+                Some((last_view, position)) if last_view == view => position,
+                _ => self.position(view.map(|_| events.value(row))),
+            };
+            last = Some((view, position));
+            positions.push(position);
+        }
+        Ok(positions)
+    }
+
+    fn position(&mut self, event: Option<&str>) -> usize {
+        self.parts.iter().position(|(known, _)| known.as_deref() == event).unwrap_or_else(|| {
+            self.parts.push((event.map(String::from), T::default()));
+            self.parts.len() - 1
+        })
     }
 
     /// A sample with no period counts as one event.
     fn for_each_sample(
         &mut self,
-        columns: &[ArrayRef],
-        dsos: Option<&ArrayRef>,
-        mut visit: impl FnMut(&mut T, usize, &[Function], i64),
+        arguments: &[ArrayRef],
+        mut visit: impl FnMut(&mut T, Sample, &StackReader),
     ) -> Result<()> {
-        let (events, periods) = (self.events_of(&columns[0])?, integers(&columns[1])?);
-        self.functions.for_each_stack(&columns[2], dsos, |row, stack| {
-            let period = if periods.is_null(row) { 1 } else { periods.value(row) };
-            visit(&mut self.parts[events[row] as usize], row, stack, period);
-        })
+        let column = |name| argument(arguments, name);
+        let inline = column("inline").is_some_and(|inline| inline.as_boolean().true_count() > 0);
+        let columns = StackColumns {
+            frames: column("frames"),
+            stack: column("stack"),
+            symbol: column("symbol"),
+            file: column("file"),
+            build_id: column("build_id"),
+        };
+        let stacks = self.reader.read(columns, Detail { inline, lines: false })?;
+        let (periods, counts) =
+            (column("period").map(integers).transpose()?, column("merged").map(integers).transpose()?);
+        let or_one = |column: &Option<Int64Array>, row| match column {
+            Some(column) if column.is_valid(row) => column.value(row),
+            _ => 1,
+        };
+        for (row, position) in self.positions(&arguments[0])?.into_iter().enumerate() {
+            let sample = Sample { stack: stacks.get(row), period: or_one(&periods, row), count: or_one(&counts, row) };
+            visit(&mut self.parts[position].1, sample, &self.reader);
+        }
+        Ok(())
     }
 
     /// In order of name.
     fn by_event(&self) -> Vec<(Option<&str>, &T)> {
-        let mut parts: Vec<_> = self.events.names.iter().map(Option::as_deref).zip(&self.parts).collect();
+        let mut parts: Vec<_> = self.parts.iter().map(|(event, part)| (event.as_deref(), part)).collect();
         parts.sort_by_key(|(event, _)| *event);
         parts
     }
-}
 
-fn costs(own: &ArrayRef, total: &ArrayRef) -> Result<Vec<Cost>> {
-    let (own, total) = (integers(own)?, integers(total)?);
-    Ok(own.values().iter().zip(total.values()).map(|(&own, &total)| Cost { own, total }).collect())
-}
-
-/// Takes `dso` as a fourth column, beside a `symbol`.
-pub type FunctionSummary = PerEvent<FunctionCosts>;
-
-impl Summary for FunctionSummary {
-    fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        self.for_each_sample(columns, columns.get(3), |costs, _, stack, period| costs.add(stack, period))
+    /// The columns with which every state begins. Its rows are an event, a function, and what was summed for the two.
+    fn state_of<'a, V>(
+        &self,
+        rows: &'a [(Option<&'a str>, FunctionId, V)],
+    ) -> Columns<'a, (Option<&'a str>, FunctionId, V)> {
+        let functions: Vec<FunctionId> = rows.iter().map(|row| row.1).collect();
+        Columns::of(rows).column("event", |row| row.0).array("function", self.reader.functions.export(&functions))
     }
 
-    fn merge(&mut self, table: &[ArrayRef]) -> Result<()> {
-        let (events, functions) = (self.events_of(&table[0])?, self.functions.numbers(Some(&table[1]), &table[2])?);
-        for (row, cost) in costs(&table[3], &table[4])?.into_iter().enumerate() {
-            self.parts[events[row] as usize].absorb(functions[row], cost);
-        }
-        Ok(())
-    }
-
-    fn table(&self) -> ArrayRef {
-        let mut rows = Vec::new();
-        for (event, costs) in self.by_event() {
-            let names = &self.functions;
-            rows.extend(
-                costs.iter().map(|(function, cost)| (event, names.dso(function), names.symbol(function), cost)),
-            );
-        }
-        rows.sort_unstable_by_key(|&(event, dso, symbol, cost)| {
-            (event, std::cmp::Reverse((cost.own, cost.total)), symbol, dso)
-        });
-        Columns::of(&rows)
-            .column("event", |row| row.0)
-            .column("dso", |row| row.1)
-            .column("symbol", |row| row.2)
-            .column("self", |row| row.3.own)
-            .column("total", |row| row.3.total)
-            .into_struct()
-    }
-
-    fn size(&self) -> usize {
-        self.functions.size() + self.parts.len() * self.functions.list.len() * 24
+    /// For each row of a state, the position of its event in `parts`, and its function.
+    fn keys_of(&mut self, state: &StructArray) -> Result<Vec<(usize, FunctionId)>> {
+        let functions = self.reader.functions.import(field(state, "function")?.as_struct());
+        Ok(self.positions(field(state, "event")?)?.into_iter().zip(functions).collect())
     }
 }
 
-pub type TreeSummary = PerEvent<CallTree>;
-
-impl Summary for TreeSummary {
-    fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        self.for_each_sample(columns, None, |tree, _, stack, period| tree.add(stack, period))
-    }
-
-    fn merge(&mut self, table: &[ArrayRef]) -> Result<()> {
-        let (events, functions) = (self.events_of(&table[0])?, self.functions.numbers(None, &table[4])?);
-        // An id is a row's position, and a parent comes before its children.
-        let mut ours: Vec<u32> = Vec::new();
-        for (row, (parent, cost)) in integers(&table[2])?.iter().zip(costs(&table[5], &table[6])?).enumerate() {
-            let node = Node { parent: parent.map(|id| ours[id as usize]), function: functions[row], cost };
-            ours.push(self.parts[events[row] as usize].absorb(node));
-        }
-        Ok(())
-    }
-
-    fn table(&self) -> ArrayRef {
-        let mut rows = Vec::new();
-        for (event, tree) in self.by_event() {
-            let first_id = rows.len() as i64;
-            let nodes = tree.in_order(|function| self.functions.symbol(function));
-            rows.extend(nodes.into_iter().map(|(node, depth)| (event, first_id, node, depth)));
-        }
-        Columns::of(&rows)
-            .column("event", |row| row.0)
-            .array("id", Arc::new(Int64Array::from_iter_values(0..rows.len() as i64)))
-            .column("parent_id", |row| row.2.parent.map(|parent| row.1 + i64::from(parent)))
-            .column("depth", |row| i64::from(row.3))
-            .column("symbol", |row| self.functions.symbol(row.2.function))
-            .column("self", |row| row.2.cost.own)
-            .column("total", |row| row.2.cost.total)
-            .into_struct()
-    }
-
-    fn size(&self) -> usize {
-        self.functions.size() + self.parts.iter().map(|tree| tree.node_count() * 64).sum::<usize>()
-    }
+fn field<'a>(state: &'a StructArray, name: &str) -> Result<&'a ArrayRef> {
+    state.column_by_name(name).ok_or_else(|| ArrowError::SchemaError(format!("a summary has no column '{name}'")))
 }
 
-/// Each function's own count before and after.
-#[derive(Debug, Default)]
-pub struct Sides {
-    counts: FxHashMap<Function, [Estimate; 2]>,
-    /// Where a side has no sample of the event at all, it was not measured there, and its counts are not 0.
-    is_sampled: [bool; 2],
-}
-
-impl Sides {
-    fn absorb(&mut self, function: Function, side: usize, estimate: Estimate) {
-        self.is_sampled[side] = true;
-        self.counts.entry(function).or_default()[side].absorb(estimate);
-    }
-}
-
-/// Takes a fourth column, which is true for the samples of the later recording.
-pub type DiffSummary = PerEvent<Sides>;
-
-impl Summary for DiffSummary {
-    fn add(&mut self, columns: &[ArrayRef]) -> Result<()> {
-        let is_after = columns[3].as_boolean();
-        self.for_each_sample(columns, None, |sides, row, stack, period| {
-            sides.absorb(stack[0], is_after.value(row).into(), Estimate::of_sample(period));
-        })
-    }
-
-    fn merge(&mut self, table: &[ArrayRef]) -> Result<()> {
-        let (events, functions) = (self.events_of(&table[0])?, self.functions.numbers(None, &table[1])?);
-        for side in 0..2 {
-            let variances = table[7 + side].as_primitive::<Float64Type>();
-            for (row, count) in integers(&table[2 + side])?.iter().enumerate() {
-                if let Some(count) = count {
-                    let estimate = Estimate { count, variance: variances.value(row) };
-                    self.parts[events[row] as usize].absorb(functions[row], side, estimate);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn table(&self) -> ArrayRef {
-        let mut rows = Vec::new();
-        for (event, sides) in self.by_event() {
-            for (&function, counts) in &sides.counts {
-                let [before, after] = [0, 1].map(|side| sides.is_sampled[side].then_some(counts[side]));
-                let change = before.zip(after).map(|(before, after)| before.change_to(after));
-                rows.push((event, self.functions.symbol(function), [before, after], change));
-            }
-        }
-        rows.sort_unstable_by_key(|row| {
-            (row.0, std::cmp::Reverse(row.3.map(|(delta, _)| delta.unsigned_abs())), row.1)
-        });
-        Columns::of(&rows)
-            .column("event", |row| row.0)
-            .column("symbol", |row| row.1)
-            .column("before", |row| row.2[0].map(|before| before.count))
-            .column("after", |row| row.2[1].map(|after| after.count))
-            .column("delta", |row| row.3.map(|(delta, _)| delta))
-            .column("ci_low", |row| row.3.map(|(_, [low, _])| low))
-            .column("ci_high", |row| row.3.map(|(_, [_, high])| high))
-            // These serve only for merging.
-            .column("variance_before", |row| row.2[0].map(|before| before.variance))
-            .column("variance_after", |row| row.2[1].map(|after| after.variance))
-            .into_struct()
-    }
-
-    fn size(&self) -> usize {
-        self.functions.size() + self.parts.iter().map(|sides| sides.counts.capacity() * 48).sum::<usize>()
-    }
+/// A column of a state that has no NULLs.
+fn values<'a, T: ArrowPrimitiveType>(state: &'a StructArray, name: &str) -> Result<&'a [T::Native]> {
+    Ok(field(state, name)?.as_primitive::<T>().values())
 }

@@ -16,10 +16,13 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::TryStreamExt;
 use perfql_base::{expand_home, lock};
 use perfql_pictures::{Format, Options, Picture};
+use perfql_samples::FrameDetail;
 
 use super::{create_output, failed, written_by};
 use crate::error::lost_task;
 use crate::host::Host;
+use crate::provider::with_frame_detail;
+use crate::sources::stacks::is_spare_stack_column;
 
 #[derive(Clone)]
 struct Export {
@@ -53,7 +56,11 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
     options.set_units(lock(&host.units).of(&rows));
     let picture = Picture::new(format, &selected, &options).map_err(|error| failed(&path, error))?;
     let read = rows.schema().iter().filter(|(_, field)| picture.reads(field.name(), field.data_type()));
-    let columns: Vec<Expr> = read.map(Expr::from).collect();
+    let columns: Vec<Expr> =
+        read.filter(|(_, field)| !is_spare_stack_column(&rows, field.name())).map(Expr::from).collect();
+    if !picture.reads_debug_info() {
+        rows = with_frame_detail(rows, FrameDetail::Functions)?;
+    }
     let mut input = LogicalPlanBuilder::from(rows).project(columns)?.build()?;
     if host.fleet().is_some() && picture.only_sums_periods() {
         input = summed(input)?;

@@ -1,4 +1,4 @@
-//! An aggregate function from a summary of samples. Its result, like its partial state, is a table in one value.
+//! An aggregate function from a summary of samples. Its result, like its partial state, is the summary's state: a table in one value.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use datafusion::logical_expr::{Accumulator, AggregateUDF, Signature, SimpleAggre
 use perfql_samples::summaries::Summary;
 
 pub fn aggregate<S: Summary + Default + 'static>(name: &str) -> AggregateUDF {
-    let table = DataType::new_list(S::default().table().data_type().clone(), true);
+    let table = DataType::new_list(S::default().state().data_type().clone(), true);
     let state = vec![Arc::new(Field::new("table", table.clone(), true))];
     let accumulator = Arc::new(|_: AccumulatorArgs| Ok(Box::new(Adapter(S::default())) as _));
     let signature = Signature::variadic_any(Volatility::Immutable);
@@ -28,7 +28,7 @@ impl<S: Summary + 'static> Accumulator for Adapter<S> {
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
         let mut tables = states[0].as_list::<i32>().iter().flatten();
-        Ok(tables.try_for_each(|table| self.0.merge(table.as_struct().columns()))?)
+        Ok(tables.try_for_each(|table| self.0.merge(table.as_struct()))?)
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
@@ -36,7 +36,7 @@ impl<S: Summary + 'static> Accumulator for Adapter<S> {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(SingleRowListArrayBuilder::new(self.0.table()).build_list_scalar())
+        Ok(SingleRowListArrayBuilder::new(self.0.state()).build_list_scalar())
     }
 
     fn size(&self) -> usize {

@@ -22,7 +22,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
-pub use pushdown::with_names_only;
+pub use pushdown::with_frame_detail;
 
 /// Opens the rows of one partition. Nothing may start until the stream is polled.
 pub type OpenPartition = Box<dyn Fn(Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> + Send + Sync>;

@@ -14,7 +14,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator};
 use datafusion::physical_expr::create_physical_expr;
 use perfql_base::entry::Entry;
-use perfql_samples::Filter;
+use perfql_samples::{Filter, FrameDetail};
 use perfql_tables::dataset::Layout;
 use perfql_tables::format::Samples;
 
@@ -108,9 +108,9 @@ fn alternatives(condition: &Expr) -> Option<(&str, Vec<&ScalarValue>)> {
     }
 }
 
-/// For a reader that takes only files and symbols from `frames`. Wherever the plan merely passes that column up from a
-/// recording, it spares reading DWARF.
-pub fn with_names_only(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// For a reader that takes only a part of `frames`. Wherever the plan merely passes that column up from a recording,
+/// it spares reading DWARF.
+pub fn with_frame_detail(plan: LogicalPlan, detail: FrameDetail) -> Result<LogicalPlan> {
     let looks_into_frames =
         |expr: &Expr| expr.try_as_col().is_none() && expr.column_refs().iter().any(|column| column.name == "frames");
     match plan {
@@ -119,7 +119,7 @@ pub fn with_names_only(plan: LogicalPlan) -> Result<LogicalPlan> {
             if let Some(mut table) = provider.and_then(|provider| provider.downcast_ref::<FilesTable>().cloned())
                 && let Some(samples) = table.format::<Samples>()
             {
-                table.dataset.format = Arc::new(Samples { names_only: true, ..samples.clone() });
+                table.dataset.format = Arc::new(Samples { frames: detail, ..samples.clone() });
                 scan.source = provider_as_source(Arc::new(table));
             }
             Ok(LogicalPlan::TableScan(scan))
@@ -127,7 +127,7 @@ pub fn with_names_only(plan: LogicalPlan) -> Result<LogicalPlan> {
         LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Limit(_)
             if !plan.expressions().iter().any(looks_into_frames) =>
         {
-            Ok(plan.map_children(|input| with_names_only(input).map(Transformed::yes))?.data)
+            Ok(plan.map_children(|input| with_frame_detail(input, detail).map(Transformed::yes))?.data)
         }
         _ => Ok(plan),
     }

@@ -24,17 +24,28 @@ pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
     ("ip", "The instruction's address in the running process."),
     ("file, dso, build_id", "The binary that was mapped there: its path, its base name and its build id."),
     ("address", "The instruction's ELF virtual address, which with `file` joins to other tables."),
-    ("symbol", "The function, demangled."),
+    ("symbol", "The function, demangled. In stripped code it is called after its start, as in `libz.so.1+0x3f20`."),
     ("source_file, line", "The instruction's own line, inside any inlined call."),
     ("stack", "Function names, leaf first, without inlined calls. An unknown one is NULL."),
-    ("frames", "`{file, address, symbol, source_file, line, inlined}` for each frame, inlined calls included."),
-    ("stack_complete", "Whether the stack reaches the start of its thread. NULL where no callers were recorded."),
+    (
+        "frames",
+        "`{file, address, symbol, source_file, line, inlined, build_id, function_address, function_file}` for each \
+         frame, inlined calls included. The last two say where its function starts, and where it is defined.",
+    ),
+    (
+        "stack_complete",
+        "Whether the stack reaches the start of its thread and skips no caller. NULL where that cannot be told.",
+    ),
     (
         "branch_stack",
         "`{from_ip, to_ip, from_symbol, to_symbol, mispredicted, cycles}` for each recent branch, newest first.",
     ),
     ("data_address", "The address of the data that was accessed."),
     ("weight", "The cost that the CPU gave the sample, usually a latency in cycles."),
+    (
+        "merged",
+        "How many samples a row of pprof or of folded stacks adds up, where that is known. NULL for one sample.",
+    ),
 ];
 
 pub static SAMPLES: Source = Source {
@@ -50,7 +61,9 @@ pub static SAMPLES: Source = Source {
     units: super::common::sample_unit,
     example: "SELECT event, dso, symbol, sum(period) AS cost FROM samples('perf.data') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
     effect: Effect::Reads,
-    bind: |arguments| files(Samples { symfs: arguments.read("symfs", Argument::text)?, names_only: false }, arguments),
+    bind: |arguments| {
+        files(Samples { symfs: arguments.read("symfs", Argument::text)?, ..Samples::default() }, arguments)
+    },
 };
 
 pub static RECORDING: Source = Source {

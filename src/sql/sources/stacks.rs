@@ -1,51 +1,65 @@
-//! `functions`, `call_tree` and `diff`. Each is one aggregate over the samples, whose result is the whole table.
+//! `functions`, `call_tree`, `callers` and `diff`. Each is an aggregate over the samples, whose state gives the table.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Fields, Schema};
-use datafusion::common::{Result, plan_datafusion_err};
-use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{Result, ScalarValue, plan_err};
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, TableType, ident, lit};
+use datafusion::physical_plan::ExecutionPlan;
 use perfql_base::Job;
+use perfql_base::stacks::stack_columns;
 use perfql_base::units::Unit;
-use perfql_samples::summaries::{DiffSummary, FunctionSummary, Summary, TreeSummary};
+use perfql_samples::FrameDetail;
+use perfql_samples::summaries::{
+    ARGUMENTS, CallerSummary, FunctionSummary, SelfSummary, Summary, TreeSummary, diff_table,
+};
 
-use crate::arguments::Arguments;
-use crate::declaration::{Bound, Effect, Parameter, Source};
+use crate::arguments::{Argument, Arguments};
+use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
+use crate::error::external;
 use crate::functions::summary::aggregate;
-use crate::provider::{DerivedTable, with_names_only};
+use crate::provider::{DerivedTable, with_frame_detail};
 
 const ROWS: Parameter =
     Parameter::required("rows", "Samples: a table's name, a subquery, a source call or a path.").rows();
+const INLINE: Parameter = Parameter::optional(
+    "inline",
+    "`true` makes inlined calls functions too. It needs `frames`, and debug information.",
+)
+.offering(Offer::Boolean);
 const EVENT: (&str, &str) = ("event", "Each event is summarized by itself.");
 
 pub static FUNCTIONS: Source = Source {
     name: "functions",
     description: "The cost of each function by itself and with its callees, heaviest first: the job of `perf report --children`.",
-    parameters: &[&[ROWS]],
+    parameters: &[&[ROWS, INLINE]],
     columns: &[&[
         EVENT,
-        ("dso, symbol", "The function. What has no name is one row for each binary, with a NULL `symbol`."),
-        ("self", "The sum of the periods of the samples in the function, calls inlined into it included."),
+        (
+            "dso, symbol",
+            "The function. Two of one name are two rows. A binary that is missing is one row, with a NULL `symbol`.",
+        ),
+        (
+            "self",
+            "The sum of the periods of the samples in the function. Without `inline`, calls inlined into it are included.",
+        ),
         ("total", "The same for the samples that have it anywhere on their stack. Recursion counts once."),
+        ("address", "The ELF address at which it starts. NULL if it is only inlined, or its builds differ in this."),
+        ("source_file", "Where it is defined, from the debug information."),
     ]],
     units: |column| ["self", "total"].contains(&column).then_some(Unit::Periods),
     example: "FROM functions('perf.data') ORDER BY total DESC LIMIT 10",
     effect: Effect::Reads,
-    bind: |arguments| {
-        let rows = with_names_only(arguments.rows("rows")?.clone())?;
-        let mut columns = sample_columns(&rows, &["frames", "stack", "symbol"])?;
-        if columns[2] == ident("symbol") {
-            columns.extend(column_of(&rows, &["dso", "file"]).ok());
-        }
-        summarize::<FunctionSummary>(&FUNCTIONS, arguments, rows, columns, |_, _| {})
-    },
+    bind: bind_functions,
 };
 
 pub static CALL_TREE: Source = Source {
     name: "call_tree",
     description: "One row for each distinct path of calls, depth first and heaviest first.",
-    parameters: &[&[ROWS]],
+    parameters: &[&[ROWS, INLINE]],
     columns: &[&[
         EVENT,
         ("id, parent_id", "The row's position in that order, and its caller's. An outermost frame has no parent."),
@@ -60,20 +74,38 @@ pub static CALL_TREE: Source = Source {
     example: "SELECT repeat('  ', depth) || symbol AS calls, total FROM call_tree('perf.data') WHERE depth < 5 ORDER BY id",
     effect: Effect::Reads,
     bind: |arguments| {
-        let rows = arguments.rows("rows")?.clone();
-        let columns = sample_columns(&rows, &["stack", "frames", "symbol"])?;
-        summarize::<TreeSummary>(&CALL_TREE, arguments, rows, columns, |_, _| {})
+        let state = Input::of(arguments, "rows")?.summarized::<TreeSummary>(&CALL_TREE, FrameDetail::Functions)?;
+        let schema = TreeSummary::default().table().map_err(external)?.schema();
+        let table = DerivedTable::computed(CALL_TREE.name, schema, state, &arguments.host, |state, _| {
+            restored::<TreeSummary>(state, 0)?.table()
+        });
+        Ok(Bound::Table(Arc::new(table)))
     },
+};
+
+pub static CALLERS: Source = Source {
+    name: "callers",
+    description: "Who calls a function, costliest first. It fails if no sample has the function on its stack.",
+    parameters: &[&[ROWS, Parameter::required("function", "Its name, as `caller_of` takes it."), INLINE]],
+    columns: &[&[
+        EVENT,
+        ("caller", "The calling function; NULL where it has no name."),
+        ("samples, cost", "How many samples were in calls from there, and the sum of their periods."),
+    ]],
+    units: |column| (column == "cost").then_some(Unit::Periods),
+    example: "FROM callers('perf.data', 'fizz_buzz')",
+    effect: Effect::Reads,
+    bind: bind_callers,
 };
 
 pub static DIFF: Source = Source {
     name: "diff",
     description: "How each function's own cost changed between two sets of samples, largest change first. \
                   Functions match by name, whatever their binaries are called.",
-    parameters: &[&[Parameter { name: "before", ..ROWS }, Parameter { name: "after", ..ROWS }]],
+    parameters: &[&[Parameter { name: "before", ..ROWS }, Parameter { name: "after", ..ROWS }, INLINE]],
     columns: &[&[
         EVENT,
-        ("symbol", "The function."),
+        ("symbol", "The function, with its clones, such as `f.constprop.0`. NULL for all that cannot be matched."),
         (
             "before, after",
             "The sum of its samples' periods: counts of the event, not shares. NULL where a side lacks the event.",
@@ -90,69 +122,197 @@ pub static DIFF: Source = Source {
     bind: bind_diff,
 };
 
-fn bind_diff(arguments: &Arguments) -> Result<Bound> {
-    const NAMES: [&str; 4] = ["event", "period", "symbol", "is_after"];
-    let side = |name: &str| {
-        let rows = arguments.rows(name)?;
-        let columns = sample_columns(rows, &["symbol"])?.into_iter().zip([
-            DataType::Utf8View,
-            DataType::Int64,
-            DataType::Utf8View,
-        ]);
-        let columns = columns.map(|(column, data_type)| cast(column, data_type)).chain([lit(name == "after")]);
-        LogicalPlanBuilder::from(rows.clone()).project(columns.zip(NAMES).map(|(column, name)| column.alias(name)))
-    };
-    let both = side("before")?.union(side("after")?.build()?)?.build()?;
-    summarize::<DiffSummary>(&DIFF, arguments, both, NAMES.map(ident).into(), |table, job| {
-        let (events, deltas) = (table.column(0).as_string::<i32>(), table.column(4));
-        for event in (0..table.num_rows()).filter(|&row| deltas.is_null(row)).map(|row| events.value(row)) {
-            job.notice(format!(
-                "diff: only one side has samples of {event}, so it has no delta; record both with the same events"
-            ));
-        }
-    })
-}
-
-/// The first of these columns that the rows have.
-fn column_of(rows: &LogicalPlan, names: &[&str]) -> Result<Expr> {
-    let name = names.iter().find(|name| rows.schema().has_column_with_unqualified_name(name));
-    name.map(|name| ident(*name)).ok_or_else(|| {
-        plan_datafusion_err!(
-            "the rows have no column {}; give it samples, as from samples('perf.data')",
-            names.join(" or ")
-        )
-    })
-}
-
-fn sample_columns(rows: &LogicalPlan, functions: &[&str]) -> Result<Vec<Expr>> {
-    [&["event"], &["period"], functions].into_iter().map(|names| column_of(rows, names)).collect()
-}
-
 /// For a worker, which finds them by name.
-pub fn aggregates() -> [AggregateUDF; 3] {
+pub fn aggregates() -> [AggregateUDF; 4] {
     [
         aggregate::<FunctionSummary>(FUNCTIONS.name),
         aggregate::<TreeSummary>(CALL_TREE.name),
-        aggregate::<DiffSummary>(DIFF.name),
+        aggregate::<CallerSummary>(CALLERS.name),
+        aggregate::<SelfSummary>(DIFF.name),
     ]
 }
 
-fn summarize<S: Summary + Default + 'static>(
-    source: &'static Source,
-    arguments: &Arguments,
-    rows: LogicalPlan,
-    columns: Vec<Expr>,
-    comment: fn(&RecordBatch, &Job),
-) -> Result<Bound> {
-    let (fields, aggregate) = (S::default().table().as_struct().fields().clone(), aggregate::<S>(source.name));
-    let summary = LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [aggregate.call(columns)])?.build()?;
-    let is_declared =
-        |name: &str| source.columns[0].iter().any(|(names, _)| names.split(", ").any(|declared| declared == name));
-    let schema = Schema::new(fields.iter().filter(|field| is_declared(field.name())).cloned().collect::<Fields>());
-    let table = DerivedTable::computed(source.name, Arc::new(schema), summary, &arguments.host, move |rows, job| {
-        let table = RecordBatch::from(rows.column(0).as_list::<i32>().value(0).as_struct());
-        comment(&table, job);
-        Ok(table)
+fn bind_functions(arguments: &Arguments) -> Result<Bound> {
+    let (input, schema) =
+        (Input::of(arguments, "rows")?, FunctionSummary::default().table().map_err(external)?.schema());
+    let table = |detail| -> Result<DerivedTable> {
+        let state = input.summarized::<FunctionSummary>(&FUNCTIONS, detail)?;
+        Ok(DerivedTable::computed(FUNCTIONS.name, Arc::clone(&schema), state, &arguments.host, |state, _| {
+            restored::<FunctionSummary>(state, 0)?.table()
+        }))
+    };
+    let (with_sources, without) = (table(FrameDetail::FunctionsAndSources)?, table(FrameDetail::Functions)?);
+    Ok(Bound::Table(Arc::new(FunctionsTable { with_sources, without })))
+}
+
+fn bind_callers(arguments: &Arguments) -> Result<Bound> {
+    let name = arguments.required("function")?.text()?;
+    let input = Input { function: Some(name.clone()), ..Input::of(arguments, "rows")? };
+    let state = input.summarized::<CallerSummary>(&CALLERS, FrameDetail::Functions)?;
+    let (schema, inline) = (CallerSummary::default().table().map_err(external)?.schema(), input.inline);
+    let table = DerivedTable::computed(CALLERS.name, schema, state, &arguments.host, move |state, _| {
+        let summary = restored::<CallerSummary>(state, 0)?;
+        summary.check(&name, inline)?;
+        summary.table()
     });
     Ok(Bound::Table(Arc::new(table)))
+}
+
+fn bind_diff(arguments: &Arguments) -> Result<Bound> {
+    let side = |name: &str| {
+        let mut input = Input::of(arguments, name)?;
+        // Only the sampled function counts, so stacks need not be unwound.
+        if !input.inline && input.has("symbol") {
+            input.stack_columns.clear();
+        }
+        let state = input.summarized::<SelfSummary>(&DIFF, FrameDetail::Functions)?;
+        LogicalPlanBuilder::from(state).project([ident("state"), lit(name == "after").alias("is_after")])
+    };
+    let states = side("before")?.union(side("after")?.build()?)?.build()?;
+    let nothing = SelfSummary::default();
+    let schema = diff_table(&nothing, &nothing, &Job::default()).map_err(external)?.schema();
+    let table = DerivedTable::computed(DIFF.name, schema, states, &arguments.host, |states, job| {
+        let row_of_before = usize::from(states.column(1).as_boolean().value(0));
+        diff_table(&restored(states, row_of_before)?, &restored(states, 1 - row_of_before)?, job)
+    });
+    Ok(Bound::Table(Arc::new(table)))
+}
+
+/// The summary whose state is in the first column of a row.
+fn restored<S: Summary + Default>(states: &RecordBatch, row: usize) -> perfql_base::Result<S> {
+    let mut summary = S::default();
+    summary.merge(states.column(0).as_list::<i32>().value(row).as_struct())?;
+    Ok(summary)
+}
+
+/// The samples that a summary reads.
+struct Input<'a> {
+    rows: &'a LogicalPlan,
+    /// Without any, it reads `symbol`.
+    stack_columns: Vec<&'static str>,
+    inline: bool,
+    function: Option<String>,
+}
+
+impl<'a> Input<'a> {
+    fn of(arguments: &'a Arguments, name: &str) -> Result<Self> {
+        let rows = arguments.rows(name)?;
+        let inline = arguments.read(INLINE.name, Argument::boolean)?.unwrap_or(false);
+        let input = Self { rows, stack_columns: stack_columns_to_read(rows), inline, function: None };
+        let missing = match ["event", "period"].into_iter().find(|name| !input.has(name)) {
+            None if input.stack_columns.is_empty() && !input.has("symbol") => Some("frames, stack or symbol"),
+            missing => missing,
+        };
+        if let Some(missing) = missing {
+            return plan_err!("the rows have no column {missing}; give it samples, as from samples('perf.data')");
+        }
+        if inline && !input.stack_columns.contains(&"frames") {
+            return plan_err!("inline needs the column frames, since stack and symbol have no inlined calls");
+        }
+        Ok(input)
+    }
+
+    fn has(&self, column: &str) -> bool {
+        self.rows.schema().has_column_with_unqualified_name(column)
+    }
+
+    fn argument(&self, name: &str) -> Expr {
+        let reads_symbol = self.stack_columns.is_empty();
+        match name {
+            "inline" => lit(self.inline),
+            "function" => self.function.clone().map_or(lit(ScalarValue::Null), lit),
+            "frames" | "stack" if self.stack_columns.contains(&name) => ident(name),
+            "file" if reads_symbol && self.has("dso") => ident("dso"),
+            "symbol" | "file" | "build_id" if reads_symbol && self.has(name) => ident(name),
+            "event" | "period" | "merged" if self.has(name) => ident(name),
+            _ => lit(ScalarValue::Null),
+        }
+    }
+
+    /// A plan of one row, whose column `state` is that of the summary. `detail` is what it needs without `inline`.
+    fn summarized<S: Summary + Default + 'static>(&self, source: &Source, detail: FrameDetail) -> Result<LogicalPlan> {
+        let rows = if self.inline { self.rows.clone() } else { with_frame_detail(self.rows.clone(), detail)? };
+        let state = aggregate::<S>(source.name).call(ARGUMENTS.map(|name| self.argument(name)).into());
+        LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [state.alias("state")])?.build()
+    }
+}
+
+/// Where a column of some rows comes from.
+#[derive(PartialEq)]
+enum Origin {
+    /// Unchanged from `samples` or `sampling`.
+    Samples,
+    /// From an expression of the query.
+    Computed,
+    Unknown,
+}
+
+fn origin_of(plan: &LogicalPlan, name: &str) -> Origin {
+    match plan {
+        LogicalPlan::TableScan(scan) => match scan.table_name.table().split_once('#') {
+            Some(("samples" | "sampling", _)) => Origin::Samples,
+            _ => Origin::Unknown,
+        },
+        LogicalPlan::Projection(projection) => {
+            let mut columns = projection.schema.fields().iter().zip(&projection.expr);
+            match columns.find(|(field, _)| field.name() == name).map(|(_, expr)| expr.clone().unalias()) {
+                Some(Expr::Column(column)) if column.name == name => origin_of(&projection.input, name),
+                _ => Origin::Computed,
+            }
+        }
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::SubqueryAlias(_) => {
+            origin_of(plan.inputs()[0], name)
+        }
+        _ => Origin::Unknown,
+    }
+}
+
+/// Which of `frames` and `stack` to give the reader of stacks. If the query edited one, that is what it means. The
+/// reader gets both, to compare them, only where the plan does not tell.
+fn stack_columns_to_read(rows: &LogicalPlan) -> Vec<&'static str> {
+    let columns = stack_columns(rows.schema().as_arrow());
+    if columns.len() < 2 {
+        return columns;
+    }
+    match (origin_of(rows, "frames"), origin_of(rows, "stack")) {
+        (Origin::Computed, Origin::Computed) | (Origin::Unknown, Origin::Unknown) => columns,
+        (_, Origin::Computed) => vec!["stack"],
+        _ => vec!["frames"],
+    }
+}
+
+/// Whether a column holds stacks that the reader will take from another.
+pub fn is_spare_stack_column(rows: &LogicalPlan, name: &str) -> bool {
+    stack_columns(rows.schema().as_arrow()).contains(&name) && !stack_columns_to_read(rows).contains(&name)
+}
+
+/// The table of `functions`, which reads debug information only for a query that uses `source_file`.
+#[derive(Debug)]
+struct FunctionsTable {
+    with_sources: DerivedTable,
+    without: DerivedTable,
+}
+
+#[async_trait]
+impl TableProvider for FunctionsTable {
+    fn schema(&self) -> SchemaRef {
+        self.with_sources.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let source_file = self.schema().index_of("source_file")?;
+        let wants_sources = projection.is_none_or(|columns| columns.contains(&source_file));
+        let table = if wants_sources { &self.with_sources } else { &self.without };
+        table.scan(session, projection, filters, limit).await
+    }
 }

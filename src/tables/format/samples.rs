@@ -7,25 +7,28 @@ use arrow::datatypes::Fields;
 use perfql_base::access::Access;
 use perfql_base::entry::Entry;
 use perfql_base::{Job, Result};
-use perfql_samples::Selection;
 use perfql_samples::names::Names;
+use perfql_samples::{FrameDetail, Selection};
 
 use super::{Format, Options, Partition, Scan};
 
 const SYMFS: &str = "symfs";
-const NAMES_ONLY: &str = "names_only";
+const FRAMES: &str = "frames";
+const FRAME_DETAILS: [(FrameDetail, &str); 2] =
+    [(FrameDetail::Functions, "functions"), (FrameDetail::FunctionsAndSources, "sources")];
 
 #[derive(Clone, Debug, Default)]
 pub struct Samples {
     /// A folder with the recorded machine's binaries.
     pub symfs: Option<String>,
     /// As in [`Selection`].
-    pub names_only: bool,
+    pub frames: FrameDetail,
 }
 
 impl Samples {
     pub(super) fn from_options(options: &Options) -> Self {
-        Self { symfs: options.get(SYMFS).cloned(), names_only: options.contains_key(NAMES_ONLY) }
+        let detail = FRAME_DETAILS.into_iter().find(|(_, name)| options.get(FRAMES).is_some_and(|given| given == name));
+        Self { symfs: options.get(SYMFS).cloned(), frames: detail.map(|(detail, _)| detail).unwrap_or_default() }
     }
 }
 
@@ -39,8 +42,8 @@ impl Format for Samples {
         if let Some(symfs) = &self.symfs {
             options.insert(SYMFS.into(), symfs.clone());
         }
-        if self.names_only {
-            options.insert(NAMES_ONLY.into(), String::new());
+        if let Some((_, name)) = FRAME_DETAILS.into_iter().find(|(detail, _)| *detail == self.frames) {
+            options.insert(FRAMES.into(), name.into());
         }
         options
     }
@@ -78,7 +81,7 @@ impl Format for Samples {
     }
 
     fn read(&self, scan: Scan) -> Result<Vec<Partition>> {
-        let mut selection = Selection { names_only: self.names_only, filter: scan.filter, ..Selection::everything() };
+        let mut selection = Selection { frames: self.frames, filter: scan.filter, ..Selection::everything() };
         selection.columns.retain(|column| scan.columns.index_of(column.name()).is_ok());
         let symfs = self.symfs.as_ref().map(|symfs| scan.access.symfs(symfs)).transpose()?;
         let names = Names::of_recordings(symfs, scan.access, scan.files.clone(), scan.job);

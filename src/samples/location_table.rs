@@ -1,0 +1,125 @@
+//! The distinct places in code that samples refer to. A row holds only their numbers.
+
+use super::texts::{TextId, Texts};
+
+pub type LocationId = u32;
+pub const NOWHERE: LocationId = 0;
+
+/// A function at a location. There are several where calls were inlined.
+#[derive(Clone, Copy, Default)]
+pub struct Frame {
+    pub file: TextId,
+    pub build_id: TextId,
+    pub address: Option<u64>,
+    pub symbol: TextId,
+    pub source_file: TextId,
+    pub line: Option<u32>,
+    pub inlined: bool,
+    /// Where the function starts, unless it is inlined or has no fixed place.
+    pub function_address: Option<u64>,
+    /// The source file that defines the function.
+    pub function_file: TextId,
+}
+
+/// What it says of a stack that it ends at a location.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Callee,
+    ThreadEntry,
+    /// Its binary is missing.
+    Unknown,
+}
+
+/// Whether a chain of frame pointers goes on from a location to its caller.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    ToCaller,
+    /// The function keeps no frame pointer here, so the chain skips its caller.
+    SkipsCaller,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Location {
+    pub file: TextId,
+    pub dso: TextId,
+    pub build_id: TextId,
+    /// These three are of the function that was not inlined.
+    pub symbol: TextId,
+    pub function_address: Option<u64>,
+    pub function_file: TextId,
+    /// Its frames, innermost first, are `first_frame..=last_frame`.
+    pub first_frame: u32,
+    pub last_frame: u32,
+    pub role: Role,
+    pub link: Link,
+    pub is_code: bool,
+}
+
+/// The part of a frame that debug information gives.
+#[derive(Clone, Copy, Default)]
+pub struct Source {
+    pub symbol: TextId,
+    pub function_file: TextId,
+    pub source_file: TextId,
+    pub line: Option<u32>,
+}
+
+pub struct LocationTable {
+    pub texts: Texts,
+    pub list: Vec<Location>,
+    pub frames: Vec<Frame>,
+}
+
+impl Default for LocationTable {
+    fn default() -> Self {
+        Self { texts: Texts::default(), list: vec![Location::default()], frames: vec![Frame::default()] }
+    }
+}
+
+impl LocationTable {
+    /// `sources` are innermost first. Of the last, which is the location's own function, only the line is used.
+    pub fn add(&mut self, location: Location, address: Option<u64>, sources: &[Source]) -> LocationId {
+        let Location { file, build_id, symbol, function_address, function_file, .. } = location;
+        let (own, inlined) =
+            sources.split_last().map_or((Source::default(), sources), |(own, inlined)| (*own, inlined));
+        let (source_file, line) = (own.source_file, own.line);
+        let outer = Frame {
+            file,
+            build_id,
+            address,
+            symbol,
+            source_file,
+            line,
+            inlined: false,
+            function_address,
+            function_file,
+        };
+        let first_frame = self.frames.len() as u32;
+        for &Source { symbol, function_file, source_file, line } in inlined {
+            self.frames.push(Frame {
+                symbol,
+                function_file,
+                source_file,
+                line,
+                inlined: true,
+                function_address: None,
+                ..outer
+            });
+        }
+        self.frames.push(outer);
+        self.list.push(Location { first_frame, last_frame: self.frames.len() as u32 - 1, ..location });
+        self.list.len() as LocationId - 1
+    }
+}
+
+impl std::ops::Index<LocationId> for LocationTable {
+    type Output = Location;
+
+    #[inline]
+    fn index(&self, id: LocationId) -> &Location {
+        &self.list[id as usize]
+    }
+}

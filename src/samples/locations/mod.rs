@@ -1,0 +1,326 @@
+//! From a sampled address to its binary, function and line. Each distinct address is worked out once.
+
+mod generated;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use generated::GeneratedLocations;
+use perfql_base::stacks::dso_name;
+use perfql_binary::{ElfAddress, InlineFrame};
+use perfql_perfdata::{
+    Architecture, CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline,
+};
+use perfql_udf::stacks::address_name;
+use rustc_hash::FxHashMap;
+
+use super::location_table::{Link, Location, LocationId, LocationTable, NOWHERE, Role, Source};
+use super::names::{Binary, Code, Function, Names, Origin, Unwinding};
+use super::pages::{Key, Lookup, Pages, View};
+use super::schema::{Column, FrameDetail, Selection};
+use super::texts::{TextId, Texts};
+
+/// Where linkers put an executable that is not position-independent. The kernel puts nothing else there.
+const FIXED_BASE: u64 = 0x40_0000;
+
+/// The functions with which libc, the loader, Go and the kernel start a thread, and `main`.
+#[rustfmt::skip]
+const THREAD_ENTRIES: &[&str] = &[
+    "main", "_start", "__libc_start_main", "__libc_start_call_main", "libc_start_main_stage2", "start_thread",
+    "clone", "clone3", "__clone", "__clone3", "__GI___clone", "__GI___clone3", "thread_start", "__start_thread",
+    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.goexit", "runtime.goexit.abi0",
+    "runtime.mstart.abi0", "kthread", "cpu_startup_entry", "start_kernel",
+];
+
+/// How much must be known of an address. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    Nothing,
+    Mapping,
+    Address,
+    Symbol,
+    Line,
+    Inlining,
+}
+
+const EVERYWHERE: Range<u64> = 0..u64::MAX;
+
+/// The process and moment in which a sample's addresses have their meaning.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub timeline: &'a Timeline,
+    pub pid: i32,
+    pub space: Option<SpaceId>,
+    pub moment: u64,
+}
+
+/// One build of an image.
+struct Build {
+    code: Code,
+    /// What all its locations have in common.
+    template: Location,
+    /// The source file of each function that was asked about, by its start.
+    function_files: FxHashMap<u64, TextId>,
+}
+
+pub struct Locations {
+    names: Arc<Names>,
+    origin: Arc<Origin>,
+    depth: Depth,
+    /// Otherwise neighbouring addresses share a location, as long as they agree in all that is asked for.
+    is_exact: bool,
+    /// A query can want lines without functions.
+    wants_symbols: bool,
+    wants_function_files: bool,
+    /// Whether stacks are unwound or checked, for which each location needs its rule.
+    unwinds: bool,
+    pub table: LocationTable,
+    rules: FxHashMap<LocationId, (FrameRule, Architecture)>,
+    builds: Vec<Build>,
+    /// The position in `builds` for each image and [`Origin::version`].
+    by_version: FxHashMap<(ImageId, u64), usize>,
+    /// The same for each image and the address of its [`Binary`], which many versions may turn out to share.
+    by_binary: FxHashMap<(ImageId, usize), usize>,
+    pages: Pages,
+    generated: GeneratedLocations,
+    /// Set on meeting generated code whose name may be yet to come.
+    pub awaits_name: bool,
+}
+
+impl Locations {
+    pub fn new(names: Arc<Names>, origin: Arc<Origin>, selection: &Selection, unwinds: bool) -> Self {
+        let mut depths = selection.columns.iter().map(|&column| selection.depth_of(column));
+        Self {
+            names,
+            origin,
+            depth: selection.depth(),
+            is_exact: selection.has(&[Column::Address]) || selection.depth() == Depth::Inlining,
+            wants_symbols: depths.any(|depth| matches!(depth, Depth::Symbol | Depth::Inlining)),
+            wants_function_files: selection.has(&[Column::Frames]) && selection.frames != FrameDetail::Functions,
+            unwinds,
+            table: LocationTable::default(),
+            rules: FxHashMap::default(),
+            builds: Vec::new(),
+            by_version: FxHashMap::default(),
+            by_binary: FxHashMap::default(),
+            pages: Pages::default(),
+            generated: GeneratedLocations::default(),
+            awaits_name: false,
+        }
+    }
+
+    pub fn machine(&self) -> Option<&str> {
+        self.origin.metadata.architecture.as_deref()
+    }
+
+    /// For when the timeline has grown.
+    pub fn forget_mappings(&mut self) {
+        self.pages.forget_processes();
+        self.generated.forget_addresses();
+    }
+
+    #[inline]
+    pub fn find(&mut self, site: &Site, at: CodeAddress) -> LocationId {
+        let space = match (at.mode, site.space) {
+            (Mode::Kernel, _) => site.timeline.kernel(),
+            (Mode::User, Some(space)) => space,
+            _ => return NOWHERE,
+        };
+        let key = Key { space, address: at.address.wrapping_sub(at.is_return.into()), is_return: at.is_return };
+        match self.pages.get(key, site.moment) {
+            Lookup::Found(location) => location,
+            Lookup::Generated => self.find_generated(site, key),
+            Lookup::Unknown => self.find_anew(site, key),
+        }
+    }
+
+    #[cold]
+    fn find_anew(&mut self, site: &Site, key: Key) -> LocationId {
+        let found = site.timeline.mapping(key.space, site.moment, key.address);
+        let Some(mapping) = found.value else {
+            self.pages.map(key, found.with(View::Unmapped));
+            return NOWHERE;
+        };
+        let image = &site.timeline.images()[mapping.image as usize];
+        if image.kind == ImageKind::Jit && self.wants_symbols {
+            self.pages.map(key, found.with(View::Generated));
+            return self.find_generated(site, key);
+        }
+        let build = self.build_of(site.timeline, &mapping);
+        self.pages.map(key, found.with(view_of(build, image, &mapping, key)));
+        // Another process may have been here before.
+        match self.pages.get(key, site.moment) {
+            Lookup::Found(location) => location,
+            _ => self.add(build, image, &mapping, key),
+        }
+    }
+
+    /// Its position in `builds`.
+    fn build_of(&mut self, timeline: &Timeline, mapping: &Mapping) -> usize {
+        let image = &timeline.images()[mapping.image as usize];
+        let is_wanted = self.depth >= Depth::Address;
+        let version = if is_wanted { self.origin.version(image, mapping) } else { 0 };
+        if let Some(&build) = self.by_version.get(&(mapping.image, version)) {
+            return build;
+        }
+        let (code, build_id) = if self.depth >= Depth::Symbol || is_wanted && is_elf(image) {
+            self.names.code(&self.origin, timeline, mapping)
+        } else {
+            (Code::Nameless, self.origin.build_id_without_reading(image))
+        };
+        let next = self.builds.len();
+        let build = match code.binary() {
+            Some(binary) => *self.by_binary.entry((mapping.image, Arc::as_ptr(binary).addr())).or_insert(next),
+            None => next,
+        };
+        if build == next {
+            let mut template = template(image, &mut self.table.texts);
+            template.build_id = self.table.texts.optional_id(build_id);
+            if matches!(code, Code::Unavailable) {
+                template.role = Role::Unknown;
+            }
+            self.builds.push(Build { code, template, function_files: FxHashMap::default() });
+        }
+        self.by_version.insert((mapping.image, version), build);
+        build
+    }
+
+    fn add(&mut self, build: usize, image: &Image, mapping: &Mapping, key: Key) -> LocationId {
+        let Build { code, template, function_files } = &mut self.builds[build];
+        let (mut location, texts) = (*template, &mut self.table.texts);
+        let elf_address = code.binary().and_then(|binary| binary.address_of(mapping, key.address));
+        let inside = elf_address.map_or_else(|| plain_address(image, mapping, key.address), |address| address.0);
+        // The addresses around this one that agree with it in all that is asked for. `None` is this one alone.
+        let mut alike = match (code.binary(), elf_address) {
+            _ if self.is_exact => None,
+            (Some(binary), Some(address)) => binary.segment_around(address),
+            (Some(_), None) => None,
+            (None, _) => Some(EVERYWHERE),
+        };
+        let code = if elf_address.is_some() || !is_elf(image) { &*code } else { &Code::Nameless };
+        let (binary, address) = (code.binary(), ElfAddress(inside));
+
+        if self.wants_symbols && !matches!(code, Code::Nameless | Code::Unavailable) {
+            let function = function_at(code, inside, key.is_return);
+            narrow(&mut alike, function.as_ref().and_then(|function| function.extent.clone()));
+            let (name, start) = function.map_or((None, None), |function| (function.name, function.start));
+            let is_entry = match &name {
+                Some(name) => THREAD_ENTRIES.contains(&&**name),
+                None => key.is_return && binary.is_some_and(|binary| binary.starts_threads_at(address)),
+            };
+            if is_entry {
+                location.role = Role::ThreadEntry;
+            }
+            let name = name.or_else(|| Some(address_name(&dso_name(image.file()), start?).into()));
+            (location.symbol, location.function_address) = (texts.optional_id(name), start);
+            if let (true, Some(binary), Some(start)) = (self.wants_function_files, binary, start) {
+                let find =
+                    || texts.optional_id(binary.frames(ElfAddress(start)).pop().and_then(|frame| frame.function_file));
+                location.function_file = *function_files.entry(start).or_insert_with(find);
+            }
+        }
+
+        // A caller's line shows only in `frames`.
+        let depth = if key.is_return && self.depth == Depth::Line { Depth::Symbol } else { self.depth };
+        let (sources, same_lines) = sources_at(binary.map(|binary| &**binary), address, depth, texts);
+        narrow(&mut alike, same_lines);
+
+        let mut rule = None;
+        if self.unwinds && is_elf(image) {
+            let unwinding = binary.and_then(|binary| binary.unwinding(address));
+            location.link = match unwinding.as_ref().and_then(|unwinding| unwinding.is_linked) {
+                Some(true) => Link::ToCaller,
+                Some(false) => Link::SkipsCaller,
+                None => Link::Unknown,
+            };
+            rule = unwinding.map(|Unwinding { rule, .. }| rule).zip(binary.and_then(|binary| binary.architecture()));
+            if binary.is_some() {
+                narrow(&mut alike, rule.as_ref().map(|(rule, _)| rule.addresses.clone()));
+            }
+        }
+
+        let id = self.table.add(location, Some(inside.wrapping_add(key.is_return.into())), &sources);
+        self.rules.extend(rule.map(|rule| (id, rule)));
+        let distance =
+            |address: u64| (i128::from(address) - i128::from(inside)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+        let around =
+            alike.map_or(0..=0, |alike| distance(alike.start).min(0)..=distance(alike.end.saturating_sub(1)).max(0));
+        self.pages.insert(key, around, id);
+        id
+    }
+
+    /// How to find the caller of a location, and what kind of CPU its binary is for.
+    #[inline]
+    pub fn frame_rule(&self, location: LocationId) -> Option<(&FrameRule, Architecture)> {
+        self.rules.get(&location).map(|(rule, architecture)| (rule, *architecture))
+    }
+}
+
+fn is_elf(image: &Image) -> bool {
+    matches!(image.kind, ImageKind::File | ImageKind::Vdso)
+}
+
+fn template(image: &Image, texts: &mut Texts) -> Location {
+    Location {
+        file: texts.id(image.file()),
+        dso: texts.id(&dso_name(image.file())),
+        is_code: !matches!(image.kind, ImageKind::Other | ImageKind::JitDump),
+        ..Location::default()
+    }
+}
+
+/// Two addresses have the same view exactly if all that goes into their locations is the same, in whichever process.
+fn view_of(build: usize, image: &Image, mapping: &Mapping, key: Key) -> View {
+    if !is_elf(image) {
+        return View::Code { build, layout: [0; 3], position: key.address };
+    }
+    let is_fixed = mapping.start.wrapping_sub(mapping.offset) == FIXED_BASE;
+    let layout = [mapping.offset, mapping.end - mapping.start, is_fixed.into()];
+    View::Code { build, layout, position: key.address.wrapping_sub(mapping.start) }
+}
+
+/// An address as far as it can be told without the binary.
+fn plain_address(image: &Image, mapping: &Mapping, ip: u64) -> u64 {
+    let base = mapping.start.wrapping_sub(mapping.offset);
+    if !is_elf(image) || base == FIXED_BASE { ip } else { ip.wrapping_sub(base) }
+}
+
+fn narrow(range: &mut Option<Range<u64>>, other: Option<Range<u64>>) {
+    *range = range.take().zip(other).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
+}
+
+/// A return address is given less 1.
+fn function_at(code: &Code, address: u64, is_return: bool) -> Option<Function<'_>> {
+    let function = code.function_at(address);
+    if !is_return || function.as_ref().is_some_and(|function| function.name.is_some()) {
+        return function;
+    }
+    // A signal handler "returns" to the very start of a function that no call precedes.
+    let is_trampoline = |name: &str| name == "__restore_rt" || name.ends_with("_rt_sigreturn");
+    let next = code.function_at(address.wrapping_add(1)).filter(|next| next.name.as_deref().is_some_and(is_trampoline));
+    next.map(|trampoline| Function { extent: None, ..trampoline }).or(function)
+}
+
+/// The lines and inlined calls at an address, with the addresses that are known to give the same.
+fn sources_at(
+    binary: Option<&Binary>,
+    address: ElfAddress,
+    depth: Depth,
+    texts: &mut Texts,
+) -> (Vec<Source>, Option<Range<u64>>) {
+    let (frames, extent) = match (binary, depth) {
+        (Some(binary), Depth::Inlining) => (binary.frames(address), None),
+        (Some(binary), Depth::Line) => {
+            let (line, extent) = binary.line(address);
+            (vec![InlineFrame { line, ..InlineFrame::default() }], extent)
+        }
+        _ => (Vec::new(), Some(EVERYWHERE)),
+    };
+    let source = |InlineFrame { function, function_file, line }| Source {
+        symbol: texts.optional_id(function),
+        function_file: texts.optional_id(function_file),
+        source_file: texts.optional_id(line.as_ref().map(|line| &line.file)),
+        line: line.and_then(|line| line.line),
+    };
+    (frames.into_iter().map(source).collect(), extent)
+}

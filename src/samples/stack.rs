@@ -1,0 +1,152 @@
+//! A sample's stack: from its call chain or from its copy of the stack, and whether that is all of it.
+
+use perfql_perfdata::{CodeAddress, Details, Mode, Step, Unwinder};
+
+use super::location_table::{Link, LocationId, Role};
+use super::locations::{Locations, Site};
+
+/// How much of a stack was found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Completeness {
+    Whole,
+    /// It reaches the start of its thread, but a function without a frame pointer hides its caller.
+    SkipsCaller,
+    /// The chain that the kernel or the CPU recorded ends early.
+    BrokenChain,
+    CopyTooShort,
+    /// Unwinding met code that has neither unwind tables nor frame pointers.
+    NoUnwindRule,
+}
+
+/// Appends the frames of one sample to those of a batch.
+pub struct StackBuilder<'a> {
+    pub site: &'a Site<'a>,
+    pub locations: &'a mut Locations,
+    pub stacks: &'a mut Vec<LocationId>,
+}
+
+/// Where a sample's thread was last in user space.
+#[derive(Clone, Copy)]
+struct UserLeaf {
+    address: u64,
+    location: LocationId,
+    /// Of its frame in `stacks`.
+    position: usize,
+}
+
+impl StackBuilder<'_> {
+    /// `leaf` is the location of the sample's own address, in `mode`. `None` where it cannot be told what is missing.
+    #[inline]
+    pub fn push(&mut self, mode: Mode, leaf: Option<LocationId>, details: &Details) -> Option<Completeness> {
+        let start = self.stacks.len();
+        self.stacks.extend(leaf);
+        if !details.has_callers() {
+            return None;
+        }
+        // A chain begins where the interrupt arrived. The sample's own address is that, or a more precise one.
+        let mut repeats_leaf = leaf.map(|_| mode);
+        let mut is_new = |frame: CodeAddress| repeats_leaf.take() != Some(frame.mode);
+        let unwinder = Unwinder::new(self.locations.machine(), details);
+        let mut user_leaf = None;
+        details.recorded_frames(mode, |frame| {
+            if unwinder.is_some() && frame.mode == Mode::User {
+                return;
+            }
+            let (is_new, is_user_leaf) = (is_new(frame), frame.mode == Mode::User && user_leaf.is_none());
+            if is_new || is_user_leaf {
+                let location = self.locations.find(self.site, frame);
+                if is_new {
+                    self.stacks.push(location);
+                }
+                if is_user_leaf {
+                    user_leaf = Some(UserLeaf { address: frame.address, location, position: self.stacks.len() - 1 });
+                }
+            }
+        });
+        match (unwinder, user_leaf) {
+            (Some(unwinder), _) => {
+                let location = self.locations.find(self.site, unwinder.frame());
+                if is_new(unwinder.frame()) {
+                    self.stacks.push(location);
+                }
+                self.unwind(start, unwinder, location)
+            }
+            (None, Some(leaf)) if details.follows_frame_pointers() => self.mend_chain(start, leaf, details),
+            (None, _) => self.judge(start, Completeness::BrokenChain),
+        }
+    }
+
+    /// For a stack in which no caller can be missing but those past its end. `otherwise` says why it may end early.
+    fn judge(&self, start: usize, otherwise: Completeness) -> Option<Completeness> {
+        let frames = self.stacks[start..].iter().rev().map(|&location| &self.locations.table[location]);
+        let mut roles = frames.filter(|location| location.is_code).map(|location| location.role);
+        if roles.clone().any(|role| role == Role::ThreadEntry) {
+            return Some(Completeness::Whole);
+        }
+        (roles.next() != Some(Role::Unknown)).then_some(otherwise)
+    }
+
+    /// Moves to the caller, and gives its location. Otherwise it gives why there is none.
+    fn step(&mut self, unwinder: &mut Unwinder, location: LocationId) -> Result<LocationId, Step> {
+        match unwinder.step(self.locations.frame_rule(location).map(|(rule, _)| rule)) {
+            Step::Caller => {
+                let caller = self.locations.find(self.site, unwinder.frame());
+                if self.locations.table[caller].is_code { Ok(caller) } else { Err(Step::Lost) }
+            }
+            end => Err(end),
+        }
+    }
+
+    fn unwind(&mut self, start: usize, mut unwinder: Unwinder, mut location: LocationId) -> Option<Completeness> {
+        loop {
+            match self.step(&mut unwinder, location) {
+                Ok(caller) => location = caller,
+                Err(Step::Outermost) => return Some(Completeness::Whole),
+                Err(_) if unwinder.has_read_past_copy() => return self.judge(start, Completeness::CopyTooShort),
+                Err(_) => return self.judge(start, Completeness::NoUnwindRule),
+            }
+            self.stacks.push(location);
+        }
+    }
+
+    /// A chain of frame pointers skips the caller of each function that keeps none. This puts back those of the leaf,
+    /// as far as the sample has the top of its stack or its link register, and looks for other gaps.
+    fn mend_chain(&mut self, start: usize, leaf: UserLeaf, details: &Details) -> Option<Completeness> {
+        let UserLeaf { address, mut location, mut position } = leaf;
+        let skips_caller = |locations: &Locations, location| locations.table[location].link == Link::SkipsCaller;
+        if skips_caller(self.locations, location)
+            && let Some((_, architecture)) = self.locations.frame_rule(location)
+            && let Some(mut unwinder) = Unwinder::of_leaf(architecture, details, address)
+        {
+            while skips_caller(self.locations, location) {
+                match self.step(&mut unwinder, location) {
+                    Ok(caller) => location = caller,
+                    Err(Step::Outermost) => {
+                        // No function on the stack has set the frame pointer, so the chain is of no use.
+                        self.stacks.truncate(position + 1);
+                        return Some(Completeness::Whole);
+                    }
+                    Err(_) => break,
+                }
+                position += 1;
+                self.stacks.insert(position, location);
+            }
+        }
+        let table = &self.locations.table;
+        let is_entry = |location: &LocationId| table[*location].role == Role::ThreadEntry;
+        if self.stacks[start..=position].iter().any(is_entry) {
+            return Some(Completeness::Whole);
+        }
+        let mut has_gap = table[location].link == Link::SkipsCaller;
+        for caller in &self.stacks[position + 1..] {
+            if is_entry(caller) && has_gap {
+                return Some(Completeness::SkipsCaller);
+            } else if is_entry(caller) {
+                // Callers without unwind tables are taken to keep frame pointers, but a leaf often does not.
+                return (table[leaf.location].link != Link::Unknown).then_some(Completeness::Whole);
+            }
+            has_gap |= table[*caller].link == Link::SkipsCaller;
+        }
+        self.judge(start, Completeness::BrokenChain)
+    }
+}

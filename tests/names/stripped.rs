@@ -1,0 +1,72 @@
+//! Binaries without a symbol table.
+
+use serde_json::json;
+
+use super::CLOCK;
+use crate::support::has_program;
+use crate::support::recording::{with_perf, with_programs};
+
+#[test]
+fn mini_debug_info_names_a_stripped_program() {
+    let Some(sandbox) = with_programs().filter(|_| has_program("xz")) else { return };
+    sandbox.build_spinner("app", "work", "");
+    sandbox.sh("objcopy --only-keep-debug app mini; strip --strip-debug mini; xz mini
+         strip app; objcopy --add-section .gnu_debugdata=mini.xz app");
+    assert_eq!(sandbox.symbols_by_process(&format!("sampling('./app', {CLOCK})")), ["work"]);
+}
+
+#[test]
+fn stripped_code_has_a_row_for_each_function() {
+    let Some(sandbox) = with_perf() else { return };
+    sandbox.sh("strip spin -o bare");
+    sandbox.record("-g", "./bare both 0.1");
+    let rows = sandbox.rows("SELECT symbol, address FROM functions('perf.data') LIMIT 2");
+    for (row, name) in rows.iter().zip(["hot", "warm"]) {
+        let address =
+            u64::from_str_radix(sandbox.sh(&format!("nm spin | sed -n 's/ T {name}$//p'")).trim(), 16).unwrap();
+        assert_eq!(*row, json!({"symbol": format!("bare+{address:#x}"), "address": address}));
+    }
+    assert_eq!(sandbox.commonest("stack_complete", "'perf.data'"), true);
+
+    sandbox.sh("rm bare");
+    sandbox.rows("COPY (FROM functions('perf.data') LIMIT 3) TO 'top.svg' OPTIONS (x symbol, y self)");
+    let chart = sandbox.sh("cat top.svg");
+    assert!(chart.contains("[bare]") && !chart.contains("NULL"), "{chart}");
+}
+
+#[test]
+fn gos_own_table_gives_what_its_dwarf_does() {
+    let Some(sandbox) = with_programs().filter(|_| has_program("go") && has_program("llvm-addr2line-22")) else {
+        return;
+    };
+    for mode in ["exe", "pie"] {
+        sandbox.sh(&format!(
+            "HOME=$PWD go build -buildmode={mode} -o whole $FIXTURES/inlined.go
+             strip whole -o app; HOME=$PWD go build -buildmode={mode} -ldflags='-s -w' -o small $FIXTURES/inlined.go"
+        ));
+        for call_graph in ["fp", "dwarf"] {
+            let ran = sandbox.run(&format!(
+                "SELECT stack[1:3] AS stack, stack_complete FROM sampling('./small', {CLOCK}, call_graph => '{call_graph}')
+                 GROUP BY ALL ORDER BY count(*) DESC LIMIT 1"
+            ));
+            let expected = json!({"stack": ["main.leaf", "main.middle", "main.main"], "stack_complete": true});
+            assert_eq!((ran.rows(), ran.stderr.as_str()), (vec![expected], ""), "{mode} {call_graph}");
+        }
+        sandbox.rows(&format!("SELECT count(*) FROM sampling('./app', {CLOCK}, save => 'x.data')"));
+        let places = sandbox.rows("SELECT DISTINCT address, frames FROM 'x.data' WHERE symbol = 'main.leaf'");
+        assert!(places.iter().any(|place| place["frames"][0]["symbol"] == "main.mix"), "{places:?}");
+        for place in places {
+            let printed =
+                sandbox.sh(&format!("llvm-addr2line-22 -f -i -e whole {:#x}", place["address"].as_u64().unwrap()));
+            let line = |frame: &serde_json::Value| {
+                format!(
+                    "{}\n{}:{}\n",
+                    frame["symbol"].as_str().unwrap(),
+                    frame["source_file"].as_str().unwrap(),
+                    frame["line"]
+                )
+            };
+            assert_eq!(place["frames"].as_array().unwrap().iter().map(line).collect::<String>(), printed);
+        }
+    }
+}
