@@ -12,6 +12,7 @@ mod changing_files;
 mod cluster;
 mod command_line;
 mod counting;
+mod differential;
 mod docs;
 mod embedding;
 mod events;

@@ -7,9 +7,11 @@ pub mod entry;
 mod error;
 pub mod event_set;
 pub mod folders;
+pub mod integers;
 mod job;
 mod shell_syntax;
 pub mod stacks;
+pub mod texts;
 pub mod units;
 mod value;
 

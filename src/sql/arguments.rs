@@ -15,7 +15,8 @@ use crate::sources::common::SAVE;
 
 pub struct Arguments {
     pub host: Arc<Host>,
-    values: Vec<(&'static str, Value)>,
+    /// Each with the same value as it was typed, if it has a `$parameter` that could be a number or a text.
+    values: Vec<(&'static str, Value, Option<Value>)>,
     rows: Vec<(&'static str, LogicalPlan)>,
 }
 
@@ -24,6 +25,8 @@ pub struct Arguments {
 pub struct Argument<'a> {
     pub name: String,
     pub value: &'a Value,
+    /// The same, but with `$parameters` as the text that was typed: `3.10`, and not 3.1.
+    as_typed: &'a Value,
 }
 
 impl Arguments {
@@ -31,9 +34,9 @@ impl Arguments {
         Self { host, values: Vec::new(), rows: Vec::new() }
     }
 
-    pub fn add(&mut self, name: &'static str, value: Value) {
+    pub fn add(&mut self, name: &'static str, value: Value, as_typed: Option<Value>) {
         if value != Value::Null {
-            self.values.push((name, value));
+            self.values.push((name, value, as_typed));
         }
     }
 
@@ -46,7 +49,8 @@ impl Arguments {
     }
 
     pub fn get(&self, name: &str) -> Option<Argument<'_>> {
-        self.values.iter().find(|(given, _)| *given == name).map(|(_, value)| Argument { name: name.into(), value })
+        let (_, value, as_typed) = self.values.iter().find(|(given, ..)| *given == name)?;
+        Some(Argument { name: name.into(), value, as_typed: as_typed.as_ref().unwrap_or(value) })
     }
 
     pub fn required(&self, name: &str) -> Result<Argument<'_>> {
@@ -75,11 +79,11 @@ impl<'a> Argument<'a> {
         plan_err!("{} must be {what}, not {}", self.name, self.value)
     }
 
-    /// A number serves as text, because `--set` cannot tell which was meant.
+    /// A number serves as text too.
     pub fn text(&self) -> Result<String> {
-        match self.value {
+        match self.as_typed {
             Value::Text(text) => Ok(text.clone()),
-            Value::Integer(_) | Value::Double(_) | Value::Boolean(_) => Ok(self.value.to_string()),
+            Value::Integer(_) | Value::Double(_) | Value::Boolean(_) => Ok(self.as_typed.to_string()),
             _ => self.must_be("text"),
         }
     }
@@ -143,7 +147,11 @@ impl<'a> Argument<'a> {
 
     /// Each item of a list, which may be empty. One value stands for a list of one.
     pub fn any_list<T>(&self, read: impl Fn(&Self) -> Result<T>) -> Result<Vec<T>> {
-        self.value.items().iter().map(|value| read(&Self { name: self.name.clone(), value })).collect()
+        let item = |(position, value)| {
+            let as_typed = self.as_typed.items().get(position).unwrap_or(value);
+            read(&Self { name: self.name.clone(), value, as_typed })
+        };
+        self.value.items().iter().enumerate().map(item).collect()
     }
 
     /// Each item of a list that must not be empty.
@@ -159,11 +167,12 @@ impl<'a> Argument<'a> {
     pub fn fields(&self) -> Result<Vec<(&'a str, Self)>> {
         let Value::Struct(fields) = self.value else { return self.must_be("a struct, such as {key: value}") };
         let mut all: Vec<(&str, Self)> = Vec::new();
-        for (key, value) in fields {
+        let typed_fields = if let Value::Struct(typed) = self.as_typed { typed } else { fields };
+        for ((key, value), (_, as_typed)) in fields.iter().zip(typed_fields) {
             if all.iter().any(|(earlier, _)| earlier == key) {
                 return plan_err!("{} has the key {key} twice", self.name);
             }
-            all.push((key, Self { name: format!("{}.{key}", self.name), value }));
+            all.push((key, Self { name: format!("{}.{key}", self.name), value, as_typed }));
         }
         Ok(all)
     }

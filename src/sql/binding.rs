@@ -8,22 +8,26 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, DataFusionError, Result, ScalarValue, TableReference, plan_err};
 use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::create_physical_expr;
 use perfql_base::Value;
+use perfql_base::columns::batch_of;
+use perfql_dialect::{parameters, syntax, with_overflow_checks};
 use perfql_tables::store::Saving;
 use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments, TableFactor};
 
 use crate::arguments::Arguments;
 use crate::assist::did_you_mean;
 use crate::declaration::{Bound, Effect, Parameter, Source};
-use crate::dialect::{self, build};
-use crate::error::error_message;
+use crate::error::{error_message, external, own_error};
 use crate::host::Host;
 use crate::provider::MeasuredTable;
-use crate::registry;
+use crate::{paths, registry};
 
 #[derive(Debug)]
 pub struct CallPlanner {
@@ -72,7 +76,10 @@ fn plan_other_call(name: &str, args: &[FunctionArg], context: &mut dyn RelationP
 }
 
 fn within(source: &Source, error: &DataFusionError) -> DataFusionError {
-    DataFusionError::Plan(format!("{}: {}", source.name, error_message(error)))
+    match own_error(error) {
+        Some(own) => external(own.clone().within(source.name)),
+        None => DataFusionError::Plan(format!("{}: {}", source.name, error_message(error))),
+    }
 }
 
 impl CallPlanner {
@@ -87,8 +94,11 @@ impl CallPlanner {
             if parameter.takes_rows {
                 arguments.add_rows(parameter.name, context.plan(relation_of(parameter, expr, &self.host)?)?);
             } else {
-                let value = constant(parameter, expr, context)?;
-                arguments.add(parameter.name, literal_in_text(parameter, value, context)?);
+                let (as_numbers, as_typed) = (parameters::as_numbers(expr), parameters::as_typed(expr));
+                let value = constant(parameter, &as_numbers, context)?;
+                let typed = if as_typed == as_numbers { None } else { constant(parameter, &as_typed, context).ok() };
+                let typed = typed.map(|typed| literal_in_text(parameter, typed, context)).transpose()?;
+                arguments.add(parameter.name, literal_in_text(parameter, value, context)?, typed);
             }
         }
         if let Some(missing) = source.parameters().find(|p| p.required && !arguments.has(p.name)) {
@@ -163,18 +173,18 @@ pub fn match_parameters<'a>(
 
 /// What a `rows` argument would be after FROM.
 fn relation_of(parameter: &Parameter, expr: &ast::Expr, host: &Host) -> Result<TableFactor> {
-    let is_path = |expr: &ast::Expr| build::text_of(expr).is_some();
+    let is_path = |expr: &ast::Expr| syntax::text_of(expr).is_some();
     Ok(match expr {
         ast::Expr::Nested(inner) => relation_of(parameter, inner, host)?,
-        ast::Expr::Subquery(query) => build::derived(query.clone()),
-        ast::Expr::Identifier(name) => build::table(vec![name.clone()].into(), None),
+        ast::Expr::Subquery(query) => syntax::derived(query.clone()),
+        ast::Expr::Identifier(name) => syntax::table(vec![name.clone()].into(), None),
         ast::Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. }) => {
-            build::table(name.clone(), Some(list.args.clone()))
+            syntax::table(name.clone(), Some(list.args.clone()))
         }
         ast::Expr::Array(list) if !list.elem.is_empty() && list.elem.iter().all(is_path) => {
-            dialect::rows_at(&list.elem[0], expr, host)?
+            paths::rows_at(&list.elem[0], expr, host)?
         }
-        _ if is_path(expr) => dialect::rows_at(expr, expr, host)?,
+        _ if is_path(expr) => paths::rows_at(expr, expr, host)?,
         _ => {
             return plan_err!(
                 "{} must be a table's name, a subquery, a source call or a path, not {expr}",
@@ -188,7 +198,7 @@ fn relation_of(parameter: &Parameter, expr: &ast::Expr, host: &Host) -> Result<T
 fn literal_in_text(parameter: &Parameter, value: Value, context: &mut dyn RelationPlannerContext) -> Result<Value> {
     match &value {
         Value::Text(text) if parameter.takes_literal_as_text && text.trim_start().starts_with(['{', '[']) => {
-            match dialect::parse_expression(text) {
+            match perfql_dialect::parse_expression(text) {
                 Ok(literal) => constant(parameter, &literal, context),
                 Err(error) => plan_err!("{} cannot be read from {text}: {}", parameter.name, error_message(&error)),
             }
@@ -236,10 +246,17 @@ fn constant(parameter: &Parameter, expr: &ast::Expr, context: &mut dyn RelationP
                 return not_constant();
             }
             let simplifier = ExprSimplifier::new(SimplifyContext::default());
-            let simplify = |expr: Expr| simplifier.simplify(simplifier.coerce(expr, &schema)?);
+            let simplify = |expr: Expr| simplifier.simplify(with_overflow_checks(simplifier.coerce(expr, &schema)?)?);
             check_ranges(parameter, &planned, simplify)?;
             match simplify(planned)?.unalias() {
                 Expr::Literal(value, _) => value_of(&value),
+                // DataFusion leaves a constant as it is if working it out fails.
+                other if !other.is_volatile() => {
+                    let props = (ExecutionProps::new(), PhysicalPlanningContext::default());
+                    let one_row = batch_of(Arc::clone(schema.inner()), Vec::new(), 1)?;
+                    create_physical_expr(&other, &schema, &props.0, &props.1)?.evaluate(&one_row)?;
+                    not_constant()
+                }
                 _ => not_constant(),
             }
         }

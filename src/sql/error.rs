@@ -8,6 +8,14 @@ pub fn external(error: impl Into<perfql_base::Error>) -> DataFusionError {
     DataFusionError::External(Box::new(error.into()))
 }
 
+/// The lower layer's error that this one carries.
+pub fn own_error(error: &DataFusionError) -> Option<&perfql_base::Error> {
+    match error.find_root() {
+        DataFusionError::External(cause) => cause.downcast_ref(),
+        _ => None,
+    }
+}
+
 pub fn lost_task(error: tokio::task::JoinError) -> DataFusionError {
     DataFusionError::ExecutionJoin(Box::new(error))
 }
@@ -29,6 +37,9 @@ pub fn error_message(error: &DataFusionError) -> String {
         }
         DataFusionError::SchemaError(cause, _) => cause.to_string(),
         DataFusionError::Collection(errors) => errors.first().map(error_message).unwrap_or_default(),
+        DataFusionError::NotImplemented(what) => unsupported(what),
+        DataFusionError::Configuration(message) => message.clone(),
+        DataFusionError::ArrowError(cause, _) => cause.to_string(),
         other => other.strip_backtrace(),
     }
 }
@@ -37,4 +48,18 @@ pub fn error_message(error: &DataFusionError) -> String {
 fn own_words_on_types(message: &str) -> Option<&str> {
     let (_, own) = message.split_once("user-defined coercion failed with: Error during planning: ")?;
     own.split(". No function matches").next()
+}
+
+/// DataFusion names what it lacks, and often goes on with a dump of its own structures.
+fn unsupported(what: &str) -> String {
+    if ["OuterReferenceColumn", "ScalarSubquery", "InSubquery", "Exists"].iter().any(|name| what.contains(name)) {
+        return "a subquery of this shape is not supported here; write it as a join".into();
+    }
+    // A dump starts as `Name(` or as `Name {`, and its name is worth keeping.
+    let starts_dump = |(at, mark): &(usize, &str)| {
+        let word = what[..*at].trim_end_matches(if *mark == "{" { ' ' } else { '(' }).rsplit(' ').next();
+        word.is_some_and(|word| word.starts_with(char::is_uppercase) && word.contains(char::is_lowercase))
+    };
+    let end = what.match_indices(['(', '{']).find(starts_dump).map_or(what.len(), |(at, _)| at);
+    format!("not supported: {}", what[..end].trim_start_matches("Unsupported ").trim_end())
 }

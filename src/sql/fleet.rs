@@ -10,7 +10,7 @@ use perfql_tables::dataset::{Dataset, Question, Survey};
 
 pub use crate::error::external;
 pub use crate::provider::FileScan;
-use crate::{dialect, session, sources};
+use crate::{session, sources};
 
 /// The workers of a context.
 pub trait Fleet: Debug + Send + Sync {
@@ -24,6 +24,6 @@ pub trait Fleet: Debug + Send + Sync {
 /// Lets a worker find each function of a plan by its name, even those that a statement cannot name.
 pub fn register_functions(state: &mut SessionState) -> Result<()> {
     session::register_functions(state)?;
-    state.register_udf(dialect::division())?;
+    perfql_dialect::register_hidden_functions(state)?;
     sources::stacks::aggregates().into_iter().try_for_each(|aggregate| state.register_udaf(aggregate.into()).map(drop))
 }

@@ -59,6 +59,9 @@ pub static FUNCTIONS: &[&Function] = &[
     &functions::text::HEX,
     &functions::text::DEMANGLE,
     &functions::command::SPLIT_COMMAND,
+    &functions::text::LEN,
+    &functions::text::STRING_SPLIT,
+    &functions::text::REGEXP_EXTRACT,
     &functions::assert::ASSERT,
 ];
 

@@ -11,13 +11,13 @@ use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
 use perfql_base::lock;
 use perfql_base::units::Units;
+use perfql_dialect::Parameters;
 
 use crate::binding::CallPlanner;
 use crate::declaration::Implementation;
-use crate::dialect::{self, Parameters};
 use crate::host::Host;
 use crate::registry::FUNCTIONS;
-use crate::{copy, file_uses};
+use crate::{calls, copy, file_uses, paths, registry};
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
     let state = context.state_ref();
@@ -35,7 +35,7 @@ pub(crate) fn register_functions(state: &mut SessionState) -> Result<()> {
             Implementation::Aggregate(build) => drop(state.register_udaf(Arc::new(build(function.name())))?),
         }
     }
-    dialect::register(state)
+    perfql_dialect::register(state)
 }
 
 pub struct Planned {
@@ -67,10 +67,11 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     let host = state.config().get_extension::<Host>();
     let host = host.ok_or_else(|| plan_datafusion_err!("perfql is not registered in this context"))?;
     host.begin_statement();
-    let mut statement = dialect::parse(text, parameters, context, &mut state).await?;
+    let mut statement = perfql_dialect::parse(text, parameters, |name| registry::source(name).is_some(), &state)?;
+    calls::prepare(&mut statement, &state)?;
+    paths::open_quoted_paths(&mut statement, context, &mut state).await?;
     let picture = copy::prepare(&mut statement, &state)?;
-    let plan = state.statement_to_plan(statement).await?;
-    dialect::check_plan(&plan)?;
+    let plan = perfql_dialect::plan(statement, state.clone()).await?;
     let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
     if !host.may_run {
         if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan

@@ -151,7 +151,7 @@ fn of_expr(expr: &Expr, schema: &DFSchema, columns: &[Traced]) -> Traced {
         Expr::ScalarFunction(call) => match (call.name(), call.args.as_slice()) {
             (name, [value, ..]) if KEEP_UNIT.contains(&name) => of(value),
             ("divide", [value, Expr::Column(by)]) if DENOMINATORS.contains(&by.name.as_str()) => of(value),
-            ("divide" | "floor_divide", _) => scaled(),
+            ("divide" | "integer_divide" | "floor_divide" | "ceil_divide" | "trunc_divide", _) => scaled(),
             ("get_field", [whole, names @ ..]) => {
                 let names = names.iter().map(|name| Some(format!(".{}", name.as_literal()?.try_as_str()??)));
                 let Some(prefix) = names.collect::<Option<String>>() else { return Traced::new() };

@@ -12,8 +12,8 @@ use perfql_live::inventory::event_names;
 use super::lexemes::{KEYWORDS, Kind, Lexeme, lexemes};
 use super::position::{InCall, in_call, relations};
 use crate::declaration::Offer;
-use crate::dialect::Parameters;
 use crate::registry::SOURCES;
+use perfql_dialect::Parameters;
 
 /// Reading a large file's columns is not worth a longer wait.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -87,7 +87,10 @@ fn keywords(typed: &str) -> impl Iterator<Item = String> {
 fn functions(context: &SessionContext) -> Vec<String> {
     let state = context.state();
     let names = state.scalar_functions().keys().chain(state.aggregate_functions().keys());
-    names.chain(state.window_functions().keys()).map(|name| format!("{name}(")).collect()
+    let names = names.chain(state.window_functions().keys()).chain(state.higher_order_functions().keys());
+    // The dialect's own helpers have a space in their names.
+    let names = names.map(String::as_str).filter(|name| !name.contains(' '));
+    names.chain(perfql_dialect::shorthand_names().map(|name| name as &str)).map(|name| format!("{name}(")).collect()
 }
 
 /// The tables and views that have been created.

@@ -10,9 +10,9 @@ use sqlparser::tokenizer::Location;
 
 use super::candidates::{complete, tables};
 use super::lexemes::{KEYWORDS, Kind, Lexeme, lexemes, offset_of};
-use crate::dialect::Parameters;
 use crate::error::error_message;
 use crate::registry::{self, SOURCES};
+use perfql_dialect::Parameters;
 
 #[derive(Debug)]
 pub struct Explained {

@@ -2,8 +2,8 @@
 
 use super::lexemes::{Kind, Lexeme};
 use crate::declaration::{Parameter, Source};
-use crate::dialect::starts_query;
 use crate::registry;
+use perfql_dialect::starts_query;
 
 /// The innermost call of one of our table functions that is still open.
 pub struct InCall {

@@ -4,8 +4,9 @@ pub mod aggregate;
 pub mod assert;
 pub mod command;
 pub mod counters;
-pub mod scalar;
 pub mod stacks;
 pub mod statistics;
 pub mod summary;
 pub mod text;
+
+pub use perfql_dialect::scalar;

@@ -1,4 +1,4 @@
-//! Refuses a plan that would drop a struct's field, as DataFusion does to make the items of a list alike.
+//! Refuses a plan that would drop a struct's field, as DataFusion 55 does to make the items of a list or a map alike.
 
 use arrow::datatypes::DataType;
 use datafusion::common::config::ConfigOptions;
@@ -40,7 +40,7 @@ fn check(expr: &Expr, node: &LogicalPlan) -> Result<TreeNodeRecursion> {
 }
 
 fn lost_field(from: &DataType, to: &DataType) -> Option<String> {
-    use DataType::{FixedSizeList, LargeList, List, Struct};
+    use DataType::{FixedSizeList, LargeList, List, Map, Struct};
     match (from, to) {
         (Struct(from), Struct(to)) => from.iter().find_map(|field| match to.find(field.name()) {
             Some((_, kept)) => lost_field(field.data_type(), kept.data_type()),
@@ -49,6 +49,13 @@ fn lost_field(from: &DataType, to: &DataType) -> Option<String> {
         (List(from) | LargeList(from) | FixedSizeList(from, _), List(to) | LargeList(to) | FixedSizeList(to, _)) => {
             lost_field(from.data_type(), to.data_type())
         }
+        // A map's entries are a struct of its key and its value, whose own names do not matter.
+        (Map(from, _), Map(to, _)) => match (from.data_type(), to.data_type()) {
+            (Struct(from), Struct(to)) => {
+                from.iter().zip(to).find_map(|(from, to)| lost_field(from.data_type(), to.data_type()))
+            }
+            _ => None,
+        },
         _ => None,
     }
 }

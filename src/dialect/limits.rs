@@ -11,7 +11,7 @@ use sqlparser::ast::{ObjectName, Query, VisitorMut};
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::build::normalized;
+use super::syntax::normalized;
 use super::visit;
 
 pub const MAX_STATEMENT_BYTES: usize = 4 << 20;

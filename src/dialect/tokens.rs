@@ -1,17 +1,13 @@
 //! What is settled before parsing: where statements end, hex numbers, `$parameters`, and FROM without SELECT.
 
-use std::collections::HashMap;
-
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
-use sqlparser::keywords::Keyword;
+use sqlparser::keywords::{Keyword, RESERVED_FOR_COLUMN_ALIAS};
 use sqlparser::parser::ParserError;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
-use super::DIALECT;
-use crate::registry;
-
-/// The text of each `$name`. It becomes one value, and is never read as SQL.
-pub type Parameters = HashMap<String, String>;
+use crate::grammar::Grammar;
+use crate::parameters::{Parameters, Places};
+use crate::{IsSource, unsupported};
 
 /// One statement of a script.
 #[derive(Debug, PartialEq)]
@@ -24,7 +20,7 @@ pub struct Piece<'a> {
 /// The statements that end in a semicolon, and what follows them unless that is only space and comments.
 pub fn split_statements(script: &str) -> (Vec<Piece<'_>>, Option<Piece<'_>>) {
     let mut tokens = Vec::new();
-    let stuck = Tokenizer::new(&DIALECT, script).tokenize_with_location_into_buf(&mut tokens).is_err();
+    let stuck = Tokenizer::new(&Grammar, script).tokenize_with_location_into_buf(&mut tokens).is_err();
     let mut cursor = Cursor { script, offset: 0, at: Location::new(1, 1) };
     let (mut whole, mut start) = (Vec::new(), None);
     for token in tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
@@ -66,11 +62,13 @@ impl Cursor<'_> {
     }
 }
 
-pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
-    let mut source = Tokenizer::new(&DIALECT, text).tokenize_with_location().map_err(ParserError::from)?;
+/// Each parameter becomes a quoted text, whose place is noted.
+pub fn tokenize(text: &str, parameters: &Parameters, is_source: IsSource) -> Result<(Vec<TokenWithSpan>, Places)> {
+    let mut source = Tokenizer::new(&Grammar, text).tokenize_with_location().map_err(ParserError::from)?;
     source.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     super::limits::check_shape(&source)?;
-    let mut tokens: Vec<TokenWithSpan> = Vec::new();
+    check_words(&source)?;
+    let (mut tokens, mut places) = (Vec::<TokenWithSpan>::new(), Places::new());
     // For each open parenthesis, whether a second one was opened with it.
     let mut doubled = Vec::new();
     for (index, TokenWithSpan { token, span }) in source.iter().enumerate() {
@@ -85,11 +83,21 @@ pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenW
             Token::Placeholder(name)
                 if name.starts_with('$') && !name[1..].starts_with(|c: char| c.is_ascii_digit()) =>
             {
-                match parameters.get(&name[1..]) {
-                    Some(text) => value_tokens(text),
-                    None => return plan_err!("{name} has no value; give it one with --set {}=VALUE", &name[1..]),
+                let Some(text) = parameters.get(&name[1..]) else {
+                    return plan_err!("{name} has no value; give it one with --set {}=VALUE", &name[1..]);
+                };
+                // The parser would take a text here for an interval.
+                let is_frame = source
+                    .get(index + 1)
+                    .is_some_and(|next| matches!(keyword(next), Keyword::PRECEDING | Keyword::FOLLOWING));
+                if is_frame && text.parse::<u64>().is_ok() {
+                    vec![Token::Number(text.clone(), false)]
+                } else {
+                    places.insert(*span);
+                    vec![Token::SingleQuotedString(text.clone())]
                 }
             }
+            Token::Number(digits, is_long) => vec![Token::Number(digits.replace('_', ""), *is_long)],
             Token::Word(word) if index == 0 && matches!(word.keyword, Keyword::DESCRIBE | Keyword::DESC) => {
                 let is_source = matches!(ahead(1), Some(Token::SingleQuotedString(_) | Token::Placeholder(_)))
                     || ahead(2) == Some(&Token::LParen) && !is_query_start(ahead(1));
@@ -100,7 +108,7 @@ pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenW
             }
             // `summary(SELECT ...)` means `summary((SELECT ...))`.
             Token::LParen => {
-                let calls_source = matches!(behind, Some(Token::Word(word)) if registry::source(&word.value).is_some());
+                let calls_source = matches!(behind, Some(Token::Word(word)) if is_source(&word.value));
                 let is_table = index > 1
                     && matches!(&source[index - 2].token, Token::Word(w) if matches!(w.keyword, Keyword::FROM | Keyword::JOIN));
                 doubled.push(calls_source && is_table && is_query_start(ahead(1)));
@@ -111,7 +119,42 @@ pub(super) fn tokenize(text: &str, parameters: &Parameters) -> Result<Vec<TokenW
         };
         tokens.extend(replacement.into_iter().map(|token| TokenWithSpan::new(token, *span)));
     }
-    Ok(tokens)
+    Ok((tokens, places))
+}
+
+/// Refuses words that the parser would take for an alias, or report without saying what is missing.
+fn check_words(tokens: &[TokenWithSpan]) -> Result<()> {
+    let mut previous: Option<&TokenWithSpan> = None;
+    for (index, token) in tokens.iter().enumerate() {
+        let starts_query = previous.is_none_or(|previous| previous.token == Token::LParen);
+        let next = tokens.get(index + 1);
+        let names_a_table = || {
+            let is_name = next.is_some_and(|next| {
+                matches!(next.token, Token::Word(_) | Token::SingleQuotedString(_) | Token::LParen)
+                    && !RESERVED_FOR_COLUMN_ALIAS.contains(&keyword(next))
+            });
+            is_name && tokens[index..].iter().any(|later| matches!(keyword(later), Keyword::ON | Keyword::USING))
+        };
+        match (keyword(token), next.map(keyword)) {
+            (Keyword::PIVOT, _) if starts_query && names_a_table() => return plan_err!("{}", unsupported::PIVOT),
+            (Keyword::UNPIVOT, _) if starts_query && names_a_table() => return plan_err!("{}", unsupported::UNPIVOT),
+            (Keyword::USING, Some(Keyword::SAMPLE)) => return plan_err!("{}", unsupported::SAMPLE),
+            (Keyword::ASOF, Some(Keyword::JOIN | Keyword::LEFT)) => return plan_err!("{}", unsupported::ASOF),
+            _ => {}
+        }
+        // In `10ms` or `0b101`, the letters would name a column that holds 10 or 0.
+        if let (Some(number), Token::Word(word)) = (previous, &token.token)
+            && matches!(number.token, Token::Number(..) | Token::HexStringLiteral(_))
+            && number.span.end == token.span.start
+            && word.quote_style.is_none()
+            && !RESERVED_FOR_COLUMN_ALIAS.contains(&word.keyword)
+            && !matches!(word.keyword, Keyword::AS | Keyword::AND | Keyword::OR)
+        {
+            return plan_err!("a number runs into the word {word}; put a space between them, or write text in quotes");
+        }
+        previous = Some(token);
+    }
+    Ok(())
 }
 
 fn select_all_from() -> Vec<Token> {
@@ -130,7 +173,8 @@ fn own_keywords<'a>(tokens: impl Iterator<Item = &'a TokenWithSpan>, deeper: Tok
     let mut depth = 0;
     let with_depth = tokens.map(|token| {
         depth += i32::from(token.token == deeper) - i32::from(token.token == shallower);
-        (depth, keyword(token))
+        // A step of a pipe ends the query as a set operator does.
+        (depth, if token.token == Token::VerticalBarRightAngleBracket { Keyword::UNION } else { keyword(token) })
     });
     let own = with_depth.take_while(|(depth, _)| *depth >= 0).filter(|(depth, _)| *depth == 0).map(|(_, word)| word);
     own.take_while(|word| !matches!(word, Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT)).collect()
@@ -159,23 +203,8 @@ fn is_query_start(token: Option<&Token>) -> bool {
 }
 
 fn hex_number(digits: &str) -> Result<Token> {
-    let number = u64::from_str_radix(digits, 16);
+    let number = u64::from_str_radix(&digits.replace('_', ""), 16);
     let number =
         number.map_err(|_| plan_datafusion_err!("0x{digits} is not a 64-bit number; write bytes as X'{digits}'"))?;
     Ok(Token::Number(number.to_string(), false))
-}
-
-/// A number, `true` or `false` where the text is just that; otherwise text. So `007` and `1.` stay text.
-fn value_tokens(text: &str) -> Vec<Token> {
-    let magnitude = text.strip_prefix('-').unwrap_or(text);
-    let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-    let (whole, fraction) = magnitude.split_once('.').unwrap_or((magnitude, "0"));
-    let is_decimal = whole.parse::<u64>().is_ok_and(|number| number.to_string() == whole) && is_digits(fraction);
-    match text.strip_prefix("0x").map(hex_number) {
-        Some(Ok(number)) => vec![number],
-        _ if is_decimal && magnitude == text => vec![Token::Number(text.into(), false)],
-        _ if is_decimal => vec![Token::LParen, Token::Minus, Token::Number(magnitude.into(), false), Token::RParen],
-        _ if text == "true" || text == "false" => vec![Token::make_keyword(text)],
-        _ => vec![Token::SingleQuotedString(text.into())],
-    }
 }

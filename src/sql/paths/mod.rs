@@ -1,32 +1,35 @@
 //! Which source a path stands for, told by what is there.
 
+mod files;
+
 use std::sync::Arc;
 
 use datafusion::common::Result;
+pub use files::open_quoted_paths;
 use perfql_base::access::Access;
+use perfql_dialect::syntax;
 use perfql_tables::dataset::{Dataset, Question, Survey};
 use perfql_tables::format::{Format, Runs, Samples};
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArgOperator, Ident, TableFactor, Value};
 
-use super::build;
 use crate::host::Host;
 use crate::sources::common::LOCAL;
 
 /// For a path that is given as `rows`. `first` is the path, or the first of a list of them.
 pub fn rows_at(first: &Expr, paths: &Expr, host: &Host) -> Result<TableFactor> {
-    let (survey, is_remote) = look_at(build::text_of(first).unwrap_or_default(), Some(host))?;
+    let (survey, is_remote) = look_at(syntax::text_of(first).unwrap_or_default(), Some(host))?;
     Ok(call(&survey, paths.clone(), is_remote))
 }
 
 /// For a quoted path after FROM. `None` where it is a plain file of this machine, for DataFusion to read.
-pub fn source_for(path: &str, host: Option<&Host>) -> Result<Option<TableFactor>> {
+fn source_for(path: &str, host: Option<&Host>) -> Result<Option<TableFactor>> {
     let (survey, is_remote) = look_at(path, host)?;
     let is_ours = match survey.function() {
         // DataFusion reads plain Parquet faster, but knows neither workers nor our columns for folders.
         Some(function) if function == Runs::default().function() => is_remote || !survey.layout.keys.is_empty(),
         function => function.is_some(),
     };
-    Ok(is_ours.then(|| call(&survey, build::text(path), is_remote)))
+    Ok(is_ours.then(|| call(&survey, syntax::text(path), is_remote)))
 }
 
 /// What the workers have at a path, or else what this machine has, and whether it was the workers.
@@ -54,5 +57,5 @@ fn call(survey: &Survey, paths: Expr, is_remote: bool) -> TableFactor {
         let arg = FunctionArgExpr::Expr(Expr::value(Value::Boolean(true)));
         arguments.push(FunctionArg::Named { name: LOCAL.name.into(), arg, operator: FunctionArgOperator::RightArrow });
     }
-    build::table(vec![Ident::new(function)].into(), Some(arguments))
+    syntax::table(vec![Ident::new(function)].into(), Some(arguments))
 }

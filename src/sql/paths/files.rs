@@ -14,11 +14,11 @@ use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, S
 use datafusion::sql::parser::Statement;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use perfql_base::{Job, expand_home};
+use perfql_dialect::visit;
 use perfql_tables::dataset::matching_files;
 use perfql_tables::spreadsheet::{self, Csv};
 use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
 
-use super::{paths, visit};
 use crate::binding::unique_scan_name;
 use crate::error::{error_message, external};
 use crate::host::Host;
@@ -69,7 +69,7 @@ impl VisitorMut for FindPaths {
 
     fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<DataFusionError> {
         if let Some((path, alias)) = quoted_path(relation) {
-            let call = paths::source_for(path, self.host.as_deref());
+            let call = super::source_for(path, self.host.as_deref());
             if let Some(mut call) = call.map_or_else(ControlFlow::Break, ControlFlow::Continue)? {
                 let kept = alias.clone();
                 if let TableFactor::Table { alias, .. } = &mut call {

@@ -1,4 +1,4 @@
-//! Arithmetic that means what it says: `/` is true division, dividing by zero is NULL, and `-` does not wrap.
+//! Arithmetic that means what it says: `/` is true division, dividing by zero is NULL, and integers stay exact.
 
 use std::sync::Arc;
 
@@ -11,18 +11,11 @@ use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExp
 use datafusion::logical_expr::{Expr, ExprSchemable, ScalarUDF, cast, lit};
 use sqlparser::ast::BinaryOperator;
 
-use crate::functions::scalar::{Scalar, doubles};
+use crate::integers::{self, Operation};
+use crate::scalar::{Scalar, doubles};
 
 #[derive(Debug)]
-pub struct Arithmetic {
-    divide: Arc<ScalarUDF>,
-}
-
-impl Arithmetic {
-    pub fn new() -> Self {
-        Self { divide: division() }
-    }
-}
+pub struct Arithmetic;
 
 pub fn division() -> Arc<ScalarUDF> {
     let coerce = |types: &[DataType]| doubles(types, 2);
@@ -45,8 +38,11 @@ impl ExprPlanner for Arithmetic {
         let is_number = |operand: &Expr| kind(operand).is_none_or(|kind| kind.is_numeric() || kind.is_null());
         let is_unsigned = |operand: &Expr| kind(operand).is_some_and(|kind| kind.is_unsigned_integer());
         let RawBinaryExpr { op, left, right } = expr;
+        if let Some(operation) = integer_operation(&op) {
+            return Ok(PlannerResult::Planned(integers::function(operation).call(vec![left, right])));
+        }
         Ok(PlannerResult::Planned(match op {
-            BinaryOperator::Divide if is_number(&left) && is_number(&right) => self.divide.call(vec![left, right]),
+            BinaryOperator::Divide if is_number(&left) && is_number(&right) => division().call(vec![left, right]),
             BinaryOperator::Modulo
                 if is_number(&right) && !matches!(&right, Expr::Literal(value, _) if value.to_string() != "0") =>
             {
@@ -59,4 +55,16 @@ impl ExprPlanner for Arithmetic {
             _ => return Ok(PlannerResult::Original(RawBinaryExpr { op, left, right })),
         }))
     }
+}
+
+fn integer_operation(operator: &BinaryOperator) -> Option<Operation> {
+    Some(match operator {
+        BinaryOperator::DuckIntegerDivide => Operation::Divide,
+        BinaryOperator::BitwiseAnd => Operation::And,
+        BinaryOperator::BitwiseOr => Operation::Or,
+        BinaryOperator::BitwiseXor | BinaryOperator::PGBitwiseXor | BinaryOperator::Xor => Operation::Xor,
+        BinaryOperator::PGBitwiseShiftLeft => Operation::ShiftLeft,
+        BinaryOperator::PGBitwiseShiftRight => Operation::ShiftRight,
+        _ => return None,
+    })
 }

@@ -1,12 +1,53 @@
 //! Names columns as the statement wrote them, not after the plan that computes them.
 
-use datafusion::sql::parser::{CopyToSource, Statement};
-use sqlparser::ast::{self, AccessExpr, Expr, Ident, Query, Select, SelectItem, SetExpr};
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::ops::ControlFlow;
 
-use super::build::{normalized, relation_names};
+use datafusion::sql::parser::{CopyToSource, Statement};
+use sqlparser::ast::{self, AccessExpr, Expr, Ident, Query, Select, SelectItem, SetExpr, VisitorMut};
+
+use super::syntax::{normalized, relation_names};
+
+pub fn name_columns(statement: &mut Statement) {
+    struct EachSelect;
+
+    impl VisitorMut for EachSelect {
+        type Break = Infallible;
+
+        fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Infallible> {
+            name_struct_fields(select);
+            number_repeated_items(select);
+            ControlFlow::Continue(())
+        }
+    }
+
+    name_result(statement);
+    let _ = crate::visit(statement, &mut EachSelect);
+}
+
+/// DataFusion refuses to select one thing twice without a name. In `SELECT a, a`, the second is `a:2`.
+pub fn number_repeated_items(select: &mut Select) {
+    let mut copies = HashMap::new();
+    for item in &mut select.projection {
+        let SelectItem::UnnamedExpr(expr) = item else { continue };
+        let copy = copies.entry(expr.to_string()).and_modify(|copy| *copy += 1).or_insert(1);
+        if *copy > 1 {
+            let name = match &*expr {
+                Expr::Identifier(name) => normalized(name),
+                Expr::CompoundIdentifier(parts) => parts.iter().map(normalized).collect::<Vec<_>>().join("."),
+                other => other.to_string(),
+            };
+            *item = SelectItem::ExprWithAlias {
+                expr: expr.clone(),
+                alias: Ident::with_quote('"', format!("{name}:{copy}")),
+            };
+        }
+    }
+}
 
 /// In the statement's result, `p50(cycles / operations)` is named just that.
-pub fn name_result(statement: &mut Statement) {
+fn name_result(statement: &mut Statement) {
     let query: Option<&mut Query> = match statement {
         Statement::CopyTo(copy) => match &mut copy.source {
             CopyToSource::Query(query) => Some(query),
@@ -30,7 +71,7 @@ pub fn name_result(statement: &mut Statement) {
 }
 
 /// In any SELECT, `config.dcache` is named `dcache`, or `config.dcache` where that name is taken.
-pub fn name_struct_fields(select: &mut Select) {
+fn name_struct_fields(select: &mut Select) {
     let relations = relation_names(select);
     name_items(select, |expr| {
         let field = match expr {
@@ -49,7 +90,7 @@ pub fn name_struct_fields(select: &mut Select) {
     });
 }
 
-pub fn first_select(body: &mut SetExpr) -> Option<&mut Select> {
+fn first_select(body: &mut SetExpr) -> Option<&mut Select> {
     match body {
         SetExpr::Select(select) => Some(select),
         SetExpr::Query(query) => first_select(&mut query.body),

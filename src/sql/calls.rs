@@ -1,0 +1,74 @@
+//! The calls of table functions in a statement, before it is planned.
+
+use datafusion::common::{DataFusionError, Result, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::sql::parser::Statement;
+use perfql_dialect::{Visited, parameters, stop_at_error, syntax, try_visit};
+use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, TableFactor, VisitorMut};
+
+use crate::assist::did_you_mean;
+use crate::binding::match_parameters;
+use crate::registry::{self, SOURCES};
+
+/// Refuses unknown functions, and makes a subquery of each table that is given as `rows`.
+pub fn prepare(statement: &mut Statement, state: &SessionState) -> Result<()> {
+    try_visit(statement, &mut Rewrite { state })
+}
+
+struct Rewrite<'a> {
+    state: &'a SessionState,
+}
+
+impl VisitorMut for Rewrite<'_> {
+    type Break = Box<DataFusionError>;
+
+    fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> Visited {
+        stop_at_error(match relation {
+            TableFactor::Table { name, args: Some(call), .. } => self.rewrite_call(name, &mut call.args),
+            TableFactor::Function { name, args, .. } => self.rewrite_call(name, args),
+            _ => Ok(()),
+        })
+    }
+}
+
+impl Rewrite<'_> {
+    /// DataFusion looks up only the tables that it sees after FROM, so a name given as `rows` becomes a subquery.
+    fn rewrite_call(&self, function: &ObjectName, args: &mut [FunctionArg]) -> Result<()> {
+        let name = function.to_string();
+        let Some(source) = registry::source(&name) else {
+            if self.state.table_functions().contains_key(&name) || name.eq_ignore_ascii_case("unnest") {
+                return Ok(());
+            }
+            let names = || SOURCES.iter().map(|source| source.name);
+            let hint = did_you_mean(&name, names());
+            return plan_err!(
+                "unknown table function '{name}'{hint}. There are: {}",
+                names().collect::<Vec<_>>().join(", ")
+            );
+        };
+        // The planner reports arguments that do not match.
+        let Ok(matched) = match_parameters(source, args) else { return Ok(()) };
+        let takes_rows: Vec<bool> = matched.iter().map(|(parameter, _)| parameter.takes_rows).collect();
+        for (arg, _) in args.iter_mut().zip(takes_rows).filter(|(_, takes_rows)| *takes_rows) {
+            if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr))
+            | FunctionArg::Named { arg: FunctionArgExpr::Expr(expr), .. } = arg
+            {
+                let is_parameter = parameters::is_argument(expr);
+                match expr {
+                    Expr::Identifier(_) | Expr::CompoundIdentifier(_) => {
+                        *expr = Expr::Subquery(syntax::query(&format!("SELECT * FROM {expr}"))?)
+                    }
+                    Expr::Function(_) if is_parameter => *expr = parameters::as_typed(expr),
+                    Expr::Array(_) => *expr = parameters::as_typed(expr),
+                    Expr::Function(call) => {
+                        if let FunctionArguments::List(list) = &mut call.args {
+                            self.rewrite_call(&call.name, &mut list.args)?;
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}
