@@ -33,6 +33,7 @@ mod profile;
 mod public_recordings;
 mod recordings;
 mod reports;
+mod round_trips;
 mod sampling;
 mod saved_runs;
 mod shell;

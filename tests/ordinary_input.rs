@@ -48,6 +48,7 @@ fn a_doubtful_csv_is_not_guessed_at() {
         (&b"name,cost\na,1,5\nb,2,5\n"[..], "line 2 has 3 fields, and the header has 2"),
         (b"a,b\r\n1,2\r\n3,4\r\n\r\ntotal\r\n", "line 5 has 1 fields"),
         (b"a,b\ncaf\xe9,1\n", "line 2 is not UTF-8"),
+        (b"a,b\n1,\"x\ny\"\n2,\"z\n3,w\n", "line 4 opens a quote that is never closed"),
         (b"\n\n", "no columns"),
     ] {
         sandbox.write("x.csv", contents);
@@ -56,6 +57,45 @@ fn a_doubtful_csv_is_not_guessed_at() {
     sandbox.sh("printf 'a;b\n1;0,5\n' > 1.csv; printf 'a,b\n2,3\n' > 2.csv; printf 'b,a\n4,5\n' > 3.csv");
     assert_eq!(sandbox.number("SELECT sum(b) FROM '[12].csv'"), 3.5);
     sandbox.fails("FROM '[23].csv'", &["3.csv has the columns b, a"]);
+}
+
+#[test]
+fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
+    let sandbox = Sandbox::new();
+    let with = |cell: &str| sandbox.write("x.csv", format!("name,cost\na,900\nb,{cell}\nc,12000\n"));
+    let totals = "SELECT max(cost) AS most, sum(cost) AS total, count(cost) AS n FROM 'x.csv'";
+    with("N/A");
+    let ran = sandbox.run(totals);
+    assert_eq!(ran.says("'N/A' on line 3 of x.csv").rows(), [json!({"most": 12000, "total": 12900, "n": 2})]);
+    with("\"1,250.5\"");
+    assert_eq!(sandbox.row(totals), json!({"most": 12000.0, "total": 14150.5, "n": 3}));
+
+    for (cell, shown) in [("timeout", "'timeout' on line 3 of x.csv is not a number"), ("\"1,250\"", "'1,250' on line 3")] {
+        with(cell);
+        assert_eq!(sandbox.run("SELECT count(cost) AS n FROM 'x.csv'").says(shown).rows(), [json!({"n": 3})]);
+        for query in [
+            "SELECT max(cost) FROM 'x.csv'",
+            "FROM (SELECT cost AS c FROM 'x.csv') ORDER BY c",
+            "FROM 'x.csv' WHERE cost > '1000'",
+            "SELECT arg_max(name, cost) FROM 'x.csv'",
+            "SELECT rank() OVER (ORDER BY cost) FROM 'x.csv'",
+        ] {
+            sandbox.fails(query, &["cannot order by value", shown]);
+        }
+        assert_eq!(sandbox.number("SELECT max(cost) FROM (SELECT TRY_CAST(cost AS DOUBLE) AS cost FROM 'x.csv')"), 12000.0);
+        assert_eq!(sandbox.rows("FROM 'x.csv' ORDER BY cost || ''").len(), 3);
+    }
+    assert_eq!(csv("name\nn/a\n-\n"), (json!([{"name": "n/a"}, {"name": "-"}]), String::new()));
+}
+
+#[test]
+fn a_view_of_a_csv_file_does_not_read_a_new_file_by_the_old_columns() {
+    let sandbox = Sandbox::new();
+    for (contents, message) in [("b,a\n1,2\n", "its header has changed"), ("a,b\n1,2.5\n", "line 2 has changed")] {
+        sandbox.write("x.csv", "a,b\n1,2\n");
+        sandbox.write("new", contents);
+        sandbox.fails("CREATE VIEW v AS FROM 'x.csv'; FROM counting('cp new x.csv'); FROM v", &[message]);
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -4,7 +4,9 @@ use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::Statement;
 use perfql_dialect::{Visited, parameters, stop_at_error, syntax, try_visit};
-use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, TableFactor, VisitorMut};
+use perfql_tables::dataset::matching_files;
+use perfql_tables::text::holds_own_rows;
+use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, TableFactor, TableWithJoins, VisitorMut};
 
 use crate::assist::did_you_mean;
 use crate::binding::match_parameters;
@@ -53,12 +55,19 @@ impl Rewrite<'_> {
             if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr))
             | FunctionArg::Named { arg: FunctionArgExpr::Expr(expr), .. } = arg
             {
-                let is_parameter = parameters::is_argument(expr);
+                if parameters::is_argument(expr) {
+                    *expr = parameters::as_typed(expr);
+                }
+                let is_text_table = syntax::text_of(expr).is_some_and(is_text_table);
                 match expr {
+                    _ if is_text_table => {
+                        let path = Ident::with_quote('\'', syntax::text_of(expr).unwrap_or_default());
+                        let relation = syntax::table(vec![path].into(), None);
+                        *expr = Expr::Subquery(syntax::select_all(TableWithJoins { relation, joins: Vec::new() })?);
+                    }
                     Expr::Identifier(_) | Expr::CompoundIdentifier(_) => {
                         *expr = Expr::Subquery(syntax::query(&format!("SELECT * FROM {expr}"))?)
                     }
-                    Expr::Function(_) if is_parameter => *expr = parameters::as_typed(expr),
                     Expr::Array(_) => *expr = parameters::as_typed(expr),
                     Expr::Function(call) => {
                         if let FunctionArguments::List(list) = &mut call.args {
@@ -71,4 +80,9 @@ impl Rewrite<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether a path is to be read as it is after FROM, and not as another tool's results.
+fn is_text_table(path: &str) -> bool {
+    matching_files(path).is_ok_and(|files| holds_own_rows(&files[0]))
 }

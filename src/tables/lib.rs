@@ -4,5 +4,5 @@ pub mod comparison;
 pub mod dataset;
 pub mod export;
 pub mod format;
-pub mod spreadsheet;
 pub mod store;
+pub mod text;

@@ -22,7 +22,7 @@ pub fn encoder_for(format: &str, mut options: Options, state: &SessionState) -> 
             let csv = parsed(ConfigFileType::CSV, &options, state)?.csv;
             refuse_compression(csv.compression)?;
             let options = CsvWriterOptions::try_from(&csv)?.writer_options;
-            let style = CsvStyle { options, guards_formulas, quotes_empty_text: true, escape: None };
+            let style = CsvStyle { options, guards_formulas, marks_text: true, escape: None };
             Arc::new(move |schema| Ok(Box::new(Csv::new(schema, style.clone())?)))
         }
         "json" => {

@@ -6,22 +6,24 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
+use datafusion::common::{DataFusionError, Result, plan_err};
+use datafusion::datasource::provider_as_source;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use datafusion::prelude::{CsvReadOptions, JsonReadOptions, ParquetReadOptions, SessionContext};
+use datafusion::prelude::{JsonReadOptions, ParquetReadOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-use perfql_base::{Job, expand_home};
+use perfql_base::{Job, expand_home, failure};
 use perfql_dialect::visit;
 use perfql_tables::dataset::matching_files;
-use perfql_tables::spreadsheet::{self, Csv};
+use perfql_tables::text::{csv, json};
 use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
 
 use crate::binding::unique_scan_name;
 use crate::error::{error_message, external};
 use crate::host::Host;
+use crate::provider::CsvTable;
 
 /// Reading a pipe would use it up, so only regular files are looked at.
 fn first_bytes(file: &Path, count: u64) -> Vec<u8> {
@@ -51,10 +53,9 @@ pub async fn open_quoted_paths(
     for path in found.paths {
         let files = matching_files(&path).map_err(external)?;
         let plan = open(&path, &files, context, &job).await;
-        tables.insert(
-            path.clone(),
-            plan.map_err(|error| plan_datafusion_err!("cannot read {path}: {}", error_message(&error)))?,
-        );
+        job.check_cancelled().map_err(external)?;
+        let plan = plan.map_err(|error| external(failure!("cannot read {path}: {}", error_message(&error))))?;
+        tables.insert(path, plan);
     }
     state.register_relation_planner(Arc::new(OpenedFiles(tables)))
 }
@@ -92,22 +93,26 @@ async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job
         expand_home(path).to_string_lossy().into_owned()
     };
     let extension = first.extension().map(|extension| extension.to_string_lossy().to_lowercase()).unwrap_or_default();
-    let start = first_bytes(first, 4096);
     let frame = match extension.as_str() {
         _ if first.is_dir() => context.read_parquet(location, ParquetReadOptions::default()).await?,
-        _ if start.starts_with(b"PAR1") => {
+        _ if first_bytes(first, 4) == b"PAR1" => {
             context.read_parquet(location, ParquetReadOptions::default().file_extension("")).await?
         }
-        "csv" | "tsv" if first.is_file() => match spreadsheet::read(files, job).map_err(external)? {
-            Csv::Tidied(rows) => context.read_batch(rows)?,
-            Csv::Plain { delimiter } => {
-                let options = CsvReadOptions::new().file_extension("").delimiter(delimiter).newlines_in_values(true);
-                context.read_csv(location, options.schema_infer_max_records(usize::MAX)).await?
-            }
-        },
+        "csv" | "tsv" | "json" | "jsonl" | "ndjson" if !files.iter().all(|file| file.is_file()) => {
+            return plan_err!("it is not a regular file, and CSV and JSON are read twice; copy it to one");
+        }
+        "csv" | "tsv" => {
+            let table = CsvTable(Arc::new(csv::Table::open(files, job).map_err(external)?));
+            return LogicalPlanBuilder::scan(unique_scan_name("file"), provider_as_source(Arc::new(table)), None)?.build();
+        }
         "json" | "jsonl" | "ndjson" => {
-            let options = JsonReadOptions::default().file_extension("").schema_infer_max_records(usize::MAX);
-            context.read_json(location, options.newline_delimited(!start.trim_ascii_start().starts_with(b"["))).await?
+            if first_bytes(first, 3) == "\u{feff}".as_bytes() {
+                return plan_err!("it starts with a byte-order mark, which JSON does not allow; save it without");
+            }
+            let json::Columns { schema, is_array } = json::columns(files, job).map_err(external)?;
+            let options = JsonReadOptions::default().file_extension("").schema(&schema).newline_delimited(!is_array);
+            let urls = files.iter().map(|file| file_url(&file.canonicalize()?, false)).collect::<Result<Vec<_>>>()?;
+            context.read_json(urls, options).await?
         }
         _ => return plan_err!("it is not a perf.data recording, nor a Parquet, .csv, .tsv, .json or .jsonl file"),
     };

@@ -1,6 +1,7 @@
 //! Which source a path stands for, told by what is there.
 
 mod files;
+mod spoilt;
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use perfql_base::access::Access;
 use perfql_dialect::syntax;
 use perfql_tables::dataset::{Dataset, Question, Survey};
 use perfql_tables::format::{Format, Runs, Samples};
+pub use spoilt::check_order_of_spoilt_columns;
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArgOperator, Ident, TableFactor, Value};
 
 use crate::host::Host;

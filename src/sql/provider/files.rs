@@ -3,22 +3,20 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use perfql_base::entry::Batches;
 use perfql_base::{Error, Job, failure, lock};
 use perfql_samples::MixedEvents;
 use perfql_tables::dataset::{Dataset, Layout, Question, Survey, Wanted};
 use perfql_tables::format::Format;
 
-use super::{OpenPartition, pushdown, scan_of};
+use super::{OpenPartition, pushdown, scan_of, stream_of};
 use crate::error::external;
 use crate::fleet::Fleet;
 use crate::host::Host;
@@ -157,7 +155,8 @@ impl FileScan {
                 let partitions = self.dataset.read(files.clone(), &wanted, count, &job);
                 *unopened = partitions.map_err(|error| self.failed(error))?.into_iter().map(Some).collect();
             }
-            Ok(stream_of(unopened[number].take().into_iter().flatten(), self.dataset.format.function()))
+            let (batches, function) = (unopened[number].take().into_iter().flatten(), self.dataset.format.function());
+            Ok(stream_of(batches.map(move |batch| batch.map_err(|error| error.within(function)))))
         });
         let partition = |number: usize| -> OpenPartition {
             let open = Arc::clone(&open);
@@ -165,18 +164,4 @@ impl FileScan {
         };
         scan_of(columns, (0..count).map(partition).collect(), limit)
     }
-}
-
-/// Decodes on the thread that polls, so that the query takes each batch while it is still in that core's cache.
-fn stream_of(
-    batches: impl Iterator<Item = Result<RecordBatch, Error>> + Send + 'static,
-    function: &'static str,
-) -> BoxStream<'static, Result<RecordBatch>> {
-    let after_yielding = move |batch: Result<RecordBatch, Error>| async move {
-        // Otherwise busy threads would not hear that the query has been dropped.
-        tokio::task::yield_now().await;
-        batch.map_err(|error| external(error.within(function)))
-    };
-    let has_rows = |batch: &RecordBatch| std::future::ready(batch.num_rows() > 0);
-    futures::stream::iter(batches).then(after_yielding).try_filter(has_rows).boxed()
 }

@@ -1,5 +1,6 @@
 //! The tables that calls stand for.
 
+mod csv;
 mod derived;
 mod files;
 mod measured;
@@ -16,13 +17,16 @@ use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+pub use csv::CsvTable;
 pub use derived::DerivedTable;
 pub use files::{FileScan, FilesTable};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use futures::stream::BoxStream;
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
 pub use pushdown::with_frame_detail;
+
+use crate::error::external;
 
 /// Opens the rows of one partition. Nothing may start until the stream is polled.
 pub type OpenPartition = Box<dyn Fn(Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> + Send + Sync>;
@@ -46,6 +50,19 @@ pub fn scan_of(
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let partitions = partitions.into_iter().map(|open| Arc::new(Partition { schema: Arc::clone(&schema), open }) as _);
     Ok(Arc::new(StreamingTableExec::try_new(Arc::clone(&schema), partitions.collect(), None, [], false, limit)?))
+}
+
+/// Decodes on the thread that polls, so that the query takes each batch while it is still in that core's cache.
+fn stream_of(
+    batches: impl Iterator<Item = perfql_base::Result<RecordBatch>> + Send + 'static,
+) -> BoxStream<'static, Result<RecordBatch>> {
+    let after_yielding = |batch: perfql_base::Result<RecordBatch>| async move {
+        // Otherwise busy threads would not hear that the query has been dropped.
+        tokio::task::yield_now().await;
+        batch.map_err(external)
+    };
+    let has_rows = |batch: &RecordBatch| std::future::ready(batch.num_rows() > 0);
+    futures::stream::iter(batches).then(after_yielding).try_filter(has_rows).boxed()
 }
 
 struct Partition {

@@ -14,6 +14,7 @@ use perfql_base::columns::flat_columns;
 
 use super::Encoder;
 use super::json::json_texts;
+use crate::text::csv::reads_as_number;
 
 /// A spreadsheet runs a cell that starts with one of these.
 const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
@@ -38,8 +39,8 @@ pub struct CsvStyle {
     pub options: WriterBuilder,
     /// Whether to put an apostrophe before text that a spreadsheet would run. Numbers never get one.
     pub guards_formulas: bool,
-    /// Whether empty text is `""`, which tells it from NULL. Tools such as `cut` expect an empty field.
-    pub quotes_empty_text: bool,
+    /// Whether to quote text that would be read back as NULL or as a number. Tools such as `cut` expect no quotes there.
+    pub marks_text: bool,
     /// Applied to text last, as to make it safe for a terminal.
     pub escape: Option<fn(&str) -> Cow<'_, str>>,
 }
@@ -134,10 +135,12 @@ impl Csv {
         if self.style.guards_formulas && needs_guard(&text) {
             text.to_mut().insert(0, GUARD);
         }
-        match self.style.escape {
-            _ if text.is_empty() && self.style.quotes_empty_text => bytes.extend(self.empty_quotes()),
-            Some(escape) => self.add_field(&escape(&text), bytes),
-            None => self.add_field(&text, bytes),
+        let text = self.style.escape.map_or(Cow::from(&*text), |escape| escape(&text));
+        let may_quote = !matches!(self.style.options.quote_style(), QuoteStyle::Never);
+        if self.style.marks_text && may_quote && (text.trim().is_empty() || reads_as_number(&text)) {
+            self.add_quoted(&text, bytes);
+        } else {
+            self.add_field(&text, bytes);
         }
     }
 
@@ -147,10 +150,14 @@ impl Csv {
     }
 
     fn add_field(&self, field: &str, bytes: &mut Vec<u8>) {
-        if !self.quoting.should_quote(field.as_bytes()) {
+        if self.quoting.should_quote(field.as_bytes()) {
+            self.add_quoted(field, bytes);
+        } else {
             bytes.extend_from_slice(field.as_bytes());
-            return;
         }
+    }
+
+    fn add_quoted(&self, field: &str, bytes: &mut Vec<u8>) {
         let options = &self.style.options;
         bytes.push(options.quote());
         // At worst, every byte is a quote that needs an escape.

@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use perfql_linux::events::column_name;
 
 use super::{Imported, Row};
+use crate::text::KEY_COLUMNS;
 
 /// One event's line.
 #[derive(Debug, PartialEq)]
@@ -52,6 +53,11 @@ const SEPARATORS: [char; 8] = [';', '\t', '|', ',', ' ', ':', '@', '#'];
 pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
     if text.contains("Performance counter stats for") && !text.contains("\"counter-value\"") {
         return Err("it is perf stat's output for people; write it again with `perf stat -x ,` or `-j`".into());
+    }
+    // A row of one of perfql's own tables can look like a count.
+    let first_line = text.lines().next().unwrap_or_default();
+    if first_line.split([',', ';', '\t']).any(|cell| KEY_COLUMNS.contains(&cell.trim().trim_matches('"'))) {
+        return Ok(None);
     }
     let mut imported = Imported::default();
     let (mut run, mut skipped) = (Run::default(), None);
@@ -237,5 +243,6 @@ mod tests {
     #[test]
     fn other_tables_are_not_taken_for_it() {
         assert!(read("id,kind,name\n1,a,b\n2,,c\n", "x").unwrap().is_none());
+        assert!(read("name,run,mode,state,calls,cycles\nf,0,,hot,9,100\n", "x").unwrap().is_none());
     }
 }

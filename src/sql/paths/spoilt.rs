@@ -1,0 +1,92 @@
+//! Refuses to order a CSV column of numbers that a stray cell has made text, since `max` would give 900 for 12000.
+
+use std::collections::HashMap;
+
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, Result};
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use perfql_base::Error;
+
+use crate::error::external;
+use crate::provider::CsvTable;
+
+/// The names that such columns have had so far in a plan, each with its explanation.
+type Spoilt = HashMap<String, String>;
+
+pub fn check_order_of_spoilt_columns(plan: &LogicalPlan) -> Result<()> {
+    let mut spoilt = Spoilt::new();
+    // Only the visit that transforms goes from the tables upwards.
+    plan.clone().transform_up_with_subqueries(|node| {
+        if !spoilt.is_empty() {
+            check_node(&node, &spoilt)?;
+        }
+        add_names(&node, &mut spoilt);
+        Ok(Transformed::no(node))
+    })?;
+    Ok(())
+}
+
+fn add_names(node: &LogicalPlan, spoilt: &mut Spoilt) {
+    match node {
+        LogicalPlan::TableScan(scan) => {
+            if let Ok(provider) = source_as_provider(&scan.source)
+                && let Some(CsvTable(table)) = provider.downcast_ref()
+            {
+                spoilt.extend(table.spoilt.iter().map(|column| (column.name.clone(), column.explanation.clone())));
+            }
+        }
+        LogicalPlan::Projection(projection) => {
+            for (expr, field) in projection.expr.iter().zip(projection.schema.fields()) {
+                if let Some(explanation) = column_of(expr).and_then(|column| spoilt.get(&column.name)) {
+                    spoilt.insert(field.name().clone(), explanation.clone());
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn column_of(expr: &Expr) -> Option<&Column> {
+    match expr {
+        Expr::Alias(alias) => column_of(&alias.expr),
+        other => other.try_as_col(),
+    }
+}
+
+fn check_node(node: &LogicalPlan, spoilt: &Spoilt) -> Result<()> {
+    let schema = merge_schema(&node.inputs());
+    let check = |ordered: &Expr| match column_of(ordered).and_then(|column| spoilt.get(&column.name)) {
+        Some(explanation) if ordered.get_type(&schema).is_ok_and(|kind| kind.is_string()) => {
+            let message = format!("cannot order by value: {explanation}. To order it as text, add || ''");
+            Err(external(Error::Refused(message)))
+        }
+        _ => Ok(()),
+    };
+    if let LogicalPlan::Sort(sort) = node {
+        sort.expr.iter().try_for_each(|key| check(&key.expr))?;
+    }
+    node.apply_expressions(|expr| {
+        expr.apply(|part| ordered_operands(part).into_iter().try_for_each(check).map(|()| TreeNodeRecursion::Continue))
+    })?;
+    Ok(())
+}
+
+/// The operands whose order decides the result.
+fn ordered_operands(expr: &Expr) -> Vec<&Expr> {
+    use Operator::{Gt, GtEq, Lt, LtEq};
+    let (function, arguments, keys) = match expr {
+        Expr::BinaryExpr(BinaryExpr { left, op: Lt | LtEq | Gt | GtEq, right }) => return vec![left, right],
+        Expr::Between(between) => return vec![&between.expr, &between.low, &between.high],
+        Expr::ScalarFunction(call) => (call.name(), &call.args, &[][..]),
+        Expr::AggregateFunction(call) => (call.func.name(), &call.params.args, &call.params.order_by[..]),
+        Expr::WindowFunction(call) => (call.fun.name(), &call.params.args, &call.params.order_by[..]),
+        _ => return Vec::new(),
+    };
+    let mut operands: Vec<&Expr> = keys.iter().map(|key| &key.expr).collect();
+    if ["min", "max", "least", "greatest"].contains(&function) {
+        operands.extend(arguments);
+    }
+    operands
+}
