@@ -49,6 +49,10 @@ const FILES: &str = r#"
     for host in a b; do mkdir -p fleet/host=$host/day=2025-01-01; cp perf.data fleet/host=$host/day=2025-01-01; done
     run='{"name": "f", "run_type": "iteration", "iterations": 9, "real_time": 2, "cpu_time": 2, "time_unit": "ns"}'
     echo "{\"context\": {}, \"benchmarks\": [$run, $run, $run]}" | tee old.json > new.json
+    for baseline in base new; do
+        mkdir -p criterion/f/$baseline; echo '{"full_id": "f"}' > criterion/f/$baseline/benchmark.json
+        echo '{"iters": [1, 2], "times": [5, 9]}' > criterion/f/$baseline/sample.json
+    done
 "#;
 
 /// Each as a shell script: the SQL blocks, the shell blocks that only call perfql and the compiler, and the reference's table.

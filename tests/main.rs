@@ -17,6 +17,7 @@ mod docs;
 mod embedding;
 mod events;
 mod fleet;
+mod importers;
 mod inventory;
 mod labels;
 mod limits;

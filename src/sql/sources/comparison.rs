@@ -26,8 +26,8 @@ const INPUTS: (&str, &str) = ("call, inputs", "The number of a replayed call, an
 
 pub static RUNS: Source = Source {
     name: "runs",
-    description: "The rows that `save` wrote, with columns united by name. It also reads `perf stat -x` and `-j`, and the \
-                  JSON of Google Benchmark and hyperfine.",
+    description: "The rows that `save` wrote, with columns united by name. It also reads `perf stat -x` and `-j`, the \
+                  JSON of Google Benchmark and hyperfine, and Criterion's folder.",
     parameters: &[&[Parameter::required("path", "A file, folder or pattern, or a list of them."), LOCAL]],
     columns: &[
         &[

@@ -9,6 +9,8 @@ use perfql_base::entry::{Entry, STANDARD_INPUT, name_of};
 use perfql_base::folders;
 use perfql_base::{Result, expand_home, fail, failure};
 
+use crate::format::Format;
+
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// The path itself if it exists, or else what it matches as a pattern, sorted. It is never empty.
@@ -62,8 +64,8 @@ fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<Pat
     Ok(found)
 }
 
-/// What a pattern matches, and the files in the folders among that. `is_whole` tells a folder that is one input.
-pub(super) fn list(pattern: &str, access: &Access, is_whole: impl Fn(&Path) -> bool) -> Result<Vec<Entry>> {
+/// What a pattern matches, and the files in the folders among that.
+pub(super) fn list(pattern: &str, access: &Access, format: &dyn Format) -> Result<Vec<Entry>> {
     // By itself, `**` matches only folders, and would miss the files beside them.
     let pattern = &if Path::new(pattern).ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
     let paths = match access.root() {
@@ -74,7 +76,11 @@ pub(super) fn list(pattern: &str, access: &Access, is_whole: impl Fn(&Path) -> b
     let mut entries = Vec::new();
     let mut pending: Vec<_> = outermost(paths).into_iter().rev().map(|path| (path, true)).collect();
     while let Some((path, was_named)) = pending.pop() {
-        if path.is_dir() && !is_whole(&path) {
+        let is_spelt_out = was_named && path.file_name() == Path::new(pattern).file_name();
+        if !is_spelt_out && format.is_extra(&path) {
+            continue;
+        }
+        if path.is_dir() && !format.is_one_input(&path) {
             let inside = access.check(&path).and_then(|()| inside(&path));
             let inside = inside.map_err(|error| failure!("cannot read {}: {error}", name_of(&path, access)))?;
             pending.extend(inside.into_iter().rev().map(|path| (path, false)));

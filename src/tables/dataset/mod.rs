@@ -88,7 +88,7 @@ impl Dataset {
     fn list(&self) -> Result<(Vec<Entry>, BTreeSet<String>)> {
         let (mut files, mut matched) = (Vec::new(), BTreeSet::new());
         for (position, pattern) in self.patterns.iter().enumerate() {
-            let found = listing::list(pattern, &self.access, |folder| self.format.is_one_input(folder))?;
+            let found = listing::list(pattern, &self.access, &*self.format)?;
             if !found.is_empty() {
                 matched.insert(pattern.clone());
             }

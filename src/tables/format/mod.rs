@@ -55,6 +55,11 @@ pub trait Format: Any + Debug + Send + Sync {
         false
     }
 
+    /// Whether this file or folder is left out, unless a path ends in its name.
+    fn is_extra(&self, _path: &Path) -> bool {
+        false
+    }
+
     /// The columns, if they are the same whatever the files hold.
     fn fixed_columns(&self) -> Option<Fields>;
 

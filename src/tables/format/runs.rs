@@ -1,5 +1,6 @@
 //! `runs`: Parquet, such as saved runs, and other tools' results.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{Int64Array, RecordBatch};
@@ -26,6 +27,10 @@ impl Format for Runs {
 
     fn recognizes(&self, file: &Entry, access: &Access) -> bool {
         file.first_bytes(access).is_ok_and(|start| start.starts_with(store::PARQUET_MAGIC))
+    }
+
+    fn is_extra(&self, path: &Path) -> bool {
+        store::criterion::is_extra(path)
     }
 
     fn fixed_columns(&self) -> Option<Fields> {

@@ -78,7 +78,7 @@ fn open(file: &Entry, access: &Access, pipes: &Pipes, job: &Job) -> Result<Opene
         return open_parquet(file, access.open(&file.path).map_err(unreadable)?, access);
     }
     let mut notices = Vec::new();
-    let imported = import::read(&file.path, &contents(file, access, pipes).map_err(unreadable)?, &mut notices)?;
+    let imported = import::read(&file.path, &contents(file, access, pipes).map_err(unreadable)?, access, &mut notices)?;
     notices.iter().for_each(|notice| job.notice(notice));
     let unknown = || format!("{} is not a saved run, nor the output of {}", file.name, import::KINDS);
     match imported {

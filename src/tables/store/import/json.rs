@@ -15,7 +15,7 @@ pub(super) fn read(text: &str) -> Result<Option<Imported>, String> {
         .fold(text.to_owned(), |text, word| text.replace(&format!("\": {word}"), "\": null"));
     let root: Value = serde_json::from_str(&text).map_err(|error| format!("it is damaged JSON ({error})"))?;
     match (root["benchmarks"].as_array(), root["results"].as_array()) {
-        (Some(benchmarks), _) => google_benchmark(&root["context"], benchmarks).map(Some),
+        (Some(benchmarks), _) => google_benchmark(&root["context"], &with_run_types(benchmarks)).map(Some),
         (_, Some(results)) => hyperfine(results).map(Some),
         _ => Ok(None),
     }
@@ -31,6 +31,41 @@ const BOOKKEEPING: [&str; 8] = [
     "real_time",
     "cpu_time",
 ];
+
+/// Far more statistics than a benchmark defines.
+const MAX_AGGREGATES: usize = 32;
+
+/// Old versions write no `run_type`. There, `NAME_mean` starts the aggregates of NAME, among which is `NAME_stddev`.
+fn with_run_types(benchmarks: &[Value]) -> Vec<Value> {
+    let name_of = |entry: &Value| entry["name"].as_str().unwrap_or_default().to_owned();
+    let mut entries = benchmarks.to_vec();
+    for (position, entry) in benchmarks.iter().enumerate() {
+        if !entry.is_object() || entry.get("run_type").is_some() {
+            continue;
+        }
+        if entry.get("big_o").or(entry.get("rms")).is_some() {
+            entries[position]["run_type"] = "aggregate".into();
+        }
+        let name = name_of(entry);
+        let Some(base) = name.strip_suffix("_mean") else { continue };
+        // A benchmark that is itself called NAME_max has its own number of iterations.
+        let statistic = |later: &Value| {
+            let has_same_count = later["iterations"] == entry["iterations"] || later["iterations"] == 0;
+            let statistic = name_of(later).strip_prefix(base)?.strip_prefix('_')?.to_owned();
+            has_same_count.then_some(statistic)
+        };
+        let statistics: Vec<String> = benchmarks[position..].iter().take(MAX_AGGREGATES).map_while(statistic).collect();
+        let is_repeated = statistics.get(1) == statistics.first();
+        if !is_repeated && statistics.iter().any(|statistic| statistic == "stddev") {
+            for (aggregate, statistic) in entries[position..].iter_mut().zip(statistics) {
+                aggregate["run_type"] = "aggregate".into();
+                aggregate["run_name"] = base.into();
+                aggregate["aggregate_name"] = statistic.into();
+            }
+        }
+    }
+    entries
+}
 
 /// Each repetition counts as a run.
 fn google_benchmark(context: &Value, benchmarks: &[Value]) -> Result<Imported, String> {

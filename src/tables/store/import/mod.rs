@@ -1,5 +1,6 @@
 //! Other tools' results, read into the columns of `benchmark` and `counting`.
 
+pub mod criterion;
 mod json;
 mod perf_stat;
 
@@ -8,14 +9,15 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use arrow::array::{RecordBatch, TimestampNanosecondArray};
+use perfql_base::access::Access;
 use perfql_base::columns::Columns;
 use perfql_base::{Result, failure};
 
-pub const KINDS: &str = "perf stat -x or -j, Google Benchmark's JSON, or hyperfine's JSON";
+pub const KINDS: &str = "perf stat -x or -j, Google Benchmark's JSON, hyperfine's JSON, or Criterion";
 /// Far more than any of these tools writes.
 pub const MAX_BYTES: u64 = 1 << 30;
 /// An event that was given one of these names, or none, gets a suffix.
-const OWN_COLUMNS: [&str; 13] = [
+const OWN_COLUMNS: [&str; 14] = [
     "",
     "name",
     "run",
@@ -25,6 +27,7 @@ const OWN_COLUMNS: [&str; 13] = [
     "exit_code",
     "running",
     "counters",
+    "config",
     "measurement_id",
     "measured_at",
     "host",
@@ -37,9 +40,12 @@ struct Row {
     /// Tells apart the measurements of one file. Those tools never interleave them.
     measurement: usize,
     run: i64,
+    /// Its number within the run, where a run has several.
+    sample: Option<i64>,
     operations: Option<i64>,
     time: Option<i64>,
     cpu: Option<i64>,
+    cgroup: Option<String>,
     exit_code: Option<i64>,
     /// By column. Each is a total, in nanoseconds if it is a time.
     events: Vec<(String, Option<f64>)>,
@@ -51,6 +57,8 @@ struct Row {
 #[derive(Debug, Default)]
 struct Imported {
     rows: Vec<Row>,
+    /// The name under which Criterion saved the results.
+    baseline: Option<String>,
     host: Option<String>,
     /// Nanoseconds since 1970.
     measured_at: Option<i64>,
@@ -58,11 +66,13 @@ struct Imported {
 }
 
 /// `None` if the file is of none of these kinds.
-pub fn read(path: &Path, bytes: &[u8], notices: &mut Vec<String>) -> Result<Option<RecordBatch>> {
+pub fn read(path: &Path, bytes: &[u8], access: &Access, notices: &mut Vec<String>) -> Result<Option<RecordBatch>> {
     let text = String::from_utf8_lossy(bytes);
     let text = text.trim_start_matches('\u{feff}').trim_start();
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let imported = if text.starts_with('{') && !text.contains("\"counter-value\"") {
+    let imported = if criterion::is_samples_file(path) {
+        criterion::read(path, text, access).map(Some)
+    } else if text.starts_with('{') && !text.contains("\"counter-value\"") {
         json::read(text)
     } else {
         perf_stat::read(text, &stem)
@@ -103,6 +113,16 @@ fn table(imported: &Imported, path: &Path, measured_at: Option<i64>) -> Result<R
         .column("time", |row| row.time)
         .column("cpu", |row| row.cpu)
         .column("exit_code", |row| row.exit_code);
+    if rows.iter().any(|row| row.sample.is_some()) {
+        columns = columns.column("sample", |row| row.sample);
+    }
+    if imported.baseline.is_some() {
+        columns = columns.column("baseline", |_| imported.baseline.as_deref());
+    }
+    // As part of the setting, so that a cgroup is never added to the one that it is in.
+    if rows.iter().any(|row| row.cgroup.is_some()) {
+        columns = columns.nested("config", |config| config.column("cgroup", |row| row.cgroup.as_deref()));
+    }
     columns = add_named(columns, rows, |row| &row.events);
     for (name, named) in [("running", (|row| &row.running) as Named), ("counters", |row| &row.counters)] {
         if rows.iter().any(|row| !named(row).is_empty()) {

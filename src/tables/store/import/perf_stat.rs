@@ -3,7 +3,7 @@
 //! Neither is what its name says: perf quotes no field, writes the locale's decimal comma even between commas, and
 //! leaves a comma before a closing brace. So lines are taken apart here, and not by a CSV or JSON reader.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use perfql_linux::events::column_name;
 
@@ -16,36 +16,67 @@ struct Count {
     seconds: Option<f64>,
     /// A CPU, core, socket or thread.
     place: Option<String>,
+    cgroup: Option<String>,
     event: String,
     /// In nanoseconds, if it is a time.
     value: Option<f64>,
     running: Option<f64>,
 }
 
-/// The invocation of perf that the lines are from. A file has several after `--append` or `2>>`.
-#[derive(Default)]
-struct Run {
-    number: i64,
-    /// The interval, place and event of each of its lines.
-    seen: HashSet<(Option<u64>, Option<String>, String)>,
-    last_seconds: Option<f64>,
+impl Count {
+    /// What is counted, and where.
+    fn subject(&self) -> (&str, Option<&str>, Option<&str>) {
+        (&self.event, self.place.as_deref(), self.cgroup.as_deref())
+    }
 }
 
-impl Run {
-    fn end(&mut self) {
-        *self = Self { number: self.number + i64::from(!self.seen.is_empty()), ..Self::default() };
-    }
+/// The counts from one `# started on` line to the next. perf writes that line to a file, but not to standard error.
+#[derive(Default)]
+struct Section {
+    has_start_line: bool,
+    counts: Vec<Count>,
+}
 
-    /// perf marks no start on standard error. There, an event that comes again or an interval out of turn shows one.
-    fn follow(&mut self, count: &Count) {
-        let key = (count.seconds.map(f64::to_bits), count.place.clone(), count.event.clone());
-        if self.seen.contains(&key) || count.seconds.is_some_and(|now| self.last_seconds.is_none_or(|last| now < last))
-        {
-            self.end();
+impl Section {
+    /// The counts of each invocation of perf. A file has several after `--append` or `2>>`.
+    fn runs(&self) -> Vec<&[Count]> {
+        let is_same_stretch = |earlier: &Count, later: &Count| match (earlier.seconds, later.seconds) {
+            (Some(earlier), Some(later)) => earlier <= later,
+            (earlier, later) => earlier.is_none() && later.is_none(),
+        };
+        let mut runs = Vec::new();
+        for (position, stretch) in self.counts.chunk_by(is_same_stretch).enumerate() {
+            let has_intervals = stretch[0].seconds.is_some();
+            let length = if has_intervals || self.has_start_line { stretch.len() } else { period_of(stretch) };
+            // The first totals after intervals are their `--summary`.
+            let starts_with_summary = !has_intervals && position > 0;
+            runs.extend(stretch.chunks(length).skip(usize::from(starts_with_summary)));
         }
-        self.seen.insert(key);
-        self.last_seconds = count.seconds.or(self.last_seconds);
+        runs
     }
+}
+
+/// The length of the shortest list of events that these counts repeat. One invocation may count an event several times.
+fn period_of(counts: &[Count]) -> usize {
+    let repeats_after = |length: &usize| {
+        counts.len().is_multiple_of(*length)
+            && counts.iter().zip(&counts[*length..]).all(|(count, later)| count.subject() == later.subject())
+    };
+    (1..counts.len()).find(repeats_after).unwrap_or(counts.len())
+}
+
+/// One count of each event in each interval and place: the one that was running the longest.
+fn without_repeats(run: &[Count]) -> Vec<&Count> {
+    let (mut kept, mut positions) = (Vec::<&Count>::new(), HashMap::new());
+    for count in run {
+        let position = *positions.entry((count.seconds.map(f64::to_bits), count.subject())).or_insert(kept.len());
+        match kept.get_mut(position) {
+            None => kept.push(count),
+            Some(best) if count.running > best.running => *best = count,
+            Some(_) => {}
+        }
+    }
+    kept
 }
 
 const SEPARATORS: [char; 8] = [';', '\t', '|', ',', ' ', ':', '@', '#'];
@@ -60,12 +91,12 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
         return Ok(None);
     }
     let mut imported = Imported::default();
-    let (mut run, mut skipped) = (Run::default(), None);
+    let (mut sections, mut section, mut skipped) = (Vec::new(), Section::default(), None);
     for (number, line) in (1..).zip(text.lines()) {
         let line = line.trim_end_matches('\r');
         let is_comment = line.trim_start().starts_with('#');
         if line.starts_with("# started on") {
-            run.end();
+            sections.push(std::mem::replace(&mut section, Section { has_start_line: true, counts: Vec::new() }));
         }
         let count = if line.trim_start().starts_with('{') {
             json_line(line)
@@ -77,11 +108,22 @@ pub(super) fn read(text: &str, name: &str) -> Result<Option<Imported>, String> {
             skipped = skipped.or(is_foreign.then_some(number));
             continue;
         };
-        run.follow(&count);
-        // `--summary` repeats the totals of the intervals.
-        if count.seconds.is_some() || run.last_seconds.is_none() {
-            add(&mut imported.rows, count, name, run.number);
-        }
+        section.counts.push(count);
+    }
+    sections.push(section);
+    let runs = sections.iter().flat_map(|section| section.runs().into_iter().map(move |run| (run, section)));
+    let mut has_unclear_repeats = false;
+    for (number, (run, section)) in (0..).zip(runs) {
+        let counts = without_repeats(run);
+        has_unclear_repeats |= counts.len() < run.len() && !section.has_start_line;
+        counts.into_iter().for_each(|count| add(&mut imported.rows, count, name, number));
+    }
+    if has_unclear_repeats {
+        imported.notices.push(
+            "an event comes more than once in what is taken for one run. If those are several runs with different \
+             events, write them with `perf stat -o FILE --append`"
+                .into(),
+        );
     }
     imported.notices.extend(
         skipped.map(|line| format!("lines that are not perf stat's were skipped, the first being line {line}")),
@@ -95,13 +137,13 @@ fn is_further_metric(line: &str) -> bool {
         || line.trim_start_matches(|c: char| !SEPARATORS.contains(&c) || c == ' ').starts_with(",,")
 }
 
-/// Each interval and CPU has a row. Cores, sockets and threads are added up.
-fn add(rows: &mut Vec<Row>, count: Count, name: &str, run: i64) {
+/// Each interval, CPU and cgroup has a row. Cores, caches, sockets and threads are added up.
+fn add(rows: &mut Vec<Row>, count: &Count, name: &str, run: i64) {
     let time = count.seconds.map(|seconds| (seconds * 1e9).round() as i64);
-    let cpu = count.place.and_then(|place| place.trim_start_matches("CPU").parse().ok());
-    let current = rows.iter().rev().take_while(|row| (row.run, row.time) == (run, time)).position(|row| row.cpu == cpu);
+    let cpu = count.place.as_ref().and_then(|place| place.trim_start_matches("CPU").parse().ok());
+    let current = rows.iter().rev().take_while(|row| (row.run, row.time) == (run, time)).position(|row| row.cpu == cpu && row.cgroup == count.cgroup);
     if current.is_none() {
-        rows.push(Row { name: name.into(), run, time, cpu, ..Row::default() });
+        rows.push(Row { name: name.into(), run, time, cpu, cgroup: count.cgroup.clone(), ..Row::default() });
     }
     let last = rows.len() - 1;
     let (row, column) = (&mut rows[last - current.unwrap_or(0)], column_name(&count.event));
@@ -146,6 +188,7 @@ fn csv_line(line: &str, separator: char) -> Option<Count> {
             _ => (number(fields[at]), &fields[..at]),
         };
     let percent = if has_split_decimals { joined(percent, tail[2]) } else { number(percent) };
+    let is_cgroup = |field: &str| !field.is_empty() && !field.ends_with('%') && !is_value(field);
     let before = before.strip_prefix(&["summary"]).unwrap_or(before);
     Some(Count {
         seconds: before.first().and_then(|field| number(field)),
@@ -153,6 +196,7 @@ fn csv_line(line: &str, separator: char) -> Option<Count> {
             .iter()
             .find(|field| !field.is_empty() && number(field).is_none())
             .map(|place| (*place).to_owned()),
+        cgroup: Some(fields[end]).filter(|field| is_cgroup(field)).map(String::from),
         event: fields[at + 2..end].join(&separator.to_string()),
         value: in_nanoseconds(value, unit),
         running: value.and(percent).map(|percent| percent / 100.0),
@@ -171,8 +215,9 @@ fn json_line(line: &str) -> Option<Count> {
     Some(Count {
         seconds: field("interval").and_then(number),
         place: field("cpu").map(str::to_owned).or_else(|| {
-            ["core", "die", "socket", "node", "thread"].into_iter().find_map(field).map(|place| format!("in {place}"))
+            ["core", "cache", "cluster", "die", "socket", "node", "thread"].into_iter().find_map(field).map(|place| format!("in {place}"))
         }),
+        cgroup: field("cgroup").filter(|name| !name.is_empty()).map(String::from),
         event: field("event")?.to_owned(),
         value: in_nanoseconds(value, field("unit").unwrap_or_default()),
         running: value.and(field("pcnt-running").and_then(number)).map(|percent| percent / 100.0),
@@ -238,6 +283,34 @@ mod tests {
         let start = "# started on Thu Jan  1 00:00:00 2026";
         assert_eq!(faults_by_run(&[start, INTERVALS, start, TOTAL]), [(0, 3.0), (0, 4.0), (1, 7.0)]);
         assert_eq!(faults_by_run(&[TOTAL, TOTAL, INTERVALS]), [(0, 7.0), (1, 7.0), (2, 3.0), (2, 4.0)]);
+    }
+
+    #[test]
+    fn an_event_that_is_counted_twice_is_still_one_run() {
+        let start = "# started on Thu Jan  1 00:00:00 2026";
+        let groups = "6,,faults,9,40.00,,\n1,,cs,9,40.00,,\n7,,faults,9,60.00,,\n2,,migrations,9,60.00,,";
+        assert_eq!(faults_by_run(&[start, groups, start, groups]), [(0, 7.0), (1, 7.0)]);
+        assert_eq!(faults_by_run(&[start, TOTAL, TOTAL]), [(0, 7.0)]);
+        let unmarked = read(&[groups, groups, groups].join("\n"), "x").unwrap().unwrap();
+        assert_eq!(unmarked.rows.iter().map(|row| (row.run, row.events.len())).collect::<Vec<_>>(), [(0, 3), (1, 3), (2, 3)]);
+        assert!(unmarked.notices[0].contains("an event comes more than once"));
+        let intervals = "0.1,3,,faults,9,100.00,,\n0.1,3,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,";
+        assert_eq!(faults_by_run(&[start, intervals, TOTAL, TOTAL]), [(0, 3.0), (0, 4.0)]);
+    }
+
+    #[test]
+    fn caches_are_added_up_and_cgroups_are_not() {
+        let json = |place: &str| format!(r#"{{{place}, "counter-value" : "7.0", "unit" : "", "event" : "faults"}}"#);
+        let caches = [r#""cache" : "S0-D0-L3-ID0""#, r#""cache" : "S0-D0-L3-ID8""#].map(json).join("\n");
+        for text in [&caches, "S0-D0-L3-ID0,8,7,,faults,9,100.00,,\nS0-D0-L3-ID8,8,7,,faults,9,100.00,,"] {
+            assert_eq!(faults_by_run(&[text]), [(0, 14.0)], "{text}");
+        }
+        let cgroups = [r#""cgroup" : "/""#, r#""cgroup" : "a/b""#].map(json).join("\n");
+        for text in [&cgroups, "7,,faults,/,9,100.00,,\n7,,faults,a/b,1.5%,9,100.00,,"] {
+            let rows = read(text, "x").unwrap().unwrap().rows;
+            let rows: Vec<_> = rows.iter().map(|row| (row.run, row.cgroup.as_deref(), row.events[0].1)).collect();
+            assert_eq!(rows, [(0, Some("/"), Some(7.0)), (0, Some("a/b"), Some(7.0))], "{text}");
+        }
     }
 
     #[test]
