@@ -1,72 +1,50 @@
-//! SQL over performance data, in your own DataFusion context.
+//! SQL over performance data: the engine of the `perfql` command, for your own program.
 //!
 //! This page is the whole public interface. The `perfql-*` crates beneath it are internal.
 //!
-//! ```no_run
-//! use perfql::datafusion::prelude::SessionContext;
+//! A [`Session`] runs statements as the command line does:
 //!
-//! # async fn example() -> perfql::datafusion::common::Result<()> {
-//! let context = SessionContext::new();
-//! perfql::register(&context)?;
-//! let query = "SELECT median(cycles / operations) FROM benchmark('imul rax, rax', mode => 'latency')";
-//! perfql::sql(&context, query).await?.show().await?;
+//! ```no_run
+//! use perfql::{Options, Parameters, Session};
+//!
+//! # async fn example() -> Result<(), perfql::Error> {
+//! let mut session = Session::new(Options::default())?;
+//! let parameters = Parameters::from([("code".into(), "imul rax, rax".into())]);
+//! let query = "SELECT median(cycles / operations) FROM benchmark($code, mode => 'latency')";
+//! if let Some(rows) = session.run(query, &parameters).await? {
+//!     println!("{:?}", rows.collect().await?);
+//! }
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! Or [`register`] adds the functions to a DataFusion context of your own, and [`sql`] plans a statement in it.
 
 #![deny(missing_docs)]
 
-use std::sync::Arc;
+#[doc(hidden)]
+#[path = "cluster_feature.rs"]
+pub mod cluster;
+mod error;
+mod options;
+mod session;
 
-use datafusion::common::Result;
+pub use cluster::ClusterOptions;
+use datafusion::common::{DataFusionError, Result, config_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::prelude::SessionContext;
+pub use error::{Error, ErrorKind};
+pub use options::Options;
+pub use perfql_base::units::{Unit, Units};
+pub use perfql_sql::Parameters;
+pub use perfql_sql::assist::Completions;
 /// The DataFusion that perfql is built on.
 pub use perfql_sql::datafusion;
-use perfql_sql::{Host, Observer, Parameters};
+pub use session::{Handle, Rows, Session};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/install.md")]
-struct TheDocumentedProgramRuns;
-
-/// How perfql behaves in a context.
-#[derive(Default)]
-pub struct Options {
-    notices: Notices,
-    no_run: bool,
-}
-
-impl Options {
-    /// Sends notices, which say why a value is NULL or less sure than usual, here instead of to standard error.
-    #[must_use]
-    pub fn on_notice(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        self.notices = Notices(Some(Box::new(handler)));
-        self
-    }
-
-    /// Refuses to launch or attach to programs, and in [`sql`] to write files, as `--no-run` does.
-    #[must_use]
-    pub fn no_run(mut self, no_run: bool) -> Self {
-        self.no_run = no_run;
-        self
-    }
-}
-
-type Handler = Box<dyn Fn(&str) + Send + Sync>;
-
-#[derive(Default)]
-struct Notices(Option<Handler>);
-
-impl Observer for Notices {
-    fn notice(&self, message: &str) {
-        match &self.0 {
-            Some(handler) => handler(message),
-            None => eprintln!("notice: {message}"),
-        }
-    }
-
-    fn progress(&self, _: &str, _: u64, _: u64) {}
-}
+struct TheDocumentedProgramsRun;
 
 /// Adds perfql's functions to a context, and makes its `/` true division.
 ///
@@ -75,9 +53,14 @@ pub fn register(context: &SessionContext) -> Result<()> {
     register_with(context, Options::default())
 }
 
-/// [`register`], with options.
-pub fn register_with(context: &SessionContext, options: Options) -> Result<()> {
-    perfql_sql::register(context, Host::new(Arc::new(options.notices), !options.no_run))
+/// [`register`], with options. It refuses a memory limit, which is for the context's own runtime to set.
+pub fn register_with(context: &SessionContext, mut options: Options) -> Result<()> {
+    if options.memory_limit.is_some() {
+        return config_err!("memory_limit is for a Session; give your own context a RuntimeEnv with that limit");
+    }
+    let host = options.take_host();
+    perfql_sql::register(context, std::sync::Arc::clone(&host))?;
+    cluster::attach(&options.cluster, context, &host).map_err(DataFusionError::Configuration)
 }
 
 /// Plans one statement in perfql's dialect. A query measures when the frame is executed, and stops when its stream is

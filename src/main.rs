@@ -1,6 +1,5 @@
 //! The `perfql` command.
 
-mod fleet;
 mod shell;
 
 use std::ffi::OsStr;
@@ -10,6 +9,7 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::{CommandFactory, Parser, Subcommand};
+use perfql::{Session, cluster};
 use shell::commands::assignment;
 use shell::format::Format;
 use shell::output::Output;
@@ -54,7 +54,7 @@ struct Cli {
     memory_limit: Option<usize>,
 
     #[command(flatten)]
-    fleet: fleet::FleetOptions,
+    cluster: cluster::ClusterOptions,
 
     #[command(subcommand)]
     action: Option<Action>,
@@ -83,7 +83,7 @@ enum Action {
     /// Prints the reference of all SQL functions, as Markdown
     Reference,
     /// Serves the recordings under a folder to `perfql --workers`
-    Worker(fleet::WorkerOptions),
+    Worker(cluster::WorkerOptions),
 }
 
 const EXAMPLE: &str = "Example:
@@ -123,7 +123,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     perfql_linux::wait::keep_ended_children();
     // Planning recurses over the statement, which can be deep.
-    let thread = std::thread::Builder::new().stack_size(shell::STACK_SIZE).spawn(|| run(cli));
+    let thread = std::thread::Builder::new().stack_size(Session::STACK_SIZE).spawn(|| run(cli));
     match thread.map(|thread| thread.join()) {
         Ok(Ok(Ok(Ok(())))) => ExitCode::SUCCESS,
         Ok(Ok(Ok(Err(Failed))) | Err(_)) => ExitCode::FAILURE,
@@ -148,7 +148,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         (Some(_), _) if cli.file.is_some() || !cli.command.is_empty() => {
             return Err("give only one of -c, a file and a subcommand".into());
         }
-        (Some(Action::Worker(worker)), _) => return fleet::serve(worker, &cli.fleet, cli.memory_limit).map(Ok),
+        (Some(Action::Worker(worker)), _) => return cluster::serve(worker, &cli.cluster, cli.memory_limit).map(Ok),
         (Some(Action::Reference), _) => return Ok(print(perfql_sql::reference_page())),
         (Some(Action::Completions { shell }), _) => {
             let mut script = Vec::new();
@@ -168,7 +168,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         parameters: cli.parameters.iter().cloned().collect(),
         may_run: !cli.no_run,
         memory_limit: cli.memory_limit,
-        fleet: cli.fleet,
+        cluster: cli.cluster,
         interactive,
     };
     let mut shell = Shell::new(settings, Output::new(cli.format, !cli.no_formula_guard, interactive))?;

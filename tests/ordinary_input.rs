@@ -70,7 +70,9 @@ fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
     with("\"1,250.5\"");
     assert_eq!(sandbox.row(totals), json!({"most": 12000.0, "total": 14150.5, "n": 3}));
 
-    for (cell, shown) in [("timeout", "'timeout' on line 3 of x.csv is not a number"), ("\"1,250\"", "'1,250' on line 3")] {
+    for (cell, shown) in
+        [("timeout", "'timeout' on line 3 of x.csv is not a number"), ("\"1,250\"", "'1,250' on line 3")]
+    {
         with(cell);
         assert_eq!(sandbox.run("SELECT count(cost) AS n FROM 'x.csv'").says(shown).rows(), [json!({"n": 3})]);
         for query in [
@@ -82,7 +84,10 @@ fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
         ] {
             sandbox.fails(query, &["cannot order by value", shown]);
         }
-        assert_eq!(sandbox.number("SELECT max(cost) FROM (SELECT TRY_CAST(cost AS DOUBLE) AS cost FROM 'x.csv')"), 12000.0);
+        assert_eq!(
+            sandbox.number("SELECT max(cost) FROM (SELECT TRY_CAST(cost AS DOUBLE) AS cost FROM 'x.csv')"),
+            12000.0
+        );
         assert_eq!(sandbox.rows("FROM 'x.csv' ORDER BY cost || ''").len(), 3);
     }
     assert_eq!(csv("name\nn/a\n-\n"), (json!([{"name": "n/a"}, {"name": "-"}]), String::new()));

@@ -60,7 +60,9 @@ fn series_and_names_stay_apart_in_summary_and_compare() {
              ORDER BY factor, base, run",
             names[0], names[1]
         );
-        for query in ["SELECT name, config, n, mean FROM summary", "SELECT baseline, candidate, config, change FROM compare"] {
+        for query in
+            ["SELECT name, config, n, mean FROM summary", "SELECT baseline, candidate, config, change FROM compare"]
+        {
             let expected = sandbox.rows(&format!("{query}({rows}) ORDER BY ALL"));
             assert_eq!(expected.len(), if query.ends_with("summary") { 4 } else { 2 });
             for format in FORMATS {

@@ -13,7 +13,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Par
 use datafusion_proto::bytes::Serializeable;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use perfql_base::access::Access;
-use perfql_sql::fleet::FileScan;
+use perfql_sql::cluster::FileScan;
 use prost::Message;
 
 use crate::Plan;

@@ -104,7 +104,7 @@ impl SurveyRequest {
 
     pub fn answer(self, access: &Access, instance: String) -> Result<SurveyReply> {
         let survey = self.dataset.within(access)?.survey(at(&QUESTIONS, self.question)?);
-        let Survey { matched, formats, layout, events } = survey.map_err(perfql_sql::fleet::external)?;
+        let Survey { matched, formats, layout, events } = survey.map_err(perfql_sql::cluster::external)?;
         Ok(SurveyReply {
             version: version(),
             instance,

@@ -83,6 +83,6 @@ pub fn for_worker(plan: &Plan, fetch: Option<usize>) -> Result<Plan> {
 /// What a stage runs in. It has no table function, so nothing in it can launch a program.
 pub fn session(builder: SessionStateBuilder) -> Result<SessionState> {
     let mut state = builder.build();
-    perfql_sql::fleet::register_functions(&mut state)?;
+    perfql_sql::cluster::register_functions(&mut state)?;
     Ok(state)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use perfql_pictures::printable;
-use perfql_sql::assist::{did_you_mean, tables};
+use perfql_sql::assist::did_you_mean;
 use perfql_sql::{describe_function, expand_home, function_summaries};
 
 use super::engine::Outcome;
@@ -63,7 +63,7 @@ impl Shell {
                  WHERE table_schema <> 'information_schema' ORDER BY table_name, ordinal_position",
             )?,
             (".schema", name) => match describe_function(name) {
-                Some(text) if !tables(&self.engine.context).contains(&name.to_lowercase()) => self.print(&text)?,
+                Some(text) if !self.engine.has_table(name) => self.print(&text)?,
                 _ => self.show(&format!("DESCRIBE {name}"))?,
             },
             (".mode", "") => self.print(&format!("{}\n", self.output.format.name()))?,

@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 use std::rc::Rc;
 
-use perfql_sql::assist::{Completions, Kind, lexemes, paths_from};
-use perfql_sql::{Parameters, function_summaries, starts_query};
+use perfql::Completions;
+use perfql::Parameters;
+use perfql_sql::assist::{Kind, lexemes, paths_from};
+use perfql_sql::{function_summaries, starts_query};
 use rustyline::completion::{Completer, Pair};
 use rustyline::highlight::{CmdKind, Highlighter};
 use rustyline::hint::Hinter;

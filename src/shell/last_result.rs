@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
-use perfql_sql::Units;
+use perfql::Units;
+use perfql::datafusion::datasource::MemTable;
+use perfql::datafusion::prelude::SessionContext;
 use perfql_sql::assist::{Kind, lexemes};
-use perfql_sql::datafusion::datasource::MemTable;
-use perfql_sql::datafusion::prelude::SessionContext;
 use perfql_tables::export::distinct_names;
 
 use super::engine::{Outcome, Sink};

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use perfql_linux::terminal;
 use perfql_pictures::{fitted, printable};
-use perfql_sql::Observer;
 use unicode_width::UnicodeWidthStr;
 
 use super::style::{Color, Palette, moves_cursor};
@@ -37,18 +36,16 @@ impl State {
     }
 }
 
-pub struct Terminal;
-
-impl Observer for Terminal {
-    fn notice(&self, message: &str) {
-        state().notices.push(message.into());
-        if !state().holds_notices {
-            say("notice", message);
-        }
+pub fn notice(message: &str) {
+    state().notices.push(message.into());
+    if !state().holds_notices {
+        say("notice", message);
     }
+}
 
-    fn progress(&self, what: &str, done: u64, total: u64) {
-        state().activity.iter_mut().for_each(|activity| *activity = format!("{what}: {done} of {total}"));
+pub fn progress(what: &str, done: u64, total: u64) {
+    if let Some(activity) = &mut state().activity {
+        *activity = format!("{what}: {done} of {total}");
     }
 }
 

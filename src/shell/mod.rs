@@ -25,18 +25,17 @@ use std::time::Instant;
 use engine::{Engine, Outcome, Sink};
 use last_result::Keeper;
 use output::Output;
+use perfql::Parameters;
 use perfql_sql::assist::{Kind, lexemes};
-use perfql_sql::{Parameters, check_length, error_message};
+use perfql_sql::{check_length, error_message};
 use reader::{Entry, Reader};
 use reports::Script;
-
-pub const STACK_SIZE: usize = 256 << 20;
 
 pub struct Settings {
     pub parameters: Parameters,
     pub may_run: bool,
     pub memory_limit: Option<usize>,
-    pub fleet: crate::fleet::FleetOptions,
+    pub cluster: perfql::ClusterOptions,
     pub interactive: bool,
 }
 

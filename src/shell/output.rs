@@ -6,10 +6,10 @@ use std::process::{Command, Stdio};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use perfql::Units;
 use perfql_linux::cancel::Cancel;
 use perfql_linux::files::find_in_path;
 use perfql_linux::terminal::{self, Size};
-use perfql_sql::Units;
 
 use super::engine::{Outcome, Sink};
 use super::format::{Encoder, Format, Look, Screen};

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
+use perfql::Parameters;
 use perfql_pictures::escape_html;
-use perfql_sql::Parameters;
 
 use super::reader::Entry;
 use super::reports::Script;

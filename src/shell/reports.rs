@@ -5,8 +5,9 @@
 
 use std::path::Path;
 
+use perfql::Parameters;
 use perfql_sql::assist::{Kind, did_you_mean, lexemes};
-use perfql_sql::{Parameters, expand_home};
+use perfql_sql::expand_home;
 
 use super::messages;
 

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use perfql::Units;
 use perfql_pictures::fitted;
-use perfql_sql::{Units, parse_duration};
+use perfql_sql::parse_duration;
 
 use super::engine::{Outcome, Sink};
 use super::format::{Encoder, Look, Screen};

@@ -24,7 +24,7 @@ use sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments, Tabl
 use crate::arguments::Arguments;
 use crate::assist::did_you_mean;
 use crate::declaration::{Bound, Effect, Parameter, Source};
-use crate::error::{error_message, external, own_error};
+use crate::error::{error_message, external, own_error, refused};
 use crate::host::Host;
 use crate::provider::MeasuredTable;
 use crate::{paths, registry};
@@ -105,7 +105,7 @@ impl CallPlanner {
             return plan_err!("the argument {} is missing. Example: {}", missing.name, source.example);
         }
         if source.effect == Effect::Runs && !self.host.may_run {
-            return plan_err!("it launches or attaches to a program, which --no-run forbids");
+            return Err(refused("it launches or attaches to a program, which --no-run forbids"));
         }
         let table = match (source.bind)(&arguments)? {
             Bound::Plan(plan) => return Ok(plan),

@@ -6,7 +6,9 @@ use datafusion::sql::parser::Statement;
 use perfql_dialect::{Visited, parameters, stop_at_error, syntax, try_visit};
 use perfql_tables::dataset::matching_files;
 use perfql_tables::text::holds_own_rows;
-use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, TableFactor, TableWithJoins, VisitorMut};
+use sqlparser::ast::{
+    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, TableFactor, TableWithJoins, VisitorMut,
+};
 
 use crate::assist::did_you_mean;
 use crate::binding::match_parameters;

@@ -8,6 +8,11 @@ pub fn external(error: impl Into<perfql_base::Error>) -> DataFusionError {
     DataFusionError::External(Box::new(error.into()))
 }
 
+/// For a valid statement that perfql will not answer.
+pub fn refused(message: impl Into<String>) -> DataFusionError {
+    external(perfql_base::Error::Refused(message.into()))
+}
+
 /// The lower layer's error that this one carries.
 pub fn own_error(error: &DataFusionError) -> Option<&perfql_base::Error> {
     match error.find_root() {

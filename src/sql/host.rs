@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use perfql_base::units::Units;
 use perfql_base::{Cancel, Job, Observer, lock};
 
-use crate::fleet::Fleet;
+use crate::cluster::Cluster;
 use crate::units::StoredUnits;
 
 pub struct Host {
@@ -17,7 +17,7 @@ pub struct Host {
     pub(crate) may_run: bool,
     statement: Mutex<Statement>,
     pub(crate) units: Mutex<StoredUnits>,
-    fleet: OnceLock<Arc<dyn Fleet>>,
+    cluster: OnceLock<Arc<dyn Cluster>>,
 }
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Host {
             may_run,
             statement: Mutex::default(),
             units: Mutex::default(),
-            fleet: OnceLock::new(),
+            cluster: OnceLock::new(),
         })
     }
 
@@ -44,12 +44,12 @@ impl Host {
     }
 
     /// From now on, recordings and saved runs are those of these workers.
-    pub fn use_fleet(&self, fleet: Arc<dyn Fleet>) {
-        self.fleet.get_or_init(|| fleet);
+    pub fn use_cluster(&self, cluster: Arc<dyn Cluster>) {
+        self.cluster.get_or_init(|| cluster);
     }
 
-    pub(crate) fn fleet(&self) -> Option<Arc<dyn Fleet>> {
-        self.fleet.get().cloned()
+    pub(crate) fn cluster(&self) -> Option<Arc<dyn Cluster>> {
+        self.cluster.get().cloned()
     }
 
     /// For work of the current statement.
@@ -59,6 +59,16 @@ impl Host {
 
     pub(crate) fn begin_statement(&self) {
         lock(&self.statement).said.clear();
+    }
+
+    /// Asks the statement's work to stop, such as the reading of a file while it is planned. It does not wait.
+    pub fn cancel_statement(&self) {
+        lock(&self.statement).cancel.request();
+    }
+
+    /// Undoes a request that came between two statements.
+    pub fn forget_cancellation(&self) {
+        lock(&self.statement).cancel = Cancel::default();
     }
 
     pub(crate) fn adopt(&self, cancel: Cancel, thread: JoinHandle<()>) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::{LogicalPlan, Statement};
@@ -15,6 +15,7 @@ use perfql_dialect::Parameters;
 
 use crate::binding::CallPlanner;
 use crate::declaration::Implementation;
+use crate::error::refused;
 use crate::host::Host;
 use crate::registry::FUNCTIONS;
 use crate::{calls, copy, file_uses, paths, registry};
@@ -78,10 +79,10 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
         if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan
             && setting.variable.ends_with("temp_directory")
         {
-            return plan_err!("the setting makes a folder, which --no-run forbids");
+            return Err(refused("the setting makes a folder, which --no-run forbids"));
         }
         plan.apply_with_subqueries(|node| match writes(node) {
-            true => plan_err!("the statement writes data, which --no-run forbids"),
+            true => Err(refused("the statement writes data, which --no-run forbids")),
             false => Ok(TreeNodeRecursion::Continue),
         })?;
     }

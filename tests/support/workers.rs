@@ -1,4 +1,4 @@
-//! Worker processes on loopback, and a relay that stands in the way to one. The fleet benchmark uses it too.
+//! Worker processes on loopback, and a relay that stands in the way to one. The cluster benchmark uses it too.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -17,7 +17,7 @@ use datafusion_distributed::{DistributedConfig, DistributedExt, RouteTasksEvent,
 use distribute::Distribute;
 use futures::future::try_join_all;
 use link::Link;
-use perfql_sql::fleet::{FileScan, Fleet};
+use perfql_sql::cluster::{Cluster, FileScan};
 use perfql_sql::{Host, error_message};
 use perfql_tables::dataset::{Dataset, Question, Survey};
 use tasks::{Resolver, Tasks};
@@ -32,22 +32,23 @@ use crate::secrets::{self, TokenOptions};
 /// Of rows that have arrived from one worker and are not yet read.
 const BUFFER_BYTES: usize = 4 << 20;
 
+/// The workers to read files on. The token that they ask for is in the environment variable `PERFQL_TOKEN`.
 #[derive(clap::Args, Clone, Debug, Default)]
-pub struct FleetOptions {
+pub struct ClusterOptions {
     /// Reads recordings and saved runs on these workers, by paths relative to each one's root
     #[arg(long, global = true, value_name = "HOST:PORT,...", value_delimiter = ',')]
-    workers: Vec<String>,
+    pub workers: Vec<String>,
 
     /// Speaks TLS to the workers, and trusts the certificates that this one has signed
     #[arg(long, global = true, value_name = "FILE.pem")]
-    tls_ca: Option<PathBuf>,
+    pub tls_ca: Option<PathBuf>,
 
     #[command(flatten)]
     pub(crate) token: TokenOptions,
 }
 
 /// Makes a context read files on the workers, if there are any. It calls none of them yet.
-pub fn attach(options: &FleetOptions, context: &SessionContext, host: &Arc<Host>) -> Result<(), String> {
+pub fn attach(options: &ClusterOptions, context: &SessionContext, host: &Arc<Host>) -> Result<(), String> {
     if options.workers.is_empty() {
         return Ok(());
     }
@@ -58,7 +59,7 @@ pub fn attach(options: &FleetOptions, context: &SessionContext, host: &Arc<Host>
     let link = |name: &String| Link::new(name.trim(), token.clone(), authority.clone());
     let tasks = Tasks::new(options.workers.iter().map(link).collect::<Result<_, _>>()?, Arc::clone(host) as _);
     configure(context, &tasks).map_err(|error| error_message(&error))?;
-    host.use_fleet(Arc::new(Workers { tasks, network: network.clone() }));
+    host.use_cluster(Arc::new(Workers { tasks, network: network.clone() }));
     Ok(())
 }
 
@@ -112,7 +113,7 @@ async fn survey_all(links: &[Link], request: SurveyRequest) -> Result<Survey> {
     Ok(survey)
 }
 
-impl Fleet for Workers {
+impl Cluster for Workers {
     fn survey(&self, dataset: &Dataset, question: Question) -> Result<Survey> {
         let (tasks, request) = (Arc::clone(&self.tasks), SurveyRequest::new(dataset, question));
         let (sender, receiver) = mpsc::channel();

@@ -20,7 +20,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use crate::protocol::{DEFAULT_PORT, PATIENCE, root_cause};
-use crate::{FleetOptions, secrets};
+use crate::{ClusterOptions, secrets};
 
 const STACK_SIZE: usize = 32 << 20;
 
@@ -65,8 +65,8 @@ impl WorkerOptions {
 }
 
 /// Serves until the process is ended. It returns only if it cannot.
-pub fn serve(options: &WorkerOptions, fleet: &FleetOptions, memory_limit: Option<usize>) -> Result<(), String> {
-    let (address, token, server) = (options.address()?, fleet.token.header()?, options.server()?);
+pub fn serve(options: &WorkerOptions, cluster: &ClusterOptions, memory_limit: Option<usize>) -> Result<(), String> {
+    let (address, token, server) = (options.address()?, cluster.token.header()?, options.server()?);
     let is_exposed = !address.ip().to_canonical().is_loopback();
     if is_exposed && token.is_none() {
         return Err(format!(

@@ -19,7 +19,7 @@ use futures::{StreamExt, TryStreamExt};
 use perfql_base::access::Access;
 use perfql_base::{Cancel, Job, Observer, lock};
 use perfql_samples::MixedEvents;
-use perfql_sql::fleet::FileScan;
+use perfql_sql::cluster::FileScan;
 
 use crate::codec::Codec;
 use crate::protocol::{Report, TASK_HEADER};

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
+use perfql::Units;
 use perfql_base::columns::flat_columns;
 use perfql_base::units::Unit;
-use perfql_sql::Units;
 
 use super::{Encoder, Format, Look, Screen, flat_names, values};
 

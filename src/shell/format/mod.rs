@@ -11,9 +11,9 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use clap::ValueEnum;
 use grid::Gatherer;
+use perfql::Units;
 use perfql_linux::terminal::Size;
 use perfql_pictures::printable;
-use perfql_sql::Units;
 pub use perfql_tables::export::Encoder;
 use perfql_tables::export::{Csv, CsvStyle, Json};
 

@@ -62,7 +62,7 @@ pub fn plan(copy: &CopyTo, format: Format, host: &Arc<Host>) -> Result<LogicalPl
         rows = with_frame_detail(rows, FrameDetail::Functions)?;
     }
     let mut input = LogicalPlanBuilder::from(rows).project(columns)?.build()?;
-    if host.fleet().is_some() && picture.only_sums_periods() {
+    if host.cluster().is_some() && picture.only_sums_periods() {
         input = summed(input)?;
     }
     let export = Export { path, format, options, selected, host: Arc::clone(host) };

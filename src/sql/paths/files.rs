@@ -103,7 +103,8 @@ async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job
         }
         "csv" | "tsv" => {
             let table = CsvTable(Arc::new(csv::Table::open(files, job).map_err(external)?));
-            return LogicalPlanBuilder::scan(unique_scan_name("file"), provider_as_source(Arc::new(table)), None)?.build();
+            return LogicalPlanBuilder::scan(unique_scan_name("file"), provider_as_source(Arc::new(table)), None)?
+                .build();
         }
         "json" | "jsonl" | "ndjson" => {
             if first_bytes(first, 3) == "\u{feff}".as_bytes() {

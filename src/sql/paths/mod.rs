@@ -37,8 +37,8 @@ fn source_for(path: &str, host: Option<&Host>) -> Result<Option<TableFactor>> {
 /// What the workers have at a path, or else what this machine has, and whether it was the workers.
 fn look_at(path: &str, host: Option<&Host>) -> Result<(Survey, bool)> {
     let dataset = Dataset::new(Arc::new(Samples::default()), vec![path.into()], Access::default());
-    let fleet = host.and_then(Host::fleet).filter(|_| Access::stays_below(path));
-    let theirs = fleet.map(|fleet| fleet.survey(&dataset, Question::Formats)).transpose()?;
+    let cluster = host.and_then(Host::cluster).filter(|_| Access::stays_below(path));
+    let theirs = cluster.map(|cluster| cluster.survey(&dataset, Question::Formats)).transpose()?;
     let ours = || dataset.survey(Question::Formats);
     Ok(match theirs {
         Some(theirs) if !theirs.matched.is_empty() => (theirs, true),

@@ -7,9 +7,8 @@ use datafusion::common::{Column, Result};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
-use perfql_base::Error;
 
-use crate::error::external;
+use crate::error::refused;
 use crate::provider::CsvTable;
 
 /// The names that such columns have had so far in a plan, each with its explanation.
@@ -59,8 +58,7 @@ fn check_node(node: &LogicalPlan, spoilt: &Spoilt) -> Result<()> {
     let schema = merge_schema(&node.inputs());
     let check = |ordered: &Expr| match column_of(ordered).and_then(|column| spoilt.get(&column.name)) {
         Some(explanation) if ordered.get_type(&schema).is_ok_and(|kind| kind.is_string()) => {
-            let message = format!("cannot order by value: {explanation}. To order it as text, add || ''");
-            Err(external(Error::Refused(message)))
+            Err(refused(format!("cannot order by value: {explanation}. To order it as text, add || ''")))
         }
         _ => Ok(()),
     };

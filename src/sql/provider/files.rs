@@ -17,8 +17,8 @@ use perfql_tables::dataset::{Dataset, Layout, Question, Survey, Wanted};
 use perfql_tables::format::Format;
 
 use super::{OpenPartition, pushdown, scan_of, stream_of};
+use crate::cluster::Cluster;
 use crate::error::external;
-use crate::fleet::Fleet;
 use crate::host::Host;
 
 #[derive(Clone, Debug)]
@@ -26,20 +26,20 @@ pub struct FilesTable {
     pub dataset: Dataset,
     layout: Layout,
     /// Where the files are, if not here.
-    fleet: Option<Arc<dyn Fleet>>,
+    cluster: Option<Arc<dyn Cluster>>,
     host: Arc<Host>,
 }
 
 impl FilesTable {
-    pub fn new(dataset: Dataset, fleet: Option<Arc<dyn Fleet>>, host: Arc<Host>) -> Result<Self> {
-        let mut table = Self { dataset, layout: Layout::default(), fleet, host };
+    pub fn new(dataset: Dataset, cluster: Option<Arc<dyn Cluster>>, host: Arc<Host>) -> Result<Self> {
+        let mut table = Self { dataset, layout: Layout::default(), cluster, host };
         table.layout = match (table.survey(Question::Columns), table.dataset.format.fixed_columns()) {
             (Ok(survey), _) if survey.layout.own.is_empty() => {
                 return Err(table.holds_nothing(&table.dataset.patterns[0]));
             }
             (Ok(survey), _) => survey.layout,
             // A view may be defined before its recordings are made.
-            (Err(_), Some(own)) if table.fleet.is_none() => Layout { own, keys: Vec::new() },
+            (Err(_), Some(own)) if table.cluster.is_none() => Layout { own, keys: Vec::new() },
             (Err(error), _) => return Err(error),
         };
         Ok(table)
@@ -52,8 +52,8 @@ impl FilesTable {
 
     /// It fails unless each pattern has files somewhere.
     pub fn survey(&self, question: Question) -> Result<Survey> {
-        let survey = match &self.fleet {
-            Some(fleet) => fleet.survey(&self.dataset, question)?,
+        let survey = match &self.cluster {
+            Some(cluster) => cluster.survey(&self.dataset, question)?,
             None => self.dataset.survey(question).map_err(external)?,
         };
         match self.dataset.patterns.iter().find(|pattern| !survey.matched.contains(*pattern)) {
@@ -63,7 +63,7 @@ impl FilesTable {
     }
 
     fn holds_nothing(&self, pattern: &str) -> DataFusionError {
-        external(match &self.fleet {
+        external(match &self.cluster {
             Some(_) => failure!(
                 "no worker has anything to read at {pattern}. Paths are relative to each worker's root; for a file \
                  on this machine, pass local => true"
@@ -112,8 +112,8 @@ impl TableProvider for FilesTable {
         // A view's files, and its workers, may have gone since it was defined.
         self.survey(Question::Matches).map_err(|error| scan.failed(failure!("{}", crate::error_message(&error))))?;
         let threads = session.config().target_partitions();
-        match &self.fleet {
-            Some(fleet) => fleet.scan(scan, threads),
+        match &self.cluster {
+            Some(cluster) => cluster.scan(scan, threads),
             None => scan.plan(threads, self.host.job(), MixedEvents::default()),
         }
     }

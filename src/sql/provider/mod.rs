@@ -12,16 +12,16 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+pub use csv::CsvTable;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-pub use csv::CsvTable;
 pub use derived::DerivedTable;
 pub use files::{FileScan, FilesTable};
-use futures::{StreamExt, TryStreamExt};
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
 pub use pushdown::with_frame_detail;

@@ -65,8 +65,8 @@ pub fn measured_unit(column: &str) -> Option<Unit> {
 pub fn files(format: impl Format, arguments: &Arguments) -> Result<Bound> {
     let dataset = Dataset::new(Arc::new(format), arguments.required("path")?.texts()?, Access::default());
     let is_local = arguments.read(LOCAL.name, Argument::boolean)? == Some(true);
-    let fleet = arguments.host.fleet().filter(|_| !is_local);
-    Ok(Bound::Table(Arc::new(FilesTable::new(dataset, fleet, Arc::clone(&arguments.host))?)))
+    let cluster = arguments.host.cluster().filter(|_| !is_local);
+    Ok(Bound::Table(Arc::new(FilesTable::new(dataset, cluster, Arc::clone(&arguments.host))?)))
 }
 
 pub fn launch(arguments: &Arguments) -> Result<Launch> {

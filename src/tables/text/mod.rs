@@ -28,6 +28,7 @@ pub fn holds_own_rows(path: &Path) -> bool {
 
 fn keys_on_first_line(path: &Path) -> Option<Vec<String>> {
     let line = BufReader::new(File::open(path).ok()?.take(MAX_FIRST_LINE_BYTES)).lines().next()?.ok()?;
-    let first_row = serde_json::Deserializer::from_str(line.trim_start_matches('[')).into_iter::<Value>().next()?.ok()?;
+    let first_row =
+        serde_json::Deserializer::from_str(line.trim_start_matches('[')).into_iter::<Value>().next()?.ok()?;
     Some(first_row.as_object()?.keys().cloned().collect())
 }

@@ -35,7 +35,9 @@ pub fn is_extra(path: &Path) -> bool {
         name != LATEST && is_results(&parent.join(LATEST))
     } else {
         // A benchmark may have one of these names too.
-        (name == "report" || name == "change") && !has_results(path, MAX_NAME_PARTS) && has_results(parent, MAX_NAME_PARTS + 1)
+        (name == "report" || name == "change")
+            && !has_results(path, MAX_NAME_PARTS)
+            && has_results(parent, MAX_NAME_PARTS + 1)
     }
 }
 

@@ -141,7 +141,11 @@ fn is_further_metric(line: &str) -> bool {
 fn add(rows: &mut Vec<Row>, count: &Count, name: &str, run: i64) {
     let time = count.seconds.map(|seconds| (seconds * 1e9).round() as i64);
     let cpu = count.place.as_ref().and_then(|place| place.trim_start_matches("CPU").parse().ok());
-    let current = rows.iter().rev().take_while(|row| (row.run, row.time) == (run, time)).position(|row| row.cpu == cpu && row.cgroup == count.cgroup);
+    let current = rows
+        .iter()
+        .rev()
+        .take_while(|row| (row.run, row.time) == (run, time))
+        .position(|row| row.cpu == cpu && row.cgroup == count.cgroup);
     if current.is_none() {
         rows.push(Row { name: name.into(), run, time, cpu, cgroup: count.cgroup.clone(), ..Row::default() });
     }
@@ -215,7 +219,10 @@ fn json_line(line: &str) -> Option<Count> {
     Some(Count {
         seconds: field("interval").and_then(number),
         place: field("cpu").map(str::to_owned).or_else(|| {
-            ["core", "cache", "cluster", "die", "socket", "node", "thread"].into_iter().find_map(field).map(|place| format!("in {place}"))
+            ["core", "cache", "cluster", "die", "socket", "node", "thread"]
+                .into_iter()
+                .find_map(field)
+                .map(|place| format!("in {place}"))
         }),
         cgroup: field("cgroup").filter(|name| !name.is_empty()).map(String::from),
         event: field("event")?.to_owned(),
@@ -292,9 +299,13 @@ mod tests {
         assert_eq!(faults_by_run(&[start, groups, start, groups]), [(0, 7.0), (1, 7.0)]);
         assert_eq!(faults_by_run(&[start, TOTAL, TOTAL]), [(0, 7.0)]);
         let unmarked = read(&[groups, groups, groups].join("\n"), "x").unwrap().unwrap();
-        assert_eq!(unmarked.rows.iter().map(|row| (row.run, row.events.len())).collect::<Vec<_>>(), [(0, 3), (1, 3), (2, 3)]);
+        assert_eq!(
+            unmarked.rows.iter().map(|row| (row.run, row.events.len())).collect::<Vec<_>>(),
+            [(0, 3), (1, 3), (2, 3)]
+        );
         assert!(unmarked.notices[0].contains("an event comes more than once"));
-        let intervals = "0.1,3,,faults,9,100.00,,\n0.1,3,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,";
+        let intervals =
+            "0.1,3,,faults,9,100.00,,\n0.1,3,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,\n0.2,4,,faults,9,100.00,,";
         assert_eq!(faults_by_run(&[start, intervals, TOTAL, TOTAL]), [(0, 3.0), (0, 4.0)]);
     }
 

@@ -59,7 +59,8 @@ impl Table {
         let (mut sheets, mut columns) = (Vec::<Arc<Sheet>>::new(), Vec::new());
         for (path, looked) in files.iter().zip(files.par_iter().map(look).collect::<Vec<Result<_>>>()) {
             let name = path.display().to_string();
-            let (sheet, contents) = looked.map_err(|error| if files.len() > 1 { error.within(&name) } else { error })?;
+            let (sheet, contents) =
+                looked.map_err(|error| if files.len() > 1 { error.within(&name) } else { error })?;
             if let Some(title) = &sheet.layout.title {
                 job.notice(format!("{name}: skipped what is above the header, from \"{title}\""));
             }

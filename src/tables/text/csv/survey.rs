@@ -125,7 +125,10 @@ impl Seen {
     fn settle(self, file: &Habits) -> (Contents, Notation) {
         let (fits_commas, mut contents) = (self.fits_commas(), self.contents);
         if self.has_quoted_numbers && file.quotes_only_text {
-            return (Contents { shape: Shape::Text, others: contents.numbers + contents.others, ..Contents::default() }, Notation::default());
+            return (
+                Contents { shape: Shape::Text, others: contents.numbers + contents.others, ..Contents::default() },
+                Notation::default(),
+            );
         }
         if file.has_decimal_commas && fits_commas {
             contents.shape.widen(self.with_commas.shape);

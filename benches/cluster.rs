@@ -1,6 +1,6 @@
 //! Queries 240 recordings through workers on loopback: the bytes that move, and what a second core adds.
 //!
-//! `cargo bench --features cluster --bench fleet` needs two cores and `taskset`.
+//! `cargo bench --features cluster --bench cluster` needs two cores and `taskset`.
 
 mod support;
 #[path = "../tests/support/workers.rs"]

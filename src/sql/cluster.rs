@@ -13,7 +13,7 @@ pub use crate::provider::FileScan;
 use crate::{session, sources};
 
 /// The workers of a context.
-pub trait Fleet: Debug + Send + Sync {
+pub trait Cluster: Debug + Send + Sync {
     /// The merged answers of all of them. It blocks, because binding a call cannot wait.
     fn survey(&self, dataset: &Dataset, question: Question) -> Result<Survey>;
 
