@@ -91,6 +91,24 @@ fn parameters_are_values() {
 }
 
 #[test]
+fn a_parameter_keeps_its_text_wherever_text_is_wanted() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("echo '7,,faults,9,100.00,,' > 3.10");
+    for value in ["3.10", "0x10", "1e3", "-0.0", "+5", "1_000", "TRUE", "true", "123456789012345678901234567890"] {
+        let query = "SELECT 'python' || $v AS joined, concat($v, '') AS called, $v::TEXT AS cast, name,
+                            (SELECT count(*) FROM (VALUES ('3.1'), ('16'), ($v || '')) t(text) WHERE text = $v) AS matches
+                     FROM counting('true', name => $v, events => 'duration_time')";
+        let ran = sandbox.perfql(&["--format", "jsonl", "--set", &format!("v={value}"), "-c", query]);
+        let expected =
+            json!({"joined": format!("python{value}"), "called": value, "cast": value, "name": value, "matches": 1});
+        assert_eq!(ran.rows(), [expected]);
+    }
+    let query = "SELECT $v * 10 AS product, 3.1 = $v AS equal, mean FROM summary($v)";
+    let ran = sandbox.perfql(&["--format", "jsonl", "--set", "v=3.10", "-c", query]);
+    assert_eq!(ran.rows(), [json!({"product": 31.0, "equal": true, "mean": 7.0})]);
+}
+
+#[test]
 fn quoted_paths_are_tables() {
     let sandbox = Sandbox::new();
     sandbox.write("é [1]: a.csv", "id;name\n1;x\n");

@@ -44,3 +44,4 @@ mod sql_files;
 mod support;
 mod symbolization;
 mod terminal;
+mod upstream;

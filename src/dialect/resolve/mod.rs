@@ -87,7 +87,7 @@ impl Resolver<'_> {
     }
 
     fn query(&mut self, mut query: Box<Query>) -> Result<LogicalPlan> {
-        // DataFusion 55 drops ORDER BY ALL after anything but a plain SELECT.
+        // DataFusion 55 drops ORDER BY ALL after anything but a plain SELECT (apache/datafusion#25243).
         let by_all = query.order_by.take_if(|order| matches!(order.kind, OrderByKind::All(_)));
         let plan = match &*query.body {
             SetExpr::Select(select) if by_all.is_some() && matches!(select.distinct, Some(ast::Distinct::On(_))) => {
