@@ -82,8 +82,9 @@ fn checked(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
             };
             Transformed::yes(function(step).call(vec![*left, *right]))
         }
-        Expr::Negative(operand) if let Some(kind) = integer_type(&operand) => {
-            Transformed::yes(function(Step::Subtract).call(vec![lit(ScalarValue::new_zero(&kind)?), *operand]))
+        Expr::Negative(operand) if integer_type(&operand).is_some() => {
+            let zero = lit(ScalarValue::new_zero(&operand.get_type(schema)?)?);
+            Transformed::yes(function(Step::Subtract).call(vec![zero, *operand]))
         }
         other => Transformed::no(other),
     })
@@ -186,11 +187,13 @@ impl ScalarUDFImpl for Checked {
                 return sums.map(ColumnarValue::Array).map_err(|_| overflow("sum"));
             }
         };
-        apply(&call.args[0], &call.args[1], kernel).map_err(|error| match error.find_root() {
-            DataFusionError::ArrowError(cause, _) if let ArrowError::ArithmeticOverflow(detail) = &**cause => {
-                overflow(detail.rsplit(": ").next().unwrap_or_default())
+        apply(&call.args[0], &call.args[1], kernel).map_err(|error| {
+            if let DataFusionError::ArrowError(cause, _) = error.find_root()
+                && let ArrowError::ArithmeticOverflow(detail) = &**cause
+            {
+                return overflow(detail.rsplit(": ").next().unwrap_or_default());
             }
-            _ => error,
+            error
         })
     }
 }

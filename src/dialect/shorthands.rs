@@ -12,7 +12,7 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Sca
 use datafusion::sql::parser::Statement;
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Expr, Function, FunctionArguments, Ident, LambdaFunction,
-    Subscript, UnaryOperator, Value, VisitorMut, visit_expressions_mut,
+    Subscript, UnaryOperator, Value, ValueWithSpan, VisitorMut, visit_expressions_mut,
 };
 
 use crate::integers::{self, Operation};
@@ -75,7 +75,7 @@ impl VisitorMut for Expand<'_> {
 /// DataFusion reads an integer that does not fit in 64 bits as a DOUBLE.
 fn keep_wide_integer(expr: &mut Expr) -> Result<()> {
     let integer = |expr: &Expr| match expr {
-        Expr::Value(literal) if let Value::Number(digits, _) = &literal.value => digits.parse::<i128>().ok(),
+        Expr::Value(ValueWithSpan { value: Value::Number(digits, _), .. }) => digits.parse::<i128>().ok(),
         _ => None,
     };
     let value = match &*expr {

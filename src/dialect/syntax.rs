@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident,
-    ObjectName, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs, TableWithJoins, Value,
+    ObjectName, ObjectNamePart, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs, TableWithJoins, Value,
     Visit, visit_expressions_mut, visit_relations,
 };
 use sqlparser::parser::{Parser, ParserError};
@@ -57,7 +57,7 @@ pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
 
 pub fn function_name(call: &Function) -> String {
     match &call.name.0[..] {
-        [only] if let Some(name) = only.as_ident() => normalized(name),
+        [ObjectNamePart::Identifier(name)] => normalized(name),
         _ => call.name.to_string(),
     }
 }

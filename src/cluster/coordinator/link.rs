@@ -80,10 +80,12 @@ impl Link {
 
     /// For an error of the engine's calls.
     pub fn named(&self, error: DataFusionError) -> DataFusionError {
-        match error.find_root() {
-            DataFusionError::External(cause) if let Some(status) = cause.downcast_ref() => self.refused(status),
-            _ => self.failed(error_message(&error)),
+        if let DataFusionError::External(cause) = error.find_root()
+            && let Some(status) = cause.downcast_ref()
+        {
+            return self.refused(status);
         }
+        self.failed(error_message(&error))
     }
 
     fn refused(&self, status: &Status) -> DataFusionError {

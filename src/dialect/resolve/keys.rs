@@ -90,7 +90,8 @@ impl VisitorMut for Keys<'_> {
                 self.lambda_parameters.extend(lambda.params.iter().map(|parameter| normalized(&parameter.name)));
             }
             // In `table.key[1]` the names after the first are not columns, so they must not be visited as such.
-            Expr::CompoundFieldAccess { root, access_chain } if let Expr::Identifier(first) = &**root => {
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                let Expr::Identifier(first) = &**root else { return ControlFlow::Continue(()) };
                 let mut parts = vec![first.clone()];
                 while let Some(AccessExpr::Dot(Expr::Identifier(part))) = access_chain.first() {
                     parts.push(part.clone());

@@ -108,8 +108,8 @@ impl Resolver<'_> {
             SelectItem::QualifiedWildcard(Qualifier::Expr(whole), options) => {
                 self.expand_struct(whole, &options, all, rows)
             }
-            SelectItem::UnnamedExpr(Expr::Identifier(name)) if let Some(key) = key_named(&name, &rows.columns) => {
-                Ok(vec![key.item()])
+            SelectItem::UnnamedExpr(Expr::Identifier(ref name)) => {
+                Ok(vec![key_named(name, &rows.columns).map_or(item, Joined::item)])
             }
             _ => {
                 replace_keys(&mut item, &rows.columns);
