@@ -50,7 +50,9 @@ impl Session {
 
     /// A session with no tables.
     pub fn new(mut options: Options) -> Result<Self, Error> {
-        let (mut environment, mut config) = (RuntimeEnvBuilder::new(), SessionConfig::new());
+        // A folder may gain files between two statements.
+        let mut environment = RuntimeEnvBuilder::new().with_object_list_cache_limit(0);
+        let mut config = SessionConfig::new();
         if let Some(limit) = options.memory_limit {
             environment = environment.with_memory_limit(limit, 1.0);
             // Partitions starve one another of memory, and then fail where one alone would spill.

@@ -79,6 +79,12 @@ fn a_file_is_read_once_and_an_old_one_only_when_named() {
         assert_eq!(sandbox.number(&format!("SELECT sum(faults) FROM runs({paths})")), 7.0, "{paths}");
     }
     assert_eq!(sandbox.number("SELECT sum(faults) FROM runs(['d', 'd/x.csv.old'])"), 14.0);
+    for format in ["csv", "json", "parquet"] {
+        sandbox.rows(&format!("COPY (SELECT 7 AS a) TO '{format}/x.{format}'"));
+        sandbox.sh(&format!("cd {format}; cp x.{format} x.{format}.old; ln -s x.{format} latest.{format}"));
+        assert_eq!(sandbox.number(&format!("SELECT sum(a) FROM '{format}/*'")), 7.0, "{format}");
+    }
+    assert_eq!(sandbox.number("SELECT sum(a) FROM 'parquet'"), 7.0);
     sandbox.sh("mkdir r");
     let record = "SELECT count(*) FROM sampling('sh -c ''seq 3000000''', events => 'cpu-clock', save => 'r/perf.data')";
     let counts = [sandbox.number(record), sandbox.number(record)];

@@ -94,6 +94,32 @@ fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
 }
 
 #[test]
+fn quoted_numbers_are_numbers_or_are_not_ordered_as_text() {
+    let sandbox = Sandbox::new();
+    for rows in ["a,\"900\"\nb,12000", "\"a\",\"900\"\n\"b\",\"12000\""] {
+        sandbox.write("x.csv", format!("name,cost\n{rows}"));
+        assert_eq!(sandbox.number("SELECT max(cost) FROM 'x.csv'"), 12000.0, "{rows}");
+    }
+    sandbox.write("x.csv", "name,cost\na,\"900\"\nb,\"12000\"");
+    sandbox.fails("SELECT max(cost) FROM 'x.csv'", &["its numbers are in quotes, as '900' on line 2"]);
+    assert_eq!(sandbox.number("SELECT max(cost::DOUBLE) FROM 'x.csv'"), 12000.0);
+    assert_eq!(sandbox.row("COPY (SELECT '3.10' AS v) TO 'v.csv'; FROM 'v.csv'"), json!({"v": "3.10"}));
+}
+
+#[test]
+fn a_view_of_a_pattern_sees_the_files_that_come_later() {
+    for (pattern, format) in
+        [("d/*/*.csv", "csv"), ("d/*/*.json", "json"), ("d/**/*.parquet", "parquet"), ("d", "parquet")]
+    {
+        let rows = Sandbox::new().rows(&format!(
+            "COPY (SELECT 1 AS a) TO 'd/x/1.{format}'; CREATE VIEW v AS SELECT sum(a) AS a FROM '{pattern}'; FROM v;
+             COPY (SELECT 20 AS a) TO 'd/y/2.{format}'; FROM v; SELECT sum(a) AS a FROM '{pattern}'"
+        ));
+        assert_eq!(rows, [json!({"a": 1}), json!({"a": 21}), json!({"a": 21})], "{pattern}");
+    }
+}
+
+#[test]
 fn a_view_of_a_csv_file_does_not_read_a_new_file_by_the_old_columns() {
     let sandbox = Sandbox::new();
     for (contents, message) in [("b,a\n1,2\n", "its header has changed"), ("a,b\n1,2.5\n", "line 2 has changed")] {

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident,
-    ObjectName, ObjectNamePart, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs, TableWithJoins, Value,
-    Visit, visit_expressions_mut, visit_relations,
+    ObjectName, ObjectNamePart, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs,
+    TableWithJoins, Value, Visit, visit_expressions_mut, visit_relations,
 };
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Span;

@@ -13,11 +13,12 @@ use perfql_base::command::Stream;
 use perfql_base::{Error, expand_home, failure};
 use perfql_code::target::TargetSpelling;
 use perfql_linux::files::{OutputFile, StagingFolder, resolve};
+use perfql_tables::dataset::plain_files;
 
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Effect, Source};
 use crate::error::external;
-use crate::provider::{DerivedTable, FilesTable, MeasuredTable};
+use crate::provider::{CsvTable, DerivedTable, FilesTable, ListedTable, MeasuredTable};
 use crate::sources::common::launch;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +27,12 @@ pub struct FileUse {
     kind: Kind,
     /// What messages call it: "stdin", "the program".
     role: &'static str,
+}
+
+impl FileUse {
+    fn input(path: PathBuf) -> Self {
+        Self { path, kind: Kind::Read, role: "an input" }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,8 +106,11 @@ pub fn check_statement(plan: &LogicalPlan) -> Result<()> {
     if found.uses.iter().any(|used| used.kind == Kind::Overwritten) {
         for table in std::mem::take(&mut found.file_tables) {
             for file in table.dataset.files().unwrap_or_default() {
-                found.uses.push(FileUse { path: file.path, kind: Kind::Read, role: "an input" });
+                found.uses.push(FileUse::input(file.path));
             }
+        }
+        for pattern in &found.patterns {
+            found.uses.extend(plain_files(pattern).unwrap_or_default().into_iter().map(FileUse::input));
         }
     }
     refuse_conflicts(&found.uses)?;
@@ -124,6 +134,7 @@ struct Found {
     uses: Vec<FileUse>,
     /// Listing their files takes time, which is spent only if it could matter.
     file_tables: Vec<FilesTable>,
+    patterns: Vec<String>,
     /// A call in a view or a WITH is in the plan once for each use, and runs once.
     calls: Vec<*const MeasuredTable>,
 }
@@ -145,9 +156,13 @@ impl Found {
                 self.search(derived.input())?;
             } else if let Some(files) = table.downcast_ref::<FilesTable>() {
                 self.file_tables.push(files.clone());
+            } else if let Some(csv) = table.downcast_ref::<CsvTable>() {
+                self.patterns.push(csv.pattern.clone());
+            } else if let Some(listed) = table.downcast_ref::<ListedTable>() {
+                self.patterns.push(listed.pattern.clone());
             } else if let Some(listing) = table.downcast_ref::<ListingTable>() {
                 let paths = listing.table_paths().iter().filter_map(|url| url.get_url().to_file_path().ok());
-                self.uses.extend(paths.map(|path| FileUse { path, kind: Kind::Read, role: "an input" }));
+                self.uses.extend(paths.map(FileUse::input));
             } else if let Some(view) = table.get_logical_plan() {
                 self.search(&view)?;
             }

@@ -70,7 +70,7 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     host.begin_statement();
     let mut statement = perfql_dialect::parse(text, parameters, |name| registry::source(name).is_some(), &state)?;
     calls::prepare(&mut statement, &state)?;
-    paths::open_quoted_paths(&mut statement, context, &mut state).await?;
+    paths::open_quoted_paths(&mut statement, &mut state).await?;
     let picture = copy::prepare(&mut statement, &state)?;
     let plan = perfql_dialect::plan(statement, state.clone()).await?;
     paths::check_order_of_spoilt_columns(&plan)?;

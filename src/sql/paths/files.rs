@@ -6,24 +6,23 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use datafusion::catalog::TableProvider;
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use datafusion::prelude::{JsonReadOptions, ParquetReadOptions, SessionContext};
 use datafusion::sql::parser::Statement;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-use perfql_base::{Job, expand_home, failure};
+use perfql_base::{Job, failure};
 use perfql_dialect::visit;
-use perfql_tables::dataset::matching_files;
+use perfql_tables::dataset::plain_files;
 use perfql_tables::text::{csv, json};
 use sqlparser::ast::{Ident, TableAlias, TableFactor, VisitorMut};
 
 use crate::binding::unique_scan_name;
 use crate::error::{error_message, external};
 use crate::host::Host;
-use crate::provider::CsvTable;
+use crate::provider::{CsvTable, ListedTable};
 
 /// Reading a pipe would use it up, so only regular files are looked at.
 fn first_bytes(file: &Path, count: u64) -> Vec<u8> {
@@ -41,18 +40,14 @@ fn quoted_path(relation: &TableFactor) -> Option<(&str, &Option<TableAlias>)> {
 }
 
 /// Turns recordings and partitioned folders into source calls, and opens other files ahead of planning, which cannot wait for them.
-pub async fn open_quoted_paths(
-    statement: &mut Statement,
-    context: &SessionContext,
-    state: &mut SessionState,
-) -> Result<()> {
+pub async fn open_quoted_paths(statement: &mut Statement, state: &mut SessionState) -> Result<()> {
     let mut found = FindPaths { host: state.config().get_extension(), paths: Vec::new() };
     visit(statement, &mut found).break_value().map_or(Ok(()), Err)?;
     let mut tables = HashMap::new();
     let job = state.config().get_extension::<Host>().map(|host| host.job()).unwrap_or_default();
     for path in found.paths {
-        let files = matching_files(&path).map_err(external)?;
-        let plan = open(&path, &files, context, &job).await;
+        let files = plain_files(&path).map_err(external)?;
+        let plan = open(&path, &files, state, &job).await;
         job.check_cancelled().map_err(external)?;
         let plan = plan.map_err(|error| external(failure!("cannot read {path}: {}", error_message(&error))))?;
         tables.insert(path, plan);
@@ -85,54 +80,31 @@ impl VisitorMut for FindPaths {
     }
 }
 
-async fn open(path: &str, files: &[PathBuf], context: &SessionContext, job: &Job) -> Result<LogicalPlan> {
+async fn open(path: &str, files: &[PathBuf], state: &SessionState, job: &Job) -> Result<LogicalPlan> {
     let first = &files[0];
-    let location = if expand_home(path).exists() {
-        file_url(&first.canonicalize()?, first.is_dir())?
-    } else {
-        expand_home(path).to_string_lossy().into_owned()
-    };
     let extension = first.extension().map(|extension| extension.to_string_lossy().to_lowercase()).unwrap_or_default();
-    let frame = match extension.as_str() {
-        _ if first.is_dir() => context.read_parquet(location, ParquetReadOptions::default()).await?,
-        _ if first_bytes(first, 4) == b"PAR1" => {
-            context.read_parquet(location, ParquetReadOptions::default().file_extension("")).await?
-        }
+    let table: Arc<dyn TableProvider> = match extension.as_str() {
+        _ if first_bytes(first, 4) == b"PAR1" => Arc::new(ListedTable::parquet(path, files, state).await?),
         "csv" | "tsv" | "json" | "jsonl" | "ndjson" if !files.iter().all(|file| file.is_file()) => {
             return plan_err!("it is not a regular file, and CSV and JSON are read twice; copy it to one");
         }
-        "csv" | "tsv" => {
-            let table = CsvTable(Arc::new(csv::Table::open(files, job).map_err(external)?));
-            return LogicalPlanBuilder::scan(unique_scan_name("file"), provider_as_source(Arc::new(table)), None)?
-                .build();
-        }
+        "csv" | "tsv" => Arc::new(CsvTable {
+            pattern: path.into(),
+            table: Arc::new(csv::Table::open(files, job).map_err(external)?),
+        }),
         "json" | "jsonl" | "ndjson" => {
             if first_bytes(first, 3) == "\u{feff}".as_bytes() {
                 return plan_err!("it starts with a byte-order mark, which JSON does not allow; save it without");
             }
-            let json::Columns { schema, is_array } = json::columns(files, job).map_err(external)?;
-            let options = JsonReadOptions::default().file_extension("").schema(&schema).newline_delimited(!is_array);
-            let urls = files.iter().map(|file| file_url(&file.canonicalize()?, false)).collect::<Result<Vec<_>>>()?;
-            context.read_json(urls, options).await?
+            Arc::new(ListedTable::json(path, json::columns(files, job).map_err(external)?))
         }
         _ => return plan_err!("it is not a perf.data recording, nor a Parquet, .csv, .tsv, .json or .jsonl file"),
     };
-    if frame.schema().fields().is_empty() {
+    if table.schema().fields().is_empty() {
         return plan_err!("it has no columns");
     }
     // Under a name of its own, so that two files are never taken for one.
-    match frame.into_unoptimized_plan() {
-        LogicalPlan::TableScan(scan) => LogicalPlanBuilder::scan(unique_scan_name("file"), scan.source, None)?.build(),
-        other => Ok(other),
-    }
-}
-
-/// As a URL, a path with `*`, `[` or a colon in it is taken as it stands.
-fn file_url(path: &Path, is_folder: bool) -> Result<String> {
-    let absolute: PathBuf = std::path::absolute(path)?.components().collect();
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'=');
-    let escaped = percent_encode(absolute.as_os_str().as_encoded_bytes(), ESCAPED);
-    Ok(format!("file://{escaped}{}", if is_folder { "/" } else { "" }))
+    LogicalPlanBuilder::scan(unique_scan_name("file"), provider_as_source(table), None)?.build()
 }
 
 #[derive(Debug)]

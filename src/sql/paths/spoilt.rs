@@ -31,7 +31,7 @@ fn add_names(node: &LogicalPlan, spoilt: &mut Spoilt) {
     match node {
         LogicalPlan::TableScan(scan) => {
             if let Ok(provider) = source_as_provider(&scan.source)
-                && let Some(CsvTable(table)) = provider.downcast_ref()
+                && let Some(CsvTable { table, .. }) = provider.downcast_ref()
             {
                 spoilt.extend(table.spoilt.iter().map(|column| (column.name.clone(), column.explanation.clone())));
             }

@@ -3,6 +3,7 @@
 mod csv;
 mod derived;
 mod files;
+mod listed;
 mod measured;
 mod pushdown;
 mod run;
@@ -22,6 +23,7 @@ pub use derived::DerivedTable;
 pub use files::{FileScan, FilesTable};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+pub use listed::ListedTable;
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
 pub use pushdown::with_frame_detail;

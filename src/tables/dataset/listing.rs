@@ -65,7 +65,7 @@ fn matching_below(root: &Path, pattern: &str, access: &Access) -> Result<Vec<Pat
 }
 
 /// What a pattern matches, and the files in the folders among that.
-pub(super) fn list(pattern: &str, access: &Access, format: &dyn Format) -> Result<Vec<Entry>> {
+pub(super) fn list(pattern: &str, access: &Access, format: Option<&dyn Format>) -> Result<Vec<Entry>> {
     // By itself, `**` matches only folders, and would miss the files beside them.
     let pattern = &if Path::new(pattern).ends_with("**") { format!("{pattern}/*") } else { pattern.to_owned() };
     let paths = match access.root() {
@@ -77,10 +77,10 @@ pub(super) fn list(pattern: &str, access: &Access, format: &dyn Format) -> Resul
     let mut pending: Vec<_> = outermost(paths).into_iter().rev().map(|path| (path, true)).collect();
     while let Some((path, was_named)) = pending.pop() {
         let is_spelt_out = was_named && path.file_name() == Path::new(pattern).file_name();
-        if !is_spelt_out && format.is_extra(&path) {
+        if !is_spelt_out && format.is_some_and(|format| format.is_extra(&path)) {
             continue;
         }
-        if path.is_dir() && !format.is_one_input(&path) {
+        if path.is_dir() && !format.is_some_and(|format| format.is_one_input(&path)) {
             let inside = access.check(&path).and_then(|()| inside(&path));
             let inside = inside.map_err(|error| failure!("cannot read {}: {error}", name_of(&path, access)))?;
             pending.extend(inside.into_iter().rev().map(|path| (path, false)));
@@ -92,6 +92,16 @@ pub(super) fn list(pattern: &str, access: &Access, format: &dyn Format) -> Resul
     let asks_for_old = Path::new(pattern).file_name().is_some_and(|name| name.to_string_lossy().contains(".old"));
     entries.retain(|entry| !entry.has_extension("old") || entry.was_named && asks_for_old);
     Ok(entries)
+}
+
+/// The files of a quoted path that no [`Format`] reads, each once. A folder stands for the Parquet files below it.
+pub fn plain_files(pattern: &str) -> Result<Vec<PathBuf>> {
+    let mut entries = list(pattern, &Access::default(), None)?;
+    entries.retain(|entry| entry.was_named || entry.has_extension("parquet"));
+    if entries.is_empty() {
+        fail!("{pattern} holds no recordings and no Parquet files; name other files with a pattern such as '*.csv'");
+    }
+    Ok(each_once(entries).into_iter().map(|entry| entry.path).collect())
 }
 
 /// Several paths may lead to one file: two items of a list, or a link such as `latest` and what it points to.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 pub use folders::Layout;
-pub use listing::matching_files;
+pub use listing::{matching_files, plain_files};
 use perfql_base::access::Access;
 use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result};
@@ -88,7 +88,7 @@ impl Dataset {
     fn list(&self) -> Result<(Vec<Entry>, BTreeSet<String>)> {
         let (mut files, mut matched) = (Vec::new(), BTreeSet::new());
         for (position, pattern) in self.patterns.iter().enumerate() {
-            let found = listing::list(pattern, &self.access, &*self.format)?;
+            let found = listing::list(pattern, &self.access, Some(&*self.format))?;
             if !found.is_empty() {
                 matched.insert(pattern.clone());
             }

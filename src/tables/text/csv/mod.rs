@@ -82,9 +82,19 @@ impl Table {
                 let column = SpoiltColumn { name: name.clone(), explanation: explanation(name, cell) };
                 job.notice(&column.explanation);
                 spoilt.push(column);
+            } else if let Some(cell) = contents.quoted_number() {
+                // Such text is usually meant, as a version is, so there is no notice.
+                let explanation = format!(
+                    "'{name}' is text, since its numbers are in quotes, as {cell} is. \"{name}\"::DOUBLE gives the numbers"
+                );
+                spoilt.push(SpoiltColumn { name: name.clone(), explanation });
             }
         }
         Ok(Self { schema: Arc::new(Schema::new(fields)), spoilt, files: sheets })
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().map(|sheet| &sheet.layout.path)
     }
 
     /// The columns at these positions, file by file. No file is opened until its rows are wanted.

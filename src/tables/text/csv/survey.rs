@@ -25,6 +25,8 @@ pub struct Contents {
     first_other: Option<String>,
     /// The same for the first that is marked as missing.
     first_missing: Option<String>,
+    /// The same for the first number that is text because it is quoted.
+    first_quoted: Option<String>,
 }
 
 impl Contents {
@@ -34,6 +36,7 @@ impl Contents {
         self.others += later.others;
         self.first_other = self.first_other.take().or(later.first_other);
         self.first_missing = self.first_missing.take().or(later.first_missing);
+        self.first_quoted = self.first_quoted.take().or(later.first_quoted);
     }
 
     pub fn shape(&self) -> Shape {
@@ -45,6 +48,11 @@ impl Contents {
     /// The first of the cells that become NULL.
     pub fn missing_number(&self) -> Option<&str> {
         if self.shape.is_number() { self.first_missing.as_deref() } else { None }
+    }
+
+    /// If only quotes keep it from being numbers: the first such cell.
+    pub fn quoted_number(&self) -> Option<&str> {
+        self.first_quoted.as_deref()
     }
 
     /// If it is text although it is mostly numbers: the first cell that makes it so.
@@ -70,8 +78,8 @@ struct Seen {
     first_comma: Option<String>,
     has_points: bool,
     has_bare_numbers: bool,
-    /// Whether a number has quotes that it does not need.
-    has_quoted_numbers: bool,
+    /// The first number with quotes that it does not need.
+    first_quoted_number: Option<String>,
 }
 
 impl Seen {
@@ -89,10 +97,12 @@ impl Seen {
         }
         self.contents.numbers += 1;
         self.has_points |= has_point;
-        self.has_bare_numbers |= !cell.is_quoted;
-        self.has_quoted_numbers |= cell.is_quoted && !has_comma;
         if has_comma {
             self.first_comma.get_or_insert_with(&place);
+        } else if cell.is_quoted {
+            self.first_quoted_number.get_or_insert_with(&place);
+        } else if !matches!(with_point, Some(Number::Hex(_))) {
+            self.has_bare_numbers = true;
         }
         for (reading, number) in [(&mut self.with_points, with_point), (&mut self.with_commas, with_comma)] {
             match number {
@@ -124,11 +134,10 @@ impl Seen {
     /// What it holds, and how to read its numbers.
     fn settle(self, file: &Habits) -> (Contents, Notation) {
         let (fits_commas, mut contents) = (self.fits_commas(), self.contents);
-        if self.has_quoted_numbers && file.quotes_only_text {
-            return (
-                Contents { shape: Shape::Text, others: contents.numbers + contents.others, ..Contents::default() },
-                Notation::default(),
-            );
+        if self.first_quoted_number.is_some() && !self.has_bare_numbers && file.quotes_only_text {
+            let first_quoted = if contents.others == 0 { self.first_quoted_number } else { None };
+            let others = contents.numbers + contents.others;
+            return (Contents { shape: Shape::Text, others, first_quoted, ..Contents::default() }, Notation::default());
         }
         if file.has_decimal_commas && fits_commas {
             contents.shape.widen(self.with_commas.shape);
@@ -171,16 +180,22 @@ fn shape_of_other(text: &str) -> Shape {
 /// What all the columns of a file show about the program that wrote it.
 struct Habits {
     has_decimal_commas: bool,
-    /// It leaves names and numbers bare, so it quotes `"3.10"` to say that this is text.
+    /// It leaves names bare, so it quotes `"3.10"` to say that this is text.
     quotes_only_text: bool,
 }
 
 /// For each column, what it holds and how to read its numbers.
 pub fn survey(layout: &Layout, job: &Job) -> Result<Vec<(Contents, Notation)>> {
     let mut columns = vec![Seen::default(); layout.names.len()];
+    // Some programs quote every value below a bare header, whatever it is.
+    let (mut quotes_every_cell, mut has_quoted_words) = (true, false);
     for row in layout.rows()? {
         job.check_cancelled()?;
         let row = row?;
+        if quotes_every_cell {
+            quotes_every_cell = row.cells().all(|cell| cell.is_quoted || cell.text.is_empty());
+            has_quoted_words |= row.filled().any(|text| text.chars().all(char::is_alphabetic));
+        }
         for (seen, cell) in columns.iter_mut().zip(row.cells()) {
             let shown = || cell.text.trim().chars().take(SHOWN_CHARACTERS).collect::<String>();
             seen.add(cell, || format!("'{}' on line {} of {}", shown(), row.line, layout.path.display()));
@@ -193,7 +208,7 @@ pub fn survey(layout: &Layout, job: &Job) -> Result<Vec<(Contents, Notation)>> {
     };
     let habits = Habits {
         has_decimal_commas: layout.delimiter != b',' && columns.iter().any(shows_decimal_commas),
-        quotes_only_text: !layout.has_quoted_names && columns.iter().any(|seen| seen.has_bare_numbers),
+        quotes_only_text: !(layout.has_quoted_names || has_quoted_words && quotes_every_cell),
     };
     for (seen, name) in columns.iter().zip(&layout.names) {
         if habits.has_decimal_commas && seen.fits_commas() && seen.has_points {
