@@ -4,4 +4,5 @@
 -- $inline = false  true makes inlined calls functions too
 
 -- plot: bar x=symbol y=delta series=event
-FROM diff(samples($before), samples($after), inline => $inline) WHERE ci_low > 0 OR ci_high < 0 ORDER BY event, abs(delta) DESC;
+FROM diff(samples($before), samples($after), inline => $inline)
+WHERE coalesce(ci_low > 0 OR ci_high < 0, delta <> 0) ORDER BY event, abs(delta) DESC;

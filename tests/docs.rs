@@ -45,6 +45,9 @@ const FILES: &str = r#"
     perfql -c "SELECT count(*) FROM sampling('./a.out 20000000', call_graph => 'fp', save => 'perf.data');
                SELECT count(*) FROM benchmark('a.out:fizz_buzz', samples => 10, save => 'saved')"
     for name in before after old new from-server; do cp perf.data $name.data; done
+    perfql -c "COPY (FROM 'perf.data') TO 'before.folded'; COPY (FROM 'perf.data') TO 'after.folded';
+               COPY (SELECT 'cpu' AS event, stack, period FROM 'perf.data') TO 'cpu.pprof';
+               COPY (SELECT 'inuse_space' AS event, stack, period FROM 'perf.data') TO 'heap.pprof'"
     cp -r saved data; mkdir server-root; cp a.out server-root
     for host in a b; do mkdir -p fleet/host=$host/day=2025-01-01; cp perf.data fleet/host=$host/day=2025-01-01; done
     run='{"name": "f", "run_type": "iteration", "iterations": 9, "real_time": 2, "cpu_time": 2, "time_unit": "ns"}'

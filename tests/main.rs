@@ -24,6 +24,7 @@ mod limits;
 mod meant_inputs;
 mod names;
 mod ordinary_input;
+mod other_profilers;
 mod outputs;
 mod parsers;
 #[cfg(target_arch = "x86_64")]

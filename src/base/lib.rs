@@ -9,6 +9,7 @@ pub mod event_set;
 pub mod folders;
 pub mod integers;
 mod job;
+pub mod pprof;
 mod shell_syntax;
 pub mod stacks;
 pub mod texts;

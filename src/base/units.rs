@@ -48,6 +48,9 @@ const EVENTS: [(Unit, &[&str]); 4] = [
     ),
     (Unit::Slots, &["slots", "topdown_retiring", "topdown_bad_spec", "topdown_fe_bound", "topdown_be_bound"]),
 ];
+/// The usual sample types of pprof profiles. One that has such a name and another unit is renamed when it is read.
+const PROFILE_EVENTS: [(Unit, &[&str]); 2] =
+    [(Unit::Nanoseconds, &["cpu", "wall", "delay"]), (Unit::Bytes, &["space", "alloc_space", "inuse_space"])];
 /// An event's column may start with its PMU, as for `cpu_core/cycles/`, and end in its modifiers, as for `cycles:uk`.
 const CORE_PMUS: [&str; 3] = ["cpu_core_", "cpu_atom_", "cpu_"];
 const MODIFIERS: &str = "ukhpigdw";
@@ -71,6 +74,12 @@ impl Unit {
 
     /// The unit in which an event's periods are drawn, by the event's name.
     pub fn of_event(event: &str) -> Self {
+        if let Some((unit, _)) = PROFILE_EVENTS.iter().find(|(_, events)| events.contains(&event)) {
+            return *unit;
+        }
+        if let Some(unit) = Self::spelled_in(event) {
+            return unit;
+        }
         // What follows the name, such as `/freq=99/`, says how it is sampled.
         Self::counted_by(&column_name(event.split([':', '/']).next().unwrap_or_default())).as_drawn()
     }

@@ -3,7 +3,9 @@
 use std::io::Read;
 use std::sync::Arc;
 
-use object::{Object, ObjectSection};
+use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
+use object::read::elf::NoteIterator;
+use object::{NativeEndian, Object, ObjectSection};
 
 use crate::elf::{FREE_EXPANSION_BYTES, MAX_EXPANSION};
 use crate::{Elf, ElfAddress};
@@ -52,6 +54,18 @@ impl Elf {
         let (path, build_id) = self.object()?.gnu_debugaltlink().ok()??;
         Some((String::from_utf8_lossy(path).into_owned(), build_id_text(build_id)))
     }
+}
+
+/// The build id among bare ELF notes of this machine, as the kernel shows its own.
+pub fn build_id_in_notes(notes: &[u8]) -> Option<&[u8]> {
+    const ALIGNMENT: u64 = 4;
+    let mut notes = NoteIterator::<FileHeader64<NativeEndian>>::new(NativeEndian, ALIGNMENT, notes).ok()?;
+    while let Some(note) = notes.next().ok()? {
+        if note.name() == ELF_NOTE_GNU && note.n_type(NativeEndian) == NT_GNU_BUILD_ID {
+            return Some(note.desc());
+        }
+    }
+    None
 }
 
 pub fn build_id_text(build_id: &[u8]) -> String {

@@ -26,7 +26,7 @@ pub use address::{ElfAddress, FileOffset, LoadBias, RuntimeAddress};
 pub use archive::archive_members;
 pub use cost::{Cost, CostModel, cpu_name};
 pub use debug_info::{DebugInfo, InlineFrame, SourceLine, SplitFiles};
-pub use debug_link::build_id_text;
+pub use debug_link::{build_id_in_notes, build_id_text};
 pub use demangle::{demangle, demangle_without_parameters};
 pub use elf::{Bytes, Elf, ElfError, FileKind, Machine, Segment};
 pub use frames::{Frames, Handler};

@@ -46,9 +46,9 @@ impl<'a> Batch<'a> {
             Column::Recording => self.texts.column(rows.map(|_| recording)),
             Column::Event => self.texts.column(rows.map(|row| row.event)),
             Column::Time => integers(extras.map(|row| row.time.map(signed))),
-            Column::Period => integers(rows.map(|row| row.period.map(signed))),
-            Column::Pid => integers(extras.map(|row| row.task.map(|(pid, _)| pid.into()))),
-            Column::Tid => integers(extras.map(|row| row.task.map(|(_, tid)| tid.into()))),
+            Column::Period => integers(rows.map(|row| row.period)),
+            Column::Pid => integers(extras.map(|row| row.pid.map(i64::from))),
+            Column::Tid => integers(extras.map(|row| row.tid.map(i64::from))),
             Column::Comm => self.texts.column(rows.map(|row| row.comm)),
             Column::Cpu => integers(extras.map(|row| row.cpu.map(i64::from))),
             Column::Ip => addresses(extras.map(|row| row.ip)),
@@ -69,7 +69,8 @@ impl<'a> Batch<'a> {
             Column::BranchStack => self.branches(),
             Column::DataAddress => addresses(extras.map(|row| row.data_address)),
             Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
-            Column::Merged => integers(extras.map(|row| row.merged.map(signed))),
+            Column::Merged if self.pending.merged.is_empty() => integers(rows.map(|_| Some(1))),
+            Column::Merged => integers(self.pending.merged.iter().copied()),
         }
     }
 

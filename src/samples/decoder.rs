@@ -26,19 +26,19 @@ pub(super) struct Row {
     pub leaf: LocationId,
     /// Where its entries end in [`Pending::stacks`].
     pub stack_end: u32,
-    pub period: Option<u64>,
+    pub period: Option<i64>,
 }
 
 /// The rest, which is kept only if the query uses some of it.
 #[derive(Default)]
 pub(super) struct Extra {
     pub time: Option<u64>,
-    pub task: Option<(i32, i32)>,
+    pub pid: Option<i32>,
+    pub tid: Option<i32>,
     pub cpu: Option<u32>,
     pub ip: Option<u64>,
     pub data_address: Option<u64>,
     pub weight: Option<u64>,
-    pub merged: Option<u64>,
     pub stack_complete: Option<bool>,
     pub has_branches: bool,
     /// Where its entries end in [`Pending::branches`].
@@ -49,6 +49,8 @@ pub(super) struct Extra {
 pub(super) struct Pending {
     pub rows: Vec<Row>,
     pub extras: Vec<Extra>,
+    /// How many samples each row stands for. Empty where each is one.
+    pub merged: Vec<Option<i64>>,
     pub stacks: Vec<LocationId>,
     /// With the functions at the two ends.
     pub branches: Vec<(Branch, [TextId; 2])>,
@@ -63,6 +65,7 @@ impl Pending {
     pub fn clear(&mut self) {
         self.rows.clear();
         self.extras.clear();
+        self.merged.clear();
         self.stacks.clear();
         self.branches.clear();
     }
@@ -122,7 +125,7 @@ impl Decoder {
             wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
             wants_extras: {
                 use Column::*;
-                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, Merged])
+                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight])
             },
             last_thread: None,
             locations,
@@ -190,18 +193,18 @@ impl Decoder {
         }
         self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
-        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period });
+        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) });
         if self.wants_extras {
             let Sample { time, task, cpu, ip, data_address, .. } = *sample;
             let branches_end = self.pending.branches.len() as u32;
             self.pending.extras.push(Extra {
                 time,
-                task,
+                pid: task.map(|(pid, _)| pid),
+                tid: task.map(|(_, tid)| tid),
                 cpu,
                 ip,
                 data_address,
                 weight,
-                merged: None,
                 stack_complete: completeness.map(|completeness| completeness == Completeness::Whole),
                 has_branches,
                 branches_end,
@@ -252,7 +255,7 @@ impl Decoder {
 }
 
 #[inline]
-pub(super) fn admits<T: PartialEq>(wanted: &Option<Vec<T>>, value: Option<&T>) -> bool {
+fn admits<T: PartialEq>(wanted: &Option<Vec<T>>, value: Option<&T>) -> bool {
     wanted.as_ref().is_none_or(|wanted| value.is_some_and(|value| wanted.contains(value)))
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use perfql_base::access::Access;
 use perfql_base::entry::Entry;
-use perfql_base::{Job, Result};
+use perfql_base::{Job, Result, fail};
 
-use super::input::Opened;
+use super::input::Input;
 
 const METADATA_KEY: &str = "perfql.events";
 
@@ -17,8 +17,14 @@ pub fn recorded_events(files: &[Entry], access: &Access) -> Result<BTreeSet<Stri
     let (mut names, mut files) = (BTreeSet::new(), files.to_vec());
     super::retain_recordings(&mut files, access, &Job::default());
     for file in files.iter().filter(|Entry { path, .. }| path.is_file() || path.is_dir() || !path.exists()) {
-        let recording = Opened::new(file, access, &Job::default())?.recording;
-        names.extend(recording.events.list().iter().map(|event| event.name.clone()));
+        match Input::open(file, access, &Job::default())? {
+            Input::PerfData(opened) => names.extend(opened.recording.events.list().iter().map(|event| event.name.clone())),
+            Input::Imported(import) => fail!(
+                "{} holds {}, whose samples cannot be tied to a binary's instructions. Record a perf.data file",
+                import.name,
+                import.format.name()
+            ),
+        }
     }
     Ok(names)
 }

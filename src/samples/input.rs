@@ -1,4 +1,4 @@
-//! Opens recordings: files, `perf record --threads` folders and standard input.
+//! Opens recordings and other profilers' files: regular files, pipes, `perf record --threads` folders and standard input.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
@@ -11,43 +11,10 @@ use perfql_base::{Error, Job, Result, failure};
 use perfql_linux::contents::Snapshot;
 use perfql_perfdata::{Recording, Source};
 
+use super::detection::{HEADER_FILE, Kind};
+use super::imported::{Contents, FORMATS, Fit, HEAD_BYTES, Import};
 use super::names::{FileTimes, Origin};
 use super::quality;
-
-/// In a folder, the file with the header. The samples are beside it, in `data.0` and so on.
-const HEADER_FILE: &str = "data";
-
-/// Whether `perf record --threads` or `--kcore` wrote it.
-pub fn is_folder_recording(path: &Path) -> bool {
-    path.join(HEADER_FILE).is_file() && ["data.0", "kcore_dir"].iter().any(|name| path.join(name).exists())
-}
-
-/// Whether `FROM 'path'` means `samples('path')`.
-pub fn is_recording(file: &Entry, access: &Access) -> bool {
-    file.name == STANDARD_INPUT
-        || is_folder_recording(&file.path)
-        || file.first_bytes(access).is_ok_and(|start| perfql_perfdata::has_magic(&start))
-}
-
-/// Drops the other files that were met in folders. One that cannot be read, or is named `*.data`, stays, to fail.
-pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
-    let is_other = |file: &mut Entry| {
-        let is_meant = file.was_named || file.has_extension("data") || file.path.is_dir();
-        !is_meant && file.first_bytes(access).is_ok_and(|start| !perfql_perfdata::has_magic(&start))
-    };
-    let others: Vec<_> = files.extract_if(.., is_other).collect();
-    match &others[..] {
-        [] => {}
-        [one] => job.notice(format!("{} is not a recording, and was passed over", one.name)),
-        [first, more @ ..] => {
-            job.notice(format!(
-                "{} and {} more files are not recordings, and were passed over",
-                first.name,
-                more.len()
-            ));
-        }
-    }
-}
 
 /// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
 struct OpenFile(Snapshot, FileTimes);
@@ -86,12 +53,19 @@ impl OpenFile {
     /// A recording is read twice, so a pipe is first copied to a file that has no name.
     fn copy_of(mut pipe: impl Read) -> io::Result<Arc<Self>> {
         let (mut copy, mut start) = (tempfile::tempfile()?, Vec::new());
-        pipe.by_ref().take(8).read_to_end(&mut start)?;
+        let kind = Kind::detect(&mut pipe, Fit::Possible, &mut start)?;
         io::Write::write_all(&mut copy, &start)?;
-        if perfql_perfdata::has_magic(&start) {
+        // Anything else is refused by its start, and may have no end.
+        if kind.is_some() {
             io::copy(&mut pipe, &mut copy)?;
         }
         Self::new(copy)
+    }
+
+    fn kind(&self) -> io::Result<Option<Kind>> {
+        let mut head = vec![0; self.size().min(HEAD_BYTES) as usize];
+        self.read_exact_at(&mut head, 0)?;
+        Kind::detect(&head[..], Fit::Possible, &mut Vec::new())
     }
 }
 
@@ -102,42 +76,66 @@ pub(super) fn sampled_binaries(path: &Path, access: &Access) -> Vec<(String, Vec
     file.map(|file| Recording::sampled_binaries(&*file)).unwrap_or_default()
 }
 
+/// A file that is ready for its samples to be read.
+pub(super) enum Input {
+    PerfData(Box<Opened>),
+    Imported(Box<Import>),
+}
+
+impl Input {
+    pub fn open(entry: &Entry, access: &Access, job: &Job) -> Result<Self> {
+        let (name, path) = (&entry.name, &entry.path);
+        let failed = |error: io::Error| unreadable(name, error.into());
+        let first_pass = if path.is_dir() {
+            read_folder(path, access, job)
+        } else {
+            let file = OpenFile::open(path, access).map_err(failed)?;
+            if let Some(Kind::Imported(format)) = file.kind().map_err(failed)?.or_else(|| Kind::by_name(entry)) {
+                return Ok(Self::Imported(Box::new(Import::open(name, FORMATS[format], &Contents(file), job)?)));
+            }
+            read_file(file, path, access, job)
+        };
+        let (recording, times) = first_pass.map_err(|error| unreadable(name, error))?;
+        quality::report_ending(job, name, recording.ending);
+        quality::report_losses(job, name, &recording.losses, recording.sample_records);
+        let origin = Arc::new(Origin::of(&recording, times));
+        Ok(Self::PerfData(Box::new(Opened { name: name.clone(), recording, origin })))
+    }
+}
+
+/// A recording, after the first pass over it.
 pub(super) struct Opened {
     pub name: String,
     pub recording: Recording,
     pub origin: Arc<Origin>,
 }
 
-impl Opened {
-    /// Makes the first pass over a recording, and says if it is cut or has lost samples.
-    pub fn new(file: &Entry, access: &Access, job: &Job) -> Result<Self> {
-        let name = file.name.clone();
-        let (recording, times) = first_pass(&file.path, access, job).map_err(|error| unreadable(&name, error))?;
-        quality::report_ending(job, &name, recording.ending);
-        quality::report_losses(job, &name, &recording.losses, recording.sample_records);
-        let origin = Arc::new(Origin::of(&recording, times));
-        Ok(Self { name, recording, origin })
-    }
-}
-
 pub(super) fn unreadable(name: &str, error: perfql_perfdata::Error) -> Error {
     match error {
         perfql_perfdata::Error::Cancelled => Error::Cancelled,
+        perfql_perfdata::Error::NotPerfData => {
+            failure!("cannot read {name}: it is not a perf.data file, nor pprof, folded stacks or the text of perf script")
+        }
         error => failure!("cannot read {name}: {error}"),
     }
 }
 
-fn first_pass(path: &Path, access: &Access, job: &Job) -> perfql_perfdata::Result<(Recording, FileTimes)> {
-    let is_cancelled = || job.cancel.is_requested();
-    if !path.is_dir() {
-        let file = OpenFile::open(path, access)?;
-        let recording = Recording::open(file.clone(), Vec::new(), &is_cancelled)?;
-        // Someone who names the header of a folder means the folder, and must not silently get no samples.
-        return match path.parent().filter(|_| recording.metadata.is_folder_header && path.ends_with(HEADER_FILE)) {
-            Some(folder) => first_pass(&Path::new(".").join(folder), access, job),
-            None => Ok((recording, file.1)),
-        };
+type FirstPass = perfql_perfdata::Result<(Recording, FileTimes)>;
+
+fn read_file(file: Arc<OpenFile>, path: &Path, access: &Access, job: &Job) -> FirstPass {
+    let recording = Recording::open(file.clone(), Vec::new(), &|| job.cancel.is_requested())?;
+    // Someone who names the header of a folder means the folder, and must not silently get no samples.
+    if recording.metadata.is_folder_header
+        && path.ends_with(HEADER_FILE)
+        && let Some(folder) = path.parent()
+    {
+        return read_folder(&Path::new(".").join(folder), access, job);
     }
+    Ok((recording, file.1))
+}
+
+fn read_folder(path: &Path, access: &Access, job: &Job) -> FirstPass {
+    let is_cancelled = || job.cancel.is_requested();
     let mut numbered = Vec::new();
     for entry in fs::read_dir(path)? {
         let path = entry?.path();

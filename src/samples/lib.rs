@@ -1,8 +1,10 @@
-//! Samples as rows: from perf.data files here, and through the same decoder from `sampling`.
+//! Samples as rows: from perf.data and other profilers' files here, and through the same decoder from `sampling`.
 
 mod batch;
 mod decoder;
+mod detection;
 mod event_names;
+mod imported;
 mod input;
 mod location_table;
 mod locations;
@@ -19,7 +21,7 @@ mod texts;
 pub use decoder::Decoder;
 pub use event_names::declared_events;
 pub use event_names::{declaring_events, recorded_events};
-pub use input::{is_folder_recording, is_recording, retain_recordings};
+pub use detection::{is_folder_recording, is_recording, retain_recordings};
 pub use overview::{overview, overview_fields};
 pub use quality::MixedEvents;
 pub use scan::Scan;

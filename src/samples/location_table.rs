@@ -58,8 +58,14 @@ pub struct Location {
     pub is_code: bool,
 }
 
+impl Location {
+    pub fn frame_count(&self) -> usize {
+        (self.last_frame - self.first_frame) as usize + 1
+    }
+}
+
 /// The part of a frame that debug information gives.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Source {
     pub symbol: TextId,
     pub function_file: TextId,

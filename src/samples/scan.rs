@@ -11,7 +11,8 @@ use perfql_base::{Job, Result, lock};
 use perfql_perfdata::ChunkReader;
 
 use super::decoder::Decoder;
-use super::input::{self, Opened};
+use super::imported::Import;
+use super::input::{self, Input, Opened};
 use super::locations::Depth;
 use super::names::Names;
 use super::quality::{MixedEvents, Quality};
@@ -19,7 +20,7 @@ use super::schema::{FrameDetail, Selection};
 
 /// A recording that is being read. Partitions take its chunks in turn, and the last to let go of it reports on it.
 struct Reading {
-    opened: Opened,
+    opened: Box<Opened>,
     next_chunk: AtomicUsize,
     quality: Mutex<Quality>,
 }
@@ -85,8 +86,9 @@ impl Scan {
         }
     }
 
-    fn join(&self, file: usize) -> Result<Option<Arc<Reading>>> {
-        let (file, slot) = &self.files[file];
+    /// A part in reading a file, if there is any left.
+    fn join(&self, position: usize) -> Result<Option<Share>> {
+        let (file, slot) = &self.files[position];
         self.prefetch(&file.path, || match slot.try_lock().as_deref() {
             Ok(Slot::Open(reading)) => reading.next_chunk.load(Ordering::Relaxed) <= 1,
             Ok(Slot::Unopened | Slot::Done) => false,
@@ -95,21 +97,43 @@ impl Scan {
         let mut slot = lock(slot);
         if let Slot::Unopened = *slot {
             *slot = Slot::Done;
-            let opened = Opened::new(file, self.names.access(), &self.job)?;
+            let opened = match Input::open(file, self.names.access(), &self.job)? {
+                Input::PerfData(opened) => opened,
+                Input::Imported(import) => return Ok(Some(Share::Whole(import))),
+            };
             let quality = Mutex::new(Quality::new(&opened.recording.events));
             *slot = Slot::Open(Arc::new(Reading { opened, next_chunk: AtomicUsize::new(0), quality }));
         }
-        Ok(if let Slot::Open(reading) = &*slot { Some(reading.clone()) } else { None })
+        let Slot::Open(reading) = &*slot else { return Ok(None) };
+        let reading = Arc::clone(reading);
+        drop(slot);
+        let Opened { name, recording, origin } = &*reading.opened;
+        let decoder = Decoder::new(&self.selection, Some(name), &recording.events, self.names.clone(), origin.clone());
+        Ok(Some(Share::Chunks(Box::new(Chunks { reading, decoder, chunk: None }))))
     }
 
-    fn leave(&self, Share { file, reading, decoder, .. }: Share) {
-        *lock(&self.files[file].1) = Slot::Done;
-        lock(&reading.quality).add(&decoder.quality);
-        let Some(Reading { opened, quality, .. }) = Arc::into_inner(reading) else { return };
-        let quality = lock(&quality);
-        quality.report(&self.job, &opened.name);
+    fn leave(&self, position: usize, share: Share) {
+        *lock(&self.files[position].1) = Slot::Done;
+        match share {
+            Share::Whole(import) => {
+                import.report(&self.selection, &self.job);
+                self.finish_file(import.totals().map(|(event, _)| event));
+            }
+            Share::Chunks(chunks) => {
+                lock(&chunks.reading.quality).add(&chunks.decoder.quality);
+                if let Some(Reading { opened, quality, .. }) = Arc::into_inner(chunks.reading) {
+                    let quality = lock(&quality);
+                    quality.report(&self.job, &opened.name);
+                    self.finish_file(quality.sampled_events(&opened.recording.events));
+                }
+            }
+        }
+    }
+
+    /// `events` are those that gave rows.
+    fn finish_file<'a>(&self, events: impl Iterator<Item = &'a str>) {
         let Some(mixed_events) = &self.mixed_events else { return };
-        mixed_events.add(quality.sampled_events(&opened.recording.events));
+        mixed_events.add(events);
         if self.unfinished_files.fetch_sub(1, Ordering::Relaxed) == 1 {
             // Through the job of the names, which leaves no notice out.
             mixed_events.notice().inspect(|notice| self.names.job.notice(notice));
@@ -117,17 +141,23 @@ impl Scan {
     }
 }
 
-/// A partition's part in reading one recording.
-struct Share {
-    file: usize,
+/// A partition's part in reading one file.
+enum Share {
+    /// Another profiler's file is read by the partition that opened it.
+    Whole(Box<Import>),
+    Chunks(Box<Chunks>),
+}
+
+/// Decodes the chunks of a recording that no other partition has taken.
+struct Chunks {
     reading: Arc<Reading>,
     decoder: Decoder,
     chunk: Option<ChunkReader>,
 }
 
-impl Share {
+impl Chunks {
     fn next_batch(&mut self, job: &Job) -> Result<Option<RecordBatch>> {
-        let Opened { name, recording, .. } = &self.reading.opened;
+        let Opened { name, recording, .. } = &*self.reading.opened;
         while !self.decoder.is_full() {
             job.check_cancelled()?;
             let chunk = match &mut self.chunk {
@@ -155,13 +185,14 @@ impl Share {
 
 struct Partition {
     scan: Arc<Scan>,
-    current: Option<Share>,
+    /// With the position of its file.
+    current: Option<(usize, Share)>,
     next_to_join: usize,
 }
 
 impl Partition {
     /// Takes a file that no one has begun. When there is none, helps with those that others are reading.
-    fn next_share(&mut self) -> Result<Option<Share>> {
+    fn next_share(&mut self) -> Result<Option<(usize, Share)>> {
         let scan = &self.scan;
         while self.next_to_join < scan.files.len() {
             let mut file = scan.next_file.fetch_add(1, Ordering::Relaxed);
@@ -169,24 +200,25 @@ impl Partition {
                 file = self.next_to_join;
                 self.next_to_join += 1;
             }
-            if let Some(reading) = scan.join(file)? {
-                let Opened { name, recording, origin } = &reading.opened;
-                let decoder =
-                    Decoder::new(&scan.selection, Some(name), &recording.events, scan.names.clone(), origin.clone());
-                return Ok(Some(Share { file, reading, decoder, chunk: None }));
+            if let Some(share) = scan.join(file)? {
+                return Ok(Some((file, share)));
             }
         }
         Ok(None)
     }
 
     fn next_batch(&mut self) -> Result<Option<(usize, RecordBatch)>> {
-        let Some(mut share) = self.current.take().map_or_else(|| self.next_share(), |share| Ok(Some(share)))? else {
-            return Ok(None);
+        if self.current.is_none() {
+            self.current = self.next_share()?;
+        }
+        let Some((file, mut share)) = self.current.take() else { return Ok(None) };
+        let batch = match &mut share {
+            Share::Whole(import) => import.next_batch(&self.scan.selection, &self.scan.job)?,
+            Share::Chunks(chunks) => chunks.next_batch(&self.scan.job)?,
         };
-        let (file, batch) = (share.file, share.next_batch(&self.scan.job)?);
         match batch {
-            Some(_) => self.current = Some(share),
-            None => self.scan.leave(share),
+            Some(_) => self.current = Some((file, share)),
+            None => self.scan.leave(file, share),
         }
         // An empty batch ends each file, so that a reader can stop even if a filter drops every sample.
         Ok(Some((file, batch.unwrap_or_else(|| RecordBatch::new_empty(self.scan.selection.schema())))))

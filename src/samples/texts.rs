@@ -1,11 +1,13 @@
 //! Each distinct string once, so that a row holds a number and a text column is one gather.
 
+use std::sync::Arc;
+
 use arrow::array::{ArrayRef, StringViewArray, StringViewBuilder, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::error::ArrowError;
 use rustc_hash::FxHashMap;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TextId(u32);
 
 impl TextId {
@@ -17,7 +19,9 @@ impl TextId {
 }
 
 pub struct Texts {
-    ids: FxHashMap<Box<str>, TextId>,
+    ids: FxHashMap<Arc<str>, TextId>,
+    /// By id.
+    list: Vec<Arc<str>>,
     builder: StringViewBuilder,
     /// All the strings, unless some were added since it was made.
     table: Option<StringViewArray>,
@@ -27,7 +31,7 @@ impl Default for Texts {
     fn default() -> Self {
         let mut builder = StringViewBuilder::new().with_fixed_block_size(64 << 10);
         builder.append_value("");
-        Self { ids: FxHashMap::default(), builder, table: None }
+        Self { ids: FxHashMap::default(), list: vec!["".into()], builder, table: None }
     }
 }
 
@@ -36,11 +40,17 @@ impl Texts {
         if let Some(&id) = self.ids.get(text) {
             return id;
         }
-        let id = TextId(self.ids.len() as u32 + 1);
-        self.ids.insert(text.into(), id);
+        let (id, shared) = (TextId(self.list.len() as u32), Arc::<str>::from(text));
+        self.ids.insert(Arc::clone(&shared), id);
+        self.list.push(shared);
         self.builder.append_value(text);
         self.table = None;
         id
+    }
+
+    /// Empty for NULL.
+    pub fn text(&self, id: TextId) -> &str {
+        &self.list[id.0 as usize]
     }
 
     pub fn optional_id(&mut self, text: Option<impl AsRef<str>>) -> TextId {

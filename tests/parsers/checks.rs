@@ -14,7 +14,7 @@ use perfql_base::access::Access;
 use perfql_base::command::Launch;
 use perfql_base::event_set::EventSet;
 use perfql_binary::{
-    CostModel, DebugInfo, Disassembler, Elf, ElfAddress, Image, Syntax, archive_members, labelled_regions,
+    CostModel, DebugInfo, Disassembler, Elf, ElfAddress, GoTable, Image, JitCode, JitDumpReader, JitFunction, Syntax, Written, archive_members, labelled_regions,
 };
 use perfql_code::target::{Target, TargetSpelling};
 use perfql_explore::{Budget, Request, explore};
@@ -23,7 +23,7 @@ use perfql_linux::files::MemoryFile;
 use perfql_linux::topology::Model;
 use perfql_perfdata::{CallFrames, Recording, Sample, Section, Step, Unwinder};
 use perfql_tables::dataset::{Dataset, Question, Wanted};
-use perfql_tables::format::Runs;
+use perfql_tables::format::{Runs, Samples};
 
 const BUDGET: Budget = Budget { paths: 4, steps: 100, conflicts: 10, work: u64::MAX, time: Duration::from_millis(20) };
 
@@ -155,6 +155,54 @@ pub fn perf_data(input: &[u8]) -> bool {
     };
     recording.losses.total_lost();
     (0..recording.chunk_count()).all(|chunk| recording.read_chunk(chunk).read(&recording.events, &mut visit).is_ok())
+}
+
+/// pprof, folded stacks or the text of `perf script`.
+pub fn profiles(input: &[u8]) -> bool {
+    // A recording would have the files that it names opened.
+    if perfql_perfdata::has_magic(input) {
+        return false;
+    }
+    let file = MemoryFile::new("profile", input).unwrap();
+    let samples =
+        Dataset::new(Arc::new(Samples::default()), vec![file.path().to_string_lossy().into_owned()], Access::default());
+    let layout = samples.survey(Question::Columns).unwrap().layout;
+    let columns = layout.schema();
+    let wanted = Wanted { layout, columns, filter: Default::default(), mixed_events: Default::default() };
+    let partitions = samples.read(samples.files().unwrap(), &wanted, 1, &Job::default()).unwrap();
+    let Ok(batches) = partitions.into_iter().flatten().collect::<Result<Vec<_>, _>>() else { return false };
+    for column in batches.iter().flat_map(|batch| batch.columns()) {
+        column.to_data().validate_full().unwrap();
+    }
+    batches.iter().any(|batch| batch.num_rows() > 0)
+}
+
+/// What names code besides a symbol table: Go's table or MiniDebugInfo in an ELF file, a jitdump, or a JIT map.
+pub fn runtime_tables(input: &[u8]) -> bool {
+    if let Ok(elf) = Elf::parse(Arc::new(input.to_vec())) {
+        let has_mini_debug_info = elf.mini_debug_info().is_some_and(|inner| !inner.symbols().is_empty());
+        let Some(table) = GoTable::of(&elf) else { return has_mini_debug_info };
+        for symbol in table.symbols().step_by(16) {
+            let middle = ElfAddress(symbol.address.0.wrapping_add(symbol.size / 2));
+            table.frames(middle);
+            table.frame(middle, elf.bytes_at(middle).unwrap_or_default());
+        }
+        return true;
+    }
+    let mut code = JitCode::default();
+    let exactly = |time: Option<u64>| time.map_or(Written::ANY_TIME, |time| Written { after: time, by: time });
+    if JitDumpReader::default().read(input, &mut code, exactly).is_none() {
+        code.add_map(&String::from_utf8_lossy(input), Written::ANY_TIME);
+    }
+    JitCode::from_text(&String::from_utf8_lossy(input));
+    let saved = JitCode::from_text(&code.to_text());
+    let name_in = |code: &JitCode, address| match code.find(address, 100, &(0..=u64::MAX)).0 {
+        JitFunction::Named(function) => Some(code.name(function).to_owned()),
+        JitFunction::InDoubt | JitFunction::Unlisted => None,
+    };
+    let names = |code| [0x1000, 0x1010, 0x2000].map(|address| name_in(code, address));
+    assert_eq!(names(&code), names(&saved));
+    names(&code).iter().any(Option::is_some)
 }
 
 /// The text is taken for a whole target, and then for a name in a C++ library.

@@ -6,6 +6,8 @@ use std::panic::catch_unwind;
 use std::path::Path;
 use std::process::Command;
 
+use crate::support::has_program;
+
 const EXTREMES: [&[u8]; 8] =
     [&[0; 8], &[0xff; 8], &[0, 0, 0, 0x80], b"99999999999999999999", b"-", b"..", b"/", "é".as_bytes()];
 
@@ -80,6 +82,18 @@ fn labels() {
 #[cfg(target_arch = "x86_64")]
 fn lifter() {
     withstands("lifter", checks::lifter, 1000);
+}
+
+#[test]
+fn profiles() {
+    withstands("profiles", checks::profiles, 3000);
+}
+
+#[test]
+fn runtime_tables() {
+    if has_program("go") && has_program("xz") {
+        withstands("runtime_tables", checks::runtime_tables, 400);
+    }
 }
 
 #[test]

@@ -167,24 +167,25 @@ impl<W: Weight> CallTree<W> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Estimate {
     pub count: i64,
+    /// NaN where the number of samples is unknown.
     pub variance: f64,
 }
 
 impl Estimate {
     /// Of some samples of equal period, which together stand for `count` events.
-    pub fn of_samples(count: i64, samples: i64) -> Self {
-        Self { count, variance: (count as f64).powi(2) / samples.max(1) as f64 }
+    pub fn of_samples(count: i64, samples: Option<i64>) -> Self {
+        Self { count, variance: samples.map_or(f64::NAN, |samples| (count as f64).powi(2) / samples.max(1) as f64) }
     }
 
     pub fn absorb(&mut self, other: Self) {
         *self = Self { count: self.count.saturating_add(other.count), variance: self.variance + other.variance };
     }
 
-    /// The change to `after`, and the ends of its 95% interval.
-    pub fn change_to(self, after: Self) -> (i64, [f64; 2]) {
+    /// The change to `after`, and the ends of its 95% interval if both variances are known.
+    pub fn change_to(self, after: Self) -> (i64, Option<[f64; 2]>) {
         const Z_95: f64 = 1.959_963_984_540_054;
         let (delta, margin) = (after.count.saturating_sub(self.count), Z_95 * (self.variance + after.variance).sqrt());
-        (delta, [delta as f64 - margin, delta as f64 + margin])
+        (delta, (!margin.is_nan()).then_some([delta as f64 - margin, delta as f64 + margin]))
     }
 }
 
@@ -266,8 +267,9 @@ mod tests {
     #[test]
     fn a_change_has_the_interval_of_two_poisson_counts() {
         let of = |samples: i64| Estimate { count: samples * 1000, variance: samples as f64 * 1e6 };
-        let (delta, [low, high]) = of(144).change_to(of(256));
-        assert_eq!((delta, low.round(), high.round()), (112_000, 72_801.0, 151_199.0));
+        let (delta, interval) = of(144).change_to(of(256));
+        assert_eq!((delta, interval.unwrap().map(f64::round)), (112_000, [72_801.0, 151_199.0]));
+        assert_eq!(of(144).change_to(Estimate::of_samples(256_000, None)), (112_000, None));
     }
 
     #[test]

@@ -1,43 +1,12 @@
-//! pprof's profile.proto, with one sample type for each event. The numbers are those of its fields.
+//! pprof's profiles, with one sample type for each event.
 
+use perfql_base::pprof::{Function, Line, Location, Mapping, Message, Profile, Sample, ValueType};
 use rustc_hash::FxHashMap;
 
 use super::Stacks;
 use crate::Result;
 use crate::text::printable;
 use crate::units::Unit;
-
-#[derive(Default)]
-struct Message(Vec<u8>);
-
-impl Message {
-    fn varint(mut self, mut value: u64) -> Self {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.0.push(value as u8);
-        self
-    }
-
-    fn number(self, field: u64, value: impl Into<u64>) -> Self {
-        self.varint(field << 3).varint(value.into())
-    }
-
-    fn bytes(self, field: u64, bytes: &[u8]) -> Self {
-        let mut message = self.varint(field << 3 | 2).varint(bytes.len() as u64);
-        message.0.extend(bytes);
-        message
-    }
-
-    fn nested(self, field: u64, build: impl FnOnce(Self) -> Self) -> Self {
-        self.bytes(field, &build(Self::default()).0)
-    }
-
-    fn packed(self, field: u64, values: impl Iterator<Item = u64>) -> Self {
-        self.nested(field, |list| values.fold(list, Self::varint))
-    }
-}
 
 /// Numbers things from 1, as ids must be.
 struct Ids<T> {
@@ -73,39 +42,49 @@ pub fn write(stacks: &Stacks) -> Result<Vec<u8>> {
         measures.push(("samples".into(), Unit::Plain));
     }
     let mut texts = Ids::<&str>::new();
+    // Unlike an id, a position among the strings counts from 0, where the empty one is.
     texts.of("");
+    let mut position_of = |text| texts.of(text) - 1;
     // Unless it is told, pprof shows the last type.
-    let mut profile = Message::default().number(14, texts.of(&measures[0].0) - 1);
+    let mut profile = Profile { default_sample_type: position_of(&measures[0].0), ..Profile::default() };
     for (name, unit) in &measures {
         let unit = match unit {
             Unit::Nanoseconds => "nanoseconds",
             Unit::Bytes => "bytes",
             _ => "count",
         };
-        profile = profile.nested(1, |kind| kind.number(1, texts.of(name) - 1).number(2, texts.of(unit) - 1));
+        profile.sample_type.push(ValueType { name: position_of(name), unit: position_of(unit) });
     }
     let (mut locations, mut functions, mut mappings) = (Ids::new(), Ids::new(), Ids::new());
     for (position, event) in stacks.events.iter().enumerate() {
         for node in event.leaves() {
-            let values = (0..measures.len()).map(|other| if other == position { node.cost.own as u64 } else { 0 });
-            let path = event.tree.stack(node).map(|frame| locations.of(frame));
-            profile = profile.nested(2, |sample| sample.packed(1, path).packed(2, values));
+            let mut value = vec![0; measures.len()];
+            value[position] = node.cost.own as i64;
+            let location_id = event.tree.stack(node).map(|frame| locations.of(frame)).collect();
+            profile.sample.push(Sample { location_id, value, label: Vec::new() });
         }
     }
     for (id, frame) in locations.all() {
         let [name, file, source_file] = [Some(&*labels[frame as usize]), frames.file(frame), frames.source_file(frame)]
-            .map(|text| texts.of(text.unwrap_or_default()) - 1);
-        let (mapping, function) = (mappings.of(file), functions.of((name, source_file)));
-        let place = |place: Message| place.number(1, function).number(2, frames[frame].line.unwrap_or(0));
-        profile = profile.nested(4, |location| location.number(1, id).number(2, mapping).nested(4, place));
+            .map(|text| position_of(text.unwrap_or_default()));
+        let line = Line { function_id: functions.of((name, source_file)), line: frames[frame].line.unwrap_or(0).into() };
+        profile.location.push(Location { id, mapping_id: mappings.of(file), address: 0, line: vec![line] });
     }
-    // Each says that it has its functions, files, lines and inlined calls, so that pprof looks for no binary.
-    for (id, file) in mappings.all() {
-        let is_symbolized = |mapping: Message| (7..=10).fold(mapping, |mapping, field| mapping.number(field, true));
-        profile = profile.nested(3, |mapping| is_symbolized(mapping.number(1, id).number(5, file)));
+    for (id, filename) in mappings.all() {
+        // With all four set, pprof looks for no binary.
+        profile.mapping.push(Mapping {
+            id,
+            filename,
+            build_id: 0,
+            has_functions: true,
+            has_filenames: true,
+            has_line_numbers: true,
+            has_inline_frames: true,
+        });
     }
-    for (id, (name, source_file)) in functions.all() {
-        profile = profile.nested(5, |function| function.number(1, id).number(2, name).number(4, source_file));
+    for (id, (name, filename)) in functions.all() {
+        profile.function.push(Function { id, name, system_name: 0, filename });
     }
-    Ok(texts.all().fold(profile, |profile, (_, text)| profile.bytes(6, printable(text).as_bytes())).0)
+    profile.string_table = texts.all().map(|(_, text)| printable(text).as_bytes().to_vec()).collect();
+    Ok(profile.encode_to_vec())
 }

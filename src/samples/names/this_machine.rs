@@ -4,16 +4,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use perfql_binary::{Elf, build_id_text};
+use perfql_binary::{Elf, build_id_in_notes, build_id_text};
 use perfql_linux::Pid;
 use perfql_linux::maps::mappings;
 
 pub fn kernel_build_id() -> Option<Vec<u8>> {
-    let notes = fs::read("/sys/kernel/notes").ok()?;
-    // A note is the sizes of its name and content, its type (3 for a build id), then those two.
-    let at = notes.windows(8).position(|window| window == b"\x03\0\0\0GNU\0")?;
-    let size = u32::from_le_bytes(*notes.get(at.checked_sub(4)?..)?.first_chunk()?);
-    Some(notes.get(at + 8..)?.get(..size as usize)?.to_vec())
+    build_id_in_notes(&fs::read("/sys/kernel/notes").ok()?).map(Vec::from)
 }
 
 pub fn is_this_kernel(build_id: &str) -> bool {

@@ -12,7 +12,7 @@ use perfql_base::stacks::{FunctionId, texts};
 use perfql_base::{fail, nearest_names};
 use perfql_udf::stacks::{caller_position, is_named};
 
-use super::{PerEvent, Result, Summary, argument, values};
+use super::{PerEvent, Result, Summary, argument, field, values};
 
 /// For each stack, the function that called `name`.
 pub fn callers_of(stacks: &ArrayRef, names: &ArrayRef) -> Result<ArrayRef> {
@@ -38,15 +38,22 @@ pub fn stacks_of(frames: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(ListArray::try_new(item, offsets, Arc::new(texts(symbols)?), nulls)?))
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Calls {
-    samples: i64,
+    /// `None` if some row does not say how many it stands for.
+    samples: Option<i64>,
     cost: i64,
+}
+
+impl Default for Calls {
+    fn default() -> Self {
+        Self { samples: Some(0), cost: 0 }
+    }
 }
 
 impl Calls {
     fn absorb(&mut self, other: Self) {
-        self.samples = self.samples.saturating_add(other.samples);
+        self.samples = self.samples.zip(other.samples).map(|(ours, theirs)| ours.saturating_add(theirs));
         self.cost = self.cost.saturating_add(other.cost);
     }
 }
@@ -72,14 +79,11 @@ impl Summary for CallerSummary {
     }
 
     fn merge(&mut self, state: &StructArray) -> Result<()> {
-        let (samples, costs) = (values::<Int64Type>(state, "samples")?, values::<Int64Type>(state, "cost")?);
-        for (row, (event, function)) in self.keys_of(state)?.into_iter().enumerate() {
-            if samples[row] > 0 {
-                self.parts[event]
-                    .1
-                    .entry(function)
-                    .or_default()
-                    .absorb(Calls { samples: samples[row], cost: costs[row] });
+        let (samples, costs) = (field(state, "samples")?.as_primitive::<Int64Type>(), values::<Int64Type>(state, "cost")?);
+        for (((event, function), samples), &cost) in self.keys_of(state)?.into_iter().zip(samples).zip(costs) {
+            let calls = Calls { samples, cost };
+            if calls != Calls::default() {
+                self.parts[event].1.entry(function).or_default().absorb(calls);
             }
         }
         Ok(())

@@ -115,7 +115,7 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    fn change(&self) -> Option<(i64, [f64; 2])> {
+    fn change(&self) -> Option<(i64, Option<[f64; 2]>)> {
         Some(self.estimates[0]?.change_to(self.estimates[1]?))
     }
 }
@@ -174,6 +174,12 @@ pub fn diff_table(before: &SelfSummary, after: &SelfSummary, job: &Job) -> perfq
         }
         rows.extend(rows_of(event, &sides, job));
     }
+    if rows.iter().any(|row| matches!(row.change(), Some((_, None)))) {
+        job.notice(
+            "diff: some changes have no interval, since their rows do not say how many samples they add up (merged is \
+             NULL). Have the profiler write counts of samples",
+        );
+    }
     rows.sort_by_cached_key(|row| {
         (row.event, Reverse(row.change().map(|(delta, _)| delta.unsigned_abs())), row.symbol)
     });
@@ -183,7 +189,7 @@ pub fn diff_table(before: &SelfSummary, after: &SelfSummary, job: &Job) -> perfq
         .column("before", |row| row.estimates[0].map(|before| before.count))
         .column("after", |row| row.estimates[1].map(|after| after.count))
         .column("delta", |row| row.change().map(|(delta, _)| delta))
-        .column("ci_low", |row| row.change().map(|(_, [low, _])| low))
-        .column("ci_high", |row| row.change().map(|(_, [_, high])| high))
+        .column("ci_low", |row| row.change()?.1.map(|[low, _]| low))
+        .column("ci_high", |row| row.change()?.1.map(|[_, high]| high))
         .into_batch()
 }

@@ -46,8 +46,8 @@ struct Sample<'a> {
     /// Leaf first, and never empty.
     stack: &'a [FunctionId],
     period: i64,
-    /// How many samples the row stands for.
-    count: i64,
+    /// How many samples the row stands for, if that is known.
+    count: Option<i64>,
 }
 
 /// One `T` for each event, since unlike events are never added.
@@ -101,12 +101,11 @@ impl<T: Default> PerEvent<T> {
         let stacks = self.reader.read(columns, Detail { inline, lines: false })?;
         let (periods, counts) =
             (column("period").map(integers).transpose()?, column("merged").map(integers).transpose()?);
-        let or_one = |column: &Option<Int64Array>, row| match column {
-            Some(column) if column.is_valid(row) => column.value(row),
-            _ => 1,
-        };
+        let value = |column: &Int64Array, row| column.is_valid(row).then(|| column.value(row));
         for (row, position) in self.positions(&arguments[0])?.into_iter().enumerate() {
-            let sample = Sample { stack: stacks.get(row), period: or_one(&periods, row), count: or_one(&counts, row) };
+            let period = periods.as_ref().and_then(|periods| value(periods, row)).unwrap_or(1);
+            let count = counts.as_ref().map_or(Some(1), |counts| value(counts, row));
+            let sample = Sample { stack: stacks.get(row), period, count };
             visit(&mut self.parts[position].1, sample, &self.reader);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! perf.data files.
+//! perf.data files, and other profilers' files.
 
 use perfql_tables::format::{Recording, Samples};
 
@@ -8,16 +8,16 @@ use crate::declaration::{Effect, Parameter, Source};
 
 const PATH: Parameter = Parameter::required(
     "path",
-    "A perf.data file, a folder of them or from `perf record --threads`, a glob, a list of those, or `'-'` for standard input.",
+    "A perf.data file or another profiler's, a folder of them or from `perf record --threads`, a glob, a list of those, or `'-'` for standard input.",
 );
 
 pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
-    ("recording", "The path of the perf.data file."),
+    ("recording", "The path of the file."),
     ("event", "What was sampled. Never add the periods of different events."),
     ("time", "Nanoseconds on the recording's own clock, as perf prints it."),
     (
         "period",
-        "How many events the sample stands for. `sum(period)` estimates the event's count; `count(*)` counts samples.",
+        "How many events the sample stands for. `sum(period)` estimates the event's count; `sum(merged)` counts samples.",
     ),
     ("pid, tid, comm", "The process, the thread, and the thread's name at that time."),
     ("cpu", "Where the recording has it."),
@@ -44,13 +44,14 @@ pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
     ("weight", "The cost that the CPU gave the sample, usually a latency in cycles."),
     (
         "merged",
-        "How many samples a row of pprof or of folded stacks adds up, where that is known. NULL for one sample.",
+        "How many samples the row stands for: 1, except in pprof and folded stacks. NULL where the file does not tell.",
     ),
 ];
 
 pub static SAMPLES: Source = Source {
     name: "samples",
-    description: "One row for each sample of a perf.data file. `FROM 'perf.data'` is short for it. \
+    description: "One row for each sample of a perf.data file, a pprof profile, folded stacks or the text of `perf script`. \
+                  `FROM 'perf.data'` is short for it. \
                   A column that the query does not use costs nothing.",
     parameters: &[&[
         PATH,
@@ -68,7 +69,7 @@ pub static SAMPLES: Source = Source {
 
 pub static RECORDING: Source = Source {
     name: "recording",
-    description: "One row for each event of a perf.data file, with where and how it was recorded.",
+    description: "One row for each event of a file that `samples` reads, with where and how it was recorded.",
     parameters: &[&[PATH, LOCAL]],
     columns: &[
         &[

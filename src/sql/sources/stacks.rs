@@ -113,7 +113,8 @@ pub static DIFF: Source = Source {
         ("delta", "`after - before`."),
         (
             "ci_low, ci_high",
-            "The 95% interval of `delta` that sampling alone explains. It leaves out noise between runs.",
+            "The 95% interval of `delta` that sampling alone explains. It leaves out noise between runs. NULL where \
+             `merged` is.",
         ),
     ]],
     units: |column| ["before", "after", "delta", "ci_low", "ci_high"].contains(&column).then_some(Unit::Periods),
