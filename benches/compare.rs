@@ -5,11 +5,10 @@
 mod support;
 
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde_json::Value;
-use support::{Bench, PERFQL, median};
+use support::{Bench, PERFQL, loads, median, under_load};
 
 /// Saved runs are compared with those of this many rounds before, which is seconds earlier.
 const LAG: usize = 5;
@@ -115,19 +114,12 @@ fn main() -> ExitCode {
             "cc -O2 -fcf-protection=none -DPERCENT={percent} $REPOSITORY/benches/programs/changed.c -o {file}"
         ));
     }
-    for load in ["idle", "loaded"].into_iter().filter(|load| std::env::var("ONLY").map_or(true, |only| only == *load)) {
-        static IS_LOADED: AtomicBool = AtomicBool::new(false);
-        IS_LOADED.store(load == "loaded", Ordering::Relaxed);
-        let spinner = std::thread::spawn(|| {
-            while IS_LOADED.load(Ordering::Relaxed) {
-                std::hint::black_box((0..1000u64).map(std::hint::black_box).sum::<u64>());
+    for load in loads() {
+        under_load(usize::from(load == "loaded"), || {
+            for function in ["latency_bound", "high_ipc"] {
+                measure(&mut bench, load, function, rounds);
             }
         });
-        for function in ["latency_bound", "high_ipc"] {
-            measure(&mut bench, load, function, rounds);
-        }
-        IS_LOADED.store(false, Ordering::Relaxed);
-        spinner.join().unwrap();
     }
     bench.finish()
 }

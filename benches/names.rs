@@ -98,7 +98,11 @@ fn perfs_names(bench: &Bench) -> Names {
         let name = Name { symbol: demangle(symbol).into_owned(), offset: u64::from_str_radix(offset, 16).ok() };
         Some(((tid.parse().ok()?, seconds.trim().replace('.', "").parse().ok()?), name))
     };
-    bench.sh("perf --buildid-dir .debug script --ns --no-demangle -F tid,time,ip,sym,symoff").lines().filter_map(parse).collect()
+    bench
+        .sh("perf --buildid-dir .debug script --ns --no-demangle -F tid,time,ip,sym,symoff")
+        .lines()
+        .filter_map(parse)
+        .collect()
 }
 
 /// A function that is only called by its address has no name here.
@@ -154,7 +158,7 @@ fn main() -> ExitCode {
     ] {
         sample(&bench, command);
         compare(&mut bench, &format!("{program}, by sampling: as perf names them"));
-        bench.sh("perf record -q -N --no-bpf-event -e cpu-clock:u sh command.sh");
+        bench.sh("perf record -o perf.data -q -N --no-bpf-event -e cpu-clock:u sh command.sh");
         compare(&mut bench, &format!("{program}, by perf record: as perf names them"));
     }
     for (what, command, binary) in [

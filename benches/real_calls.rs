@@ -1,7 +1,6 @@
 //! `benchmark` on real code: the ten hottest functions of zstd and of SQLite, and three over standard containers.
 //!
 //! Each program is built twice: as it is, and with each of those functions behind the wrapper of programs/timer.s.
-//! `BUILDS` names a folder that keeps the builds from one run to the next.
 
 mod support;
 
@@ -9,24 +8,8 @@ use std::process::{Command, ExitCode};
 
 use support::{Bench, PERFQL, median};
 
-/// The crates that carry the two libraries' sources.
-const SOURCES: &str = r#"
-[package]
-name = "sources"
-edition = "2024"
-[lib]
-path = "none.rs"
-[dependencies]
-libsqlite3-sys = { version = "=0.30.1", default-features = false }
-zstd-sys = { version = "=2.2.1", default-features = false }
-"#;
-
 const BUILD_LIBRARIES: &str = r#"
-    touch none.rs; cargo vendor --quiet > /dev/null
-    cp vendor/libsqlite3-sys/sqlite3/sqlite3.c text
-    zstd=vendor/zstd-sys/zstd/lib
-    printf '%s\n' $zstd/common/*.c $zstd/compress/*.c $zstd/decompress/*.c $REPOSITORY/benches/programs/zstd_work.c | sed 's/.*/#include "&"/' > zstd.c
-    cc -O2 -S -DZSTD_DISABLE_ASM -DZSTD_NO_TRACE zstd.c
+    cat zstd.c $REPOSITORY/benches/programs/zstd_work.c | cc -O2 -S -x c - -o zstd.s
     cat text $REPOSITORY/benches/programs/sqlite_work.c | cc -O2 -S -x c - -o sqlite.s
     c++ -O2 -S $REPOSITORY/benches/programs/containers.cpp
     for name in zstd sqlite containers; do c++ $name.s -o $name; done
@@ -98,7 +81,7 @@ fn check(bench: &Bench, program: &str, (number, name): (usize, &String), tally: 
         )
     };
     let same_run = |_| {
-        let ours = mean(format!("'{program}_timed:{name}_timed', call => 'all', env => {{TIMED: '{number}'}}"));
+        let ours = mean(format!("'{program}_timed:{name}_armed', call => 'all', env => {{TIMED: '{number}'}}"));
         let [_, theirs, wrapper] = timer(bench);
         (ours.unwrap_or_else(|error| panic!("{error}")) - wrapper, theirs)
     };
@@ -178,11 +161,7 @@ fn known_costs(bench: &mut Bench) {
 
 fn main() -> ExitCode {
     let mut bench = Bench::new();
-    let builds = std::env::var("BUILDS").unwrap_or(".".into());
-    bench.sh(&format!("mkdir -p '{builds}'; cd '{builds}'; cat > Cargo.toml <<'END'{SOURCES}END\n[ -e word_count_timed ] && exit\n{BUILD_LIBRARIES}"));
-    if builds != "." {
-        bench.sh(&format!("find '{builds}' -maxdepth 1 -type f -exec cp -t . {{}} +"));
-    }
+    bench.build_with_libraries("real_calls", BUILD_LIBRARIES);
     real_code(&mut bench);
     known_costs(&mut bench);
     bench.finish()

@@ -158,8 +158,13 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         (Some(Action::Header { language }), _) => return Ok(print(language.header().into())),
         (Some(Action::Man), _) => return Ok(print(shell::manual::page(Cli::command()))),
         (Some(Action::Report { name: None, .. }), _) => return Ok(print(reports::listing())),
-        (Some(Action::Report { name: Some(name), sql: true }), _) => return Ok(print(reports::named(name)?.text)),
-        (Some(Action::Report { name: Some(name), .. }), _) => Some(reports::named(name)?),
+        (Some(Action::Report { name: Some(name), sql }), _) => {
+            let script = reports::named(name)?.suited_to(cli.parameters.iter().map(|(name, _)| name));
+            if *sql {
+                return Ok(print(script.text));
+            }
+            Some(script)
+        }
         (None, Some(file)) => Some(reports::from_file(file)?),
         (None, None) => None,
     };

@@ -27,7 +27,7 @@ fn links_lead_somewhere() {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let is_it =
-                |heading: &str| heading.trim().to_lowercase().replace(' ', "-").replace([',', '`'], "") == anchor;
+                |heading: &str| heading.trim().to_lowercase().replace(' ', "-").replace([',', '`', '\''], "") == anchor;
             let has_anchor = || {
                 let text = std::fs::read_to_string(&target).unwrap();
                 text.lines().any(|line| line.starts_with('#') && is_it(line.trim_start_matches('#')))

@@ -94,7 +94,7 @@ fn a_seccomp_filter_is_named() {
 }
 
 #[test]
-fn a_file_that_is_too_large_to_import_or_repair_is_refused() {
+fn a_file_that_is_too_large_to_import_is_refused() {
     let sandbox = Sandbox::new();
     let write_sparse = |name: &str, start: &str, size: u64| {
         sandbox.write(name, start);
@@ -102,6 +102,4 @@ fn a_file_that_is_too_large_to_import_or_repair_is_refused() {
     };
     write_sparse("stat.txt", "5,,faults,9,100.00,,\n", (1 << 30) + 1);
     sandbox.fails("FROM runs('stat.txt')", &["stat.txt", "limit of 1 GiB"]);
-    write_sparse("costs.csv", "name;cost\na;1,5\n", (64 << 20) + 1);
-    sandbox.fails("FROM 'costs.csv'", &["costs.csv", "over 64 MiB", "must be plain"]);
 }

@@ -7,6 +7,7 @@ mod analyze;
 #[cfg(target_arch = "x86_64")]
 mod benchmark;
 mod bounds;
+mod changed_functions;
 mod changing_files;
 #[cfg(feature = "cluster")]
 mod cluster;
@@ -21,6 +22,7 @@ mod importers;
 mod inventory;
 mod labels;
 mod limits;
+mod lockstep;
 mod meant_inputs;
 mod names;
 mod ordinary_input;
@@ -42,6 +44,8 @@ mod shell;
 #[cfg(target_arch = "x86_64")]
 mod soak;
 mod sql_files;
+#[cfg(target_arch = "x86_64")]
+mod suites;
 mod support;
 mod symbolization;
 mod terminal;

@@ -91,8 +91,10 @@ fn every_function_of_gos_profiles_has_the_cost_that_pprof_gives_it() {
                 "SELECT [symbol, self::TEXT, total::TEXT] AS v FROM functions('{file}', inline => {inline})
                  WHERE event = '{event}' ORDER BY symbol"
             ));
-            let theirs: Vec<Value> =
-                theirs.iter().map(|(name, own, total)| json!({"v": [name, own.to_string(), total.to_string()]})).collect();
+            let theirs: Vec<Value> = theirs
+                .iter()
+                .map(|(name, own, total)| json!({"v": [name, own.to_string(), total.to_string()]}))
+                .collect();
             assert!(theirs.len() > 1);
             assert_eq!(ours, theirs, "{event} {flag}");
         }
@@ -109,7 +111,8 @@ fn every_function_of_gos_profiles_has_the_cost_that_pprof_gives_it() {
     sandbox.rows("COPY (FROM 'heap.pb.gz' WHERE event = 'inuse_space') TO 'heap.svg'");
     assert!(sandbox.sh("cat heap.svg").contains(" MiB"));
     if cfg!(target_arch = "x86_64") {
-        sandbox.fails("FROM analyze('app:main.churn', recording => 'cpu.pprof')", &["holds a pprof profile", "perf.data"]);
+        sandbox
+            .fails("FROM analyze('app:main.churn', recording => 'cpu.pprof')", &["holds a pprof profile", "perf.data"]);
     }
 }
 
@@ -138,7 +141,8 @@ fn the_text_of_perf_script_gives_the_rows_of_its_recording() {
             let ran = rows(text);
             assert_eq!((ran.rows(), ran.stderr.as_str()), (expected.clone(), ""), "{recorded} {printed}");
         }
-        let totals = |file: &str| sandbox.rows(&format!("SELECT event, samples, period FROM recording('{file}') ORDER BY 1"));
+        let totals =
+            |file: &str| sandbox.rows(&format!("SELECT event, samples, period FROM recording('{file}') ORDER BY 1"));
         assert_eq!(totals("out.txt"), totals("perf.data"));
     }
     let text = std::fs::read(sandbox.path("out.txt")).unwrap();
@@ -161,7 +165,9 @@ fn perf_script_keeps_inlined_calls_and_lines() {
         sandbox.sh(&format!("perf script --inline {fields} > out.txt"));
         // perf leaves out the parameters.
         let total = |file: &str, name: &str, inline: bool| {
-            sandbox.value(&format!("SELECT sum(total) FROM functions('{file}', inline => {inline}) WHERE symbol LIKE '{name}%'"))
+            sandbox.value(&format!(
+                "SELECT sum(total) FROM functions('{file}', inline => {inline}) WHERE symbol LIKE '{name}%'"
+            ))
         };
         for (name, inline) in [("heavy", true), ("churn", true), ("outer", true), ("outer", false), ("heavy", false)] {
             assert_eq!(total("out.txt", name, inline), total("perf.data", name, inline), "{name} {inline} {fields}");
@@ -194,7 +200,9 @@ fn folded_stacks_read_the_same_however_they_were_saved() {
     let sandbox = Sandbox::new();
     let expected = [json!({"stack": ["b c", "a"], "period": 3}), json!({"stack": ["d", "a"], "period": 12})];
     let rows = || sandbox.run("SELECT stack, period FROM 'stacks.txt' ORDER BY period");
-    for text in ["a;b c 3\na;d 12\n", "\u{feff}# made today\r\n\r\na;b c\t3 \r\n\r\na;d;  12.0", "a; b c 3\na;e 0\na;d 1.2e1\n"] {
+    for text in
+        ["a;b c 3\na;d 12\n", "\u{feff}# made today\r\n\r\na;b c\t3 \r\n\r\na;d;  12.0", "a; b c 3\na;e 0\na;d 1.2e1\n"]
+    {
         sandbox.write("stacks.txt", text);
         let ran = rows();
         assert_eq!((&ran.rows()[..], ran.stderr.as_str()), (&expected[..], ""), "{text:?}");
@@ -213,14 +221,35 @@ fn folded_stacks_read_the_same_however_they_were_saved() {
 #[test]
 fn folded_frames_of_java_and_python_are_functions() {
     let sandbox = Sandbox::new();
-    sandbox.write("java.folded", "Main.run_[j];List.get_[i];Index.check_[i] 5\nMain.run_[0];write;vfs_write_[k] 2\n[unknown] 1\n");
-    let costs = |call: &str| sandbox.value(&format!("SELECT string_agg(concat_ws(' ', dso, symbol, self, total), ', ' ORDER BY symbol) FROM {call}"));
+    sandbox.write(
+        "java.folded",
+        "Main.run_[j];List.get_[i];Index.check_[i] 5\nMain.run_[0];write;vfs_write_[k] 2\n[unknown] 1\n",
+    );
+    let costs = |call: &str| {
+        sandbox.value(&format!(
+            "SELECT string_agg(concat_ws(' ', dso, symbol, self, total), ', ' ORDER BY symbol) FROM {call}"
+        ))
+    };
     assert_eq!(costs("functions('java.folded')"), "Main.run 5 7, [kernel.kallsyms] vfs_write 2 2, write 0 2, 1 1");
-    assert!(costs("functions('java.folded', inline => true)").as_str().unwrap().starts_with("Index.check 5 5, List.get 0 5, Main.run 0 7"));
+    assert!(
+        costs("functions('java.folded', inline => true)")
+            .as_str()
+            .unwrap()
+            .starts_with("Index.check 5 5, List.get 0 5, Main.run 0 7")
+    );
 
-    sandbox.write("python.folded", "<module> (a.py:9);load (a.py:3) 4\n<module> (a.py:9);load (a.py:4) 2\n<module> (a.py:10);load (b.py:3) 1\n");
-    assert_eq!(sandbox.rows("SELECT self FROM functions('python.folded') WHERE symbol = 'load'"), [json!({"self": 6}), json!({"self": 1})]);
-    assert_eq!(sandbox.row("SELECT source_file, line FROM 'python.folded' WHERE period = 2"), json!({"source_file": "a.py", "line": 4}));
+    sandbox.write(
+        "python.folded",
+        "<module> (a.py:9);load (a.py:3) 4\n<module> (a.py:9);load (a.py:4) 2\n<module> (a.py:10);load (b.py:3) 1\n",
+    );
+    assert_eq!(
+        sandbox.rows("SELECT self FROM functions('python.folded') WHERE symbol = 'load'"),
+        [json!({"self": 6}), json!({"self": 1})]
+    );
+    assert_eq!(
+        sandbox.row("SELECT source_file, line FROM 'python.folded' WHERE period = 2"),
+        json!({"source_file": "a.py", "line": 4})
+    );
 }
 
 #[test]
@@ -231,7 +260,18 @@ fn diff_has_the_interval_of_the_samples_behind_the_weights_or_none() {
             sandbox.write(file, format!("main;f {f}\nmain;g {g}\nmain;h {h}\n"));
         }
     };
-    let report = || sandbox.perfql(&["report", "diff", "--format", "jsonl", "--set", "before=before.folded", "--set", "after=after.folded"]);
+    let report = || {
+        sandbox.perfql(&[
+            "report",
+            "diff",
+            "--format",
+            "jsonl",
+            "--set",
+            "before=before.folded",
+            "--set",
+            "after=after.folded",
+        ])
+    };
     for period in [1, 250_000] {
         write([[144, 100, 1], [256, 103, 1]].map(|side| side.map(|samples| samples * period)));
         let rows = report().rows();
@@ -243,7 +283,10 @@ fn diff_has_the_interval_of_the_samples_behind_the_weights_or_none() {
     write([[144_000_017, 100_000_003, 5], [256_000_001, 100_000_003, 5]]);
     let rows = report().says("have no interval").rows();
     assert!(rows.len() == 1 && rows[0]["delta"] == 111_999_984 && rows[0]["ci_low"].is_null(), "{rows:?}");
-    assert_eq!(sandbox.row("SELECT samples, cost FROM callers('before.folded', 'f')"), json!({"samples": null, "cost": 144_000_017}));
+    assert_eq!(
+        sandbox.row("SELECT samples, cost FROM callers('before.folded', 'f')"),
+        json!({"samples": null, "cost": 144_000_017})
+    );
 }
 
 #[test]
@@ -252,7 +295,11 @@ fn exported_profiles_read_back_and_are_not_counted_twice_in_a_folder() {
     sandbox.record("-g", "./spin both 0.05");
     sandbox.sh("mkdir -p all/host=a all/host=b; cp perf.data all/host=a; perf script > all/host=a/out.txt");
     sandbox.rows("COPY (FROM 'perf.data') TO 'all/host=a/x.folded'; COPY (FROM 'perf.data') TO 'all/host=b/x.pprof'");
-    let costs = |file: &str| sandbox.rows(&format!("SELECT symbol, self, total FROM functions('{file}') WHERE symbol IN ('hot', 'warm', 'main') ORDER BY 1"));
+    let costs = |file: &str| {
+        sandbox.rows(&format!(
+            "SELECT symbol, self, total FROM functions('{file}') WHERE symbol IN ('hot', 'warm', 'main') ORDER BY 1"
+        ))
+    };
     for file in ["all/host=a/x.folded", "all/host=b/x.pprof"] {
         assert_eq!(costs(file), costs("perf.data"), "{file}");
     }
@@ -319,7 +366,10 @@ fn a_damaged_profile_is_named() {
 
     let sample = "app 7 5.000001: 100 cpu-clock:\n\t10 leaf+0x1 (/app)\n\t20 main+0x2 (/app)\n\n";
     sandbox.write("cut.txt", format!("{sample}{}", &sample[..sample.find("af+").unwrap()]));
-    assert_eq!(sandbox.run("SELECT stack FROM 'cut.txt'").says("cut.txt: it is truncated").rows(), [json!({"stack": ["leaf", "main"]})]);
+    assert_eq!(
+        sandbox.run("SELECT stack FROM 'cut.txt'").says("cut.txt: it is truncated").rows(),
+        [json!({"stack": ["leaf", "main"]})]
+    );
     sandbox.write("torn.txt", format!("{sample}{}", sample.replace("10 leaf", "??")));
     let ran = sandbox.run("SELECT count(symbol) AS named, count(*) AS n FROM 'torn.txt'");
     assert_eq!(ran.says("torn.txt: line 6 is not part of a sample").rows(), [json!({"named": 1, "n": 2})]);

@@ -208,7 +208,8 @@ fn an_inlined_region_is_listed_in_each_function_and_explored_from_its_own() {
     let listed = sandbox.row(&format!("SELECT array_agg(symbol ORDER BY symbol) AS all FROM analyze({region})"));
     assert_eq!(listed["all"], json!(["main", "main", "work", "work"]));
     assert_eq!(sandbox.row(&format!("SELECT data.rsi FROM paths({region}, setup => 'a.out:arm')"))["rsi"], 78);
-    let timed = format!("benchmark({region}, setup => 'a.out:arm', mode => 'latency', samples => 2)");
+    let timed =
+        format!("benchmark({region}, setup => 'a.out:arm', inputs => 'explored', mode => 'latency', samples => 2)");
     let inputs = sandbox.row(&format!("SELECT DISTINCT inputs FROM {timed}"))["inputs"].to_string();
     assert!(inputs.contains("rsi: 78"), "{inputs}");
 }

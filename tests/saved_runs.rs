@@ -229,7 +229,9 @@ mod of_benchmarks {
             let found = sandbox.perfql(&[&["--format", "jsonl", "report", report][..], &settings].concat()).rows();
             assert!(
                 found.len() == rows
-                    && found.iter().flat_map(|row| row.as_object().unwrap().values()).all(|value| !value.is_null()),
+                    && found.iter().flat_map(|row| row.as_object().unwrap()).all(|(name, value)| {
+                        !value.is_null() || ["in_place", "inputs", "symbol"].contains(&name.as_str())
+                    }),
                 "{report}: {found:?}"
             );
         }

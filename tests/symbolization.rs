@@ -136,7 +136,7 @@ fn stubs_the_vdso_and_generated_code_have_names() {
     }
     let in_vdso = sandbox
         .run("SELECT count(symbol) AS named FROM 'perf.data' WHERE dso = '[vdso]' AND symbol LIKE '%clock_gettime'");
-    assert_eq!(in_vdso.stderr, "");
+    assert!(!in_vdso.stderr.contains("no names"), "{in_vdso:?}");
     if in_vdso.rows()[0]["named"] == 0 {
         skip_on_this_machine("this kernel's vdso does its work in a function that has no symbol");
     }

@@ -13,7 +13,7 @@ const TABLES: [&str; 3] = [
 ];
 
 /// Where the workaround is, a statement, and its right rows.
-const FAULTS: [(&str, &str, &str); 19] = [
+const FAULTS: [(&str, &str, &str); 22] = [
     ("resolve/joins.rs", "SELECT k FROM z RIGHT JOIN a USING (k) WHERE y = 6", "3"),
     ("resolve/joins.rs", "SELECT * FROM z LEFT JOIN a USING (k) WHERE x = 10", "1 10 NULL"),
     ("resolve/mod.rs", "SELECT * FROM (VALUES (2, 1), (1, 1)) EXCEPT SELECT 0, 0 ORDER BY ALL DESC LIMIT 1", "2 1"),
@@ -24,6 +24,9 @@ const FAULTS: [(&str, &str, &str); 19] = [
     ("set_operations.rs", "SELECT count(*) FROM (VALUES (1), (1) INTERSECT ALL VALUES (1))", "1"),
     ("grammar.rs", "SELECT 'f' || 107 % 50", "f7"),
     ("grammar.rs", "SELECT 1 IS DISTINCT FROM 1 OR true", "true"),
+    ("tokens.rs", "SELECT {t:1, c:2}", "{t: 1, c: 2}"),
+    ("column_names.rs", "SELECT count(*) FROM (SELECT y, k FROM a UNION ALL SELECT k + 1, y FROM a)", "4"),
+    ("empty_windows.rs", "SELECT max(n) FROM (SELECT row_number() OVER (ORDER BY random()) AS n FROM range(3))", "3"),
     ("integers.rs", "SELECT 7 // 2", "3"),
     ("integers.rs", "SELECT 18446744071578845248 & -4096", "18446744071578845184"),
     ("overflow.rs", "SELECT 9223372036854775807 + k > 0 FROM z WHERE k = 1", "an error"),

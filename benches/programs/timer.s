@@ -1,5 +1,6 @@
-# `timed NAME, NUMBER` defines NAME_timed, which calls NAME between two fenced readings of the clock if timer.c has
-# armed that number. It keeps every register and the stack as they are, and a recursive call is not timed again.
+# `timed NAME, NUMBER` defines NAME_timed, which goes on to NAME, or to NAME_armed if timer.c has armed that number.
+# That calls NAME between two fenced readings of the clock. It keeps every register and the stack as they are, and a
+# recursive call is not timed again.
 .macro save_registers
     mov %rax, timer_saved(%rip)
     mov %rcx, timer_saved+8(%rip)
@@ -19,9 +20,14 @@
     .type \name\()_timed, @function
 \name\()_timed:
     cmpb $0, timer_is_armed+\number(%rip)
-    jne 1f
+    jne \name\()_armed
     jmp \name
-1:  movb $0, timer_is_armed+\number(%rip)
+    .size \name\()_timed, . - \name\()_timed
+
+    .p2align 4
+    .type \name\()_armed, @function
+\name\()_armed:
+    movb $0, timer_is_armed+\number(%rip)
     popq timer_return(%rip)
     save_registers
     rdtscp
@@ -42,7 +48,7 @@
     movb $1, timer_is_armed+\number(%rip)
     pushq timer_return(%rip)
     ret
-    .size \name\()_timed, . - \name\()_timed
+    .size \name\()_armed, . - \name\()_armed
 .endm
 
 timed idle, 15

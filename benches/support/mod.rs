@@ -4,6 +4,7 @@
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde_json::Value;
@@ -11,6 +12,26 @@ use tempfile::TempDir;
 
 pub const PERFQL: &str = env!("CARGO_BIN_EXE_perfql");
 pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The crates that carry the two libraries' sources.
+const SOURCES: &str = r#"
+[package]
+name = "sources"
+edition = "2024"
+[lib]
+path = "none.rs"
+[dependencies]
+libsqlite3-sys = { version = "=0.30.1", default-features = false }
+zstd-sys = { version = "=2.2.1", default-features = false }
+"#;
+
+const FETCH_SOURCES: &str = r#"
+    touch none.rs; cargo vendor --quiet > /dev/null
+    cp vendor/libsqlite3-sys/sqlite3/sqlite3.c text
+    zstd=vendor/zstd-sys/zstd/lib
+    printf '#define %s\n' ZSTD_DISABLE_ASM ZSTD_NO_TRACE > zstd.c
+    printf '#include "%s"\n' $zstd/common/*.c $zstd/compress/*.c $zstd/decompress/*.c >> zstd.c
+"#;
 
 pub struct Bench {
     folder: TempDir,
@@ -44,6 +65,18 @@ impl Bench {
     /// `$REPOSITORY` names the checkout.
     pub fn sh(&self, script: &str) -> String {
         self.run(&["sh", "-ec", script])
+    }
+
+    /// Runs a script beside the sources of zstd, as `zstd.c`, and of SQLite, as `text`. What it makes is then in the
+    /// scratch folder. `BUILDS` names a folder that keeps that from one run to the next.
+    pub fn build_with_libraries(&self, name: &str, script: &str) {
+        let folder = format!("{}/{name}", std::env::var("BUILDS").unwrap_or(".".into()));
+        self.sh(&format!(
+            "mkdir -p '{folder}'; cd '{folder}'; [ -e built ] && exit
+             cat > Cargo.toml <<'END'{SOURCES}END{FETCH_SOURCES}{script}
+             touch built"
+        ));
+        self.sh(&format!("find '{folder}' -maxdepth 1 -type f -exec cp -t . {{}} +"));
     }
 
     pub fn seconds(&self, words: &[&str]) -> f64 {
@@ -101,4 +134,24 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 pub fn medians<const N: usize>(rounds: usize, measures: [&dyn Fn() -> f64; N]) -> [f64; N] {
     let rounds: Vec<[f64; N]> = (0..rounds).map(|_| measures.map(|measure| measure())).collect();
     std::array::from_fn(|at| median(rounds.iter().map(|round| round[at]).collect()))
+}
+
+/// Does some work while `spinners` other threads keep CPUs busy.
+pub fn under_load(spinners: usize, work: impl FnOnce()) {
+    static IS_LOADED: AtomicBool = AtomicBool::new(false);
+    IS_LOADED.store(true, Ordering::Relaxed);
+    let spin = || {
+        while IS_LOADED.load(Ordering::Relaxed) {
+            std::hint::black_box((0..1000u64).map(std::hint::black_box).sum::<u64>());
+        }
+    };
+    let threads: Vec<_> = (0..spinners).map(|_| std::thread::spawn(spin)).collect();
+    work();
+    IS_LOADED.store(false, Ordering::Relaxed);
+    threads.into_iter().for_each(|thread| thread.join().unwrap());
+}
+
+/// `idle` and `loaded`, or the one that `ONLY` names.
+pub fn loads() -> impl Iterator<Item = &'static str> {
+    ["idle", "loaded"].into_iter().filter(|load| std::env::var("ONLY").map_or(true, |only| only == *load))
 }

@@ -172,3 +172,6 @@ impl Provenance {
         }
     }
 }
+
+/// The column that says which item of a list a row is from. `compare` takes the first for its baseline.
+pub const LIST_POSITION: &str = "list_position";

@@ -17,7 +17,7 @@ pub fn split(texts: &StringViewArray, separators: &StringViewArray) -> ArrayRef 
     for (text, separator) in texts.iter().zip(separators) {
         match (text, separator) {
             (None, _) => lists.append_null(),
-            (Some(text @ ""), _) | (Some(text), None) => lists.append_value([Some(text)]),
+            (Some(text), None) => lists.append_value([Some(text)]),
             (Some(text), Some("")) => lists.append_value(text.split_inclusive(|_| true).map(Some)),
             (Some(text), Some(separator)) => lists.append_value(text.split(separator).map(Some)),
         }

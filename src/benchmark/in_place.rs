@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use perfql_base::repetition::{Player, Runs, collision};
 use perfql_base::{Job, Result, fail, refuse};
 use perfql_calls::stopwatch::{Call, Cost, Ending};
+use perfql_linux::events::EventKind;
+use perfql_linux::launch::Exit;
 
 use crate::Request;
 use crate::program::Caller;
@@ -24,6 +27,8 @@ const LIST_TIME: Duration = Duration::from_secs(30);
 /// What the guards of the probes may add to a nested call, and the share of the time that this may be at most.
 const GUARD_CYCLES: f64 = 6.0;
 const MAX_GUARD_SHARE: f64 = 0.2;
+/// The share of their time for which calls may sleep before lockstep cannot tell how long they take.
+const MAX_BLOCKED_SHARE: f64 = 0.02;
 
 /// Whether another run of each program is due, after `done` that took `elapsed`.
 pub fn wants_another_run(request: &Request, done: usize, elapsed: Duration) -> bool {
@@ -86,13 +91,22 @@ pub fn measure(request: &Request, job: &Job) -> Result<Vec<Series>> {
         ..Series::of(caller.target, Setting::default(), request, |event| caller.stopwatch.source(event))
     };
     let mut all: Vec<Series> = callers.iter().map(new_series).collect();
-    let (started, mut run, mut order) = (Instant::now(), 0, Vec::from_iter(0..callers.len()));
-    while wants_another_run(request, run, started.elapsed()) {
-        job.progress("running the program", run as u64, request.runs.unwrap_or(LIST_RUNS as u64));
-        fastrand::shuffle(&mut order);
+    let least = request.runs.unwrap_or(if request.repetition.precision.is_some() { 1 } else { LIST_RUNS as u64 });
+    let (started, mut runs) = (Instant::now(), Runs::new(request.repetition, least, request.launch.timeout));
+    while let Some(run) = runs.next(job).map(|run| run as usize)
+        && (request.repetition.precision.is_some() || wants_another_run(request, run, started.elapsed()))
+    {
+        let run_one =
+            |position: usize, (), player: Option<&Player>| run_once(&callers[position], run, player, request, job);
         let mut endings = Vec::new();
-        for position in order.iter().copied() {
-            let (samples, ending) = run_once(&callers[position], run, request, job)?;
+        for (position, (samples, ending)) in
+            request.repetition.run_each(callers.len(), |_| Ok(()), run_one)?.into_iter().enumerate()
+        {
+            let calls: u64 = samples.iter().map(|sample| sample.operations).sum();
+            for (column, event) in request.events.shown.iter().enumerate() {
+                let total: Option<f64> = samples.iter().map(|sample| sample.values[column]).sum();
+                total.inspect(|total| runs.record(&event.name, position, total / calls as f64));
+            }
             all[position].samples.extend(samples);
             endings.push(ending);
         }
@@ -101,14 +115,19 @@ pub fn measure(request: &Request, job: &Job) -> Result<Vec<Series>> {
                 "the programs did not end alike, so they did not do the same work; stderr => 'inherit' shows what they say"
             );
         }
-        run += 1;
     }
     Ok(all)
 }
 
-fn run_once(caller: &Caller, run: usize, request: &Request, job: &Job) -> Result<(Vec<Sample>, Ending)> {
+fn run_once(
+    caller: &Caller,
+    run: usize,
+    player: Option<&Player>,
+    request: &Request,
+    job: &Job,
+) -> Result<(Vec<Sample>, Ending)> {
     let (mut threads, mut calls) = (BTreeMap::<i32, Stretches>::new(), 0);
-    let outcome = caller.stopwatch.time(&caller.program, request.launch.timeout, None, &mut |call| {
+    let outcome = caller.stopwatch.time(&caller.program, request.launch.timeout, None, player, &mut |call| {
         calls += 1;
         if request.operations.is_some_and(|length| calls / length > MAX_ROWS as u64) {
             fail!("{} makes more than {MAX_ROWS} rows; raise operations, the calls in each", caller.target.name);
@@ -116,6 +135,11 @@ fn run_once(caller: &Caller, run: usize, request: &Request, job: &Job) -> Result
         threads.entry(call.thread).or_insert_with(|| Stretches::new(request)).add(call);
         Ok(())
     })?;
+    if let (Some(_), Ending::Exited(exit)) = (player, outcome.ending)
+        && exit != Exit::Code(0)
+    {
+        return Err(collision(&caller.program.path.to_string_lossy(), exit));
+    }
     if threads.is_empty() {
         return caller.refuse_missing(&outcome, None);
     }
@@ -141,7 +165,26 @@ fn run_once(caller: &Caller, run: usize, request: &Request, job: &Job) -> Result
         .flat_map(|(thread, stretches)| stretches.all.into_iter().map(move |stretch| (thread, stretch)));
     let mut samples: Vec<Sample> = by_thread.map(|(thread, stretch)| sample(thread, stretch)).collect();
     samples.sort_by_key(|sample| sample.call);
+    if let Some(player) = player {
+        let has_waited = player.has_waited() && total.blocked_nanoseconds > MAX_BLOCKED_SHARE * total.nanoseconds;
+        drop_spoilt_events(&mut samples, has_waited, request, job);
+    }
     Ok((samples, outcome.ending))
+}
+
+/// Makes NULL what lockstep cannot measure.
+fn drop_spoilt_events(samples: &mut [Sample], has_waited: bool, request: &Request, job: &Job) {
+    for (column, event) in request.events.shown.iter().enumerate() {
+        let why = if event.is_about_scheduling() {
+            "the turns cause it too"
+        } else if event.kind == EventKind::Tool && has_waited {
+            "the calls sleep or wait, and that goes on during the turns of the others"
+        } else {
+            continue;
+        };
+        job.notice(format!("{} is NULL in lockstep, since {why}", event.name));
+        samples.iter_mut().for_each(|sample| sample.values[column] = None);
+    }
 }
 
 /// Refuses calls whose time is in good part that of the guards on their nested calls.

@@ -24,6 +24,7 @@ mod ranges;
 mod replay;
 mod request;
 mod rows;
+mod suite;
 #[cfg(target_arch = "x86_64")]
 mod target;
 
@@ -43,8 +44,19 @@ impl Measurement for Request {
         const BATCH_ROWS: usize = 8192;
         let provenance = Provenance::now();
         // No row goes out before all are measured, so that the rest of the query does not compete with the target.
-        let series =
-            if self.calls == Some(Calls::All) { in_place::measure(self, job)? } else { measure::measure(self, job)? };
+        let measure = |request: &Self| match request.calls {
+            Some(Calls::All) => in_place::measure(request, job),
+            _ => measure::measure(request, job),
+        };
+        let mut series = Vec::new();
+        if self.is_suite() {
+            for member in self.members(job)? {
+                let own = measure(&member.request)?.into_iter();
+                series.extend(own.map(|own| rows::Series { symbol: Some(member.symbol.clone()), ..own }));
+            }
+        } else {
+            series = measure(self)?;
+        }
         let mut rows = series.iter().flat_map(rows::Series::rows).peekable();
         while rows.peek().is_some() {
             // The values of `data` are built once for each batch, so they all go in one.

@@ -321,6 +321,8 @@ impl Series {
             file: binary.map(|binary| binary.path_text()),
             build_id: binary.and_then(|binary| binary.elf.build_id.clone()),
             name: target.name.clone(),
+            symbol: None,
+            code_hash: target.code_hash,
             position: target.position,
             setting,
             inputs: None,

@@ -113,7 +113,7 @@ fn resident_kilobytes(process: &Process) -> u64 {
 fn time_in_place(caller: &Caller, replays: &mut [Replay], request: &Request, job: &Job) -> Result<()> {
     let numbers: Vec<u64> = replays.iter().map(|replay| replay.number).collect();
     let mut costs = vec![None; numbers.len()];
-    caller.stopwatch.time(&caller.program, request.launch.timeout, numbers.last().copied(), &mut |call| {
+    caller.stopwatch.time(&caller.program, request.launch.timeout, numbers.last().copied(), None, &mut |call| {
         if let Ok(position) = numbers.binary_search(&call.number) {
             costs[position] = Some(call.cost);
         }

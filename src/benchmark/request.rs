@@ -2,6 +2,7 @@
 
 use perfql_base::command::Launch;
 use perfql_base::event_set::EventSet;
+use perfql_base::repetition::Repetition;
 use perfql_base::{Result, fail};
 use perfql_code::inputs::{Assignment, Sweep};
 use perfql_linux::events::Catalog;
@@ -98,6 +99,7 @@ pub struct Request {
     /// Without it, only an input that the target changes is put back.
     pub restore: Option<bool>,
     pub launch: Launch,
+    pub repetition: Repetition,
     pub samples: Option<u64>,
     pub runs: Option<u64>,
     pub iterations: Option<u64>,
@@ -169,6 +171,13 @@ impl Request {
             }
         }
         self.check_real_calls()?;
+        self.check_suite()?;
+        self.repetition.check(self.targets.len())?;
+        if self.repetition.precision.is_some() && self.calls != Some(Calls::All) {
+            fail!(
+                "precision adds runs of whole programs, so it needs call => 'all'. Without that, raise runs and samples"
+            );
+        }
         if matches!(self.inputs, Some(Inputs::Explored)) && self.data.is_some() {
             fail!("inputs => 'explored' chooses all the inputs, so it takes no data");
         }

@@ -18,6 +18,9 @@ pub struct Series {
     pub file: Option<String>,
     pub build_id: Option<String>,
     pub name: String,
+    /// Which function of a suite it is.
+    pub symbol: Option<String>,
+    pub code_hash: Option<u64>,
     /// The target's position in the call's list.
     pub position: usize,
     pub setting: Setting,
@@ -113,6 +116,7 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
                 .column("sensitivity", |row| row.series.sensitivity)
                 .column("stateful", |row| row.series.is_stateful)
                 .column("tid", |row| row.sample.thread.map(i64::from))
+                .column("code_hash", |row| row.series.code_hash.map(|hash| format!("{hash:016x}")))
         })
         .nested("data", |data| data_fields(request, rows, data))
         .column("inputs", |row| row.series.inputs.as_deref())
@@ -124,7 +128,7 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
     for (index, event) in request.events.shown.iter().enumerate() {
         table = table.column(&event.column, |row| row.sample.values[index]);
     }
-    table.provenance(provenance).column("call", |row| row.sample.call.map(|call| call as i64)).nested(
+    table = table.provenance(provenance).column("call", |row| row.sample.call.map(|call| call as i64)).nested(
         "in_place",
         |in_place| {
             let events = request.events.shown.iter().enumerate();
@@ -132,7 +136,8 @@ pub fn columns<'a>(request: &Request, rows: &'a [Row<'a>], provenance: &Provenan
                 fields.column(&event.column, |row| *row.sample.in_place.get(index)?)
             })
         },
-    )
+    );
+    if request.is_suite() { table.column("symbol", |row| row.series.symbol.as_deref()) } else { table }
 }
 
 /// The six argument registers, then each key that is not spelled as one of them.

@@ -21,6 +21,8 @@ pub struct Target {
     pub forms: Vec<Form>,
     pub setup: Option<Routine>,
     pub teardown: Option<Routine>,
+    /// In a list, of all that decides how much work it does, if that can be seen. `compare` allows for a mere move.
+    pub code_hash: Option<u64>,
 }
 
 pub enum Form {
@@ -58,7 +60,18 @@ impl Target {
             let routine =
                 |what, text: &Option<String>| text.as_ref().map(|text| routine(what, text, binary)).transpose();
             let (setup, teardown) = (routine("setup", &request.setup)?, routine("teardown", &request.teardown)?);
-            Ok(Self { name, position, forms: forms(&code)?, setup, teardown, code })
+            let forms = forms(&code)?;
+            // A real call and a setup work on memory that other code has prepared.
+            let is_self_contained = request.calls.is_none() && setup.is_none();
+            let code_hash = match (binary, &forms[0]) {
+                (Some(binary), Form::Function { address, is_indirect: false })
+                    if is_self_contained && request.targets.len() > 1 =>
+                {
+                    Disassembler::new(&Image::of(&binary.elf)).deep_code_hash(*address)
+                }
+                _ => None,
+            };
+            Ok(Self { name, position, forms, setup, teardown, code_hash, code })
         };
         codes.into_iter().zip(names).enumerate().map(target).collect()
     }

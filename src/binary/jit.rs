@@ -255,11 +255,13 @@ impl JitDumpReader {
         // The process and thread, and an address that repeats the code's. A move has the old address next.
         body.skip(if kind == CODE_MOVE { 24 } else { 16 }).ok()?;
         let (start, size, number) = (body.read_u64().ok()?, body.read_u64().ok()?, body.read_u64().ok()?);
-        let name = if kind == CODE_MOVE {
+        let name: Box<str> = if kind == CODE_MOVE {
             code.entries[*self.loaded.get(&number)?].name.clone()
         } else {
             body.read_null_terminated_slice().ok()?.to_string_lossy().replace(['\n', '\r'], " ").trim().into()
         };
+        // A map cannot hold an empty name, and a saved recording keeps its names in one.
+        let name = if name.is_empty() { "[unnamed]".into() } else { name };
         let addresses = start..start.checked_add(size)?;
         self.loaded.insert(number, code.entries.len());
         Some((addresses, name))

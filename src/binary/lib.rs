@@ -2,6 +2,7 @@
 
 mod address;
 mod archive;
+mod code_hash;
 mod cost;
 mod debug_info;
 mod debug_link;

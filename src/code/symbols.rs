@@ -3,7 +3,7 @@
 use arrow::datatypes::SchemaRef;
 use perfql_base::columns::Columns;
 use perfql_base::{Job, Measurement, Output, Result};
-use perfql_binary::{Elf, ElfAddress, FileKind, SourceLine, SymbolKind, labelled_regions};
+use perfql_binary::{Disassembler, Elf, ElfAddress, FileKind, Image, SourceLine, SymbolKind, labelled_regions};
 use perfql_samples::names::source_lines;
 
 use crate::target::{BinaryFile, locate};
@@ -19,6 +19,7 @@ struct Row {
     address: ElfAddress,
     size: Option<u64>,
     source: Option<SourceLine>,
+    code_hash: Option<u64>,
 }
 
 fn columns<'a>(rows: &'a [Row], file: &str, build_id: Option<&str>) -> Columns<'a, Row> {
@@ -32,10 +33,19 @@ fn columns<'a>(rows: &'a [Row], file: &str, build_id: Option<&str>) -> Columns<'
         .column("mangled", |row| row.mangled.as_deref())
         .column("file", |_| file)
         .column("build_id", |_| build_id)
+        .column("code_hash", |row| row.code_hash.map(|hash| format!("{hash:016x}")))
 }
 
 fn rows_of(elf: &Elf) -> Vec<Row> {
-    let row = |kind, name: String, address, size| Row { kind, name, mangled: None, address, size, source: None };
+    let row = |kind, name: String, address, size| Row {
+        kind,
+        name,
+        mangled: None,
+        address,
+        size,
+        source: None,
+        code_hash: None,
+    };
     let symbols = elf.symbols().iter().filter(|symbol| symbol.is_code()).map(|symbol| {
         let kind = if symbol.kind == SymbolKind::CodeLabel { "label" } else { "function" };
         let size = Some(symbol.size).filter(|size| *size > 0);
@@ -71,6 +81,14 @@ impl Measurement for Symbols {
                     _ => source_lines(&path, addresses)?,
                 };
                 rows.iter_mut().zip(sources).for_each(|(row, source)| row.source = source);
+            }
+            if output.wants("code_hash") {
+                let image = Image::of(&elf);
+                let disassembler = Disassembler::new(&image);
+                for row in rows.iter_mut().filter(|row| row.kind == "function") {
+                    job.check_cancelled()?;
+                    row.code_hash = disassembler.code_hash(row.address);
+                }
             }
             output.emit(columns(&rows, &path.to_string_lossy(), elf.build_id.as_deref()).into_batch()?)?;
         }

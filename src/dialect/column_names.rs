@@ -15,6 +15,11 @@ pub fn name_columns(statement: &mut Statement) {
     impl VisitorMut for EachSelect {
         type Break = Infallible;
 
+        fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Infallible> {
+            name_later_operands(&mut query.body);
+            ControlFlow::Continue(())
+        }
+
         fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Infallible> {
             name_struct_fields(select);
             number_repeated_items(select);
@@ -31,13 +36,13 @@ pub fn number_repeated_items(select: &mut Select) {
     let mut copies = HashMap::new();
     for item in &mut select.projection {
         let SelectItem::UnnamedExpr(expr) = item else { continue };
-        let copy = copies.entry(expr.to_string()).and_modify(|copy| *copy += 1).or_insert(1);
+        let name = match &*expr {
+            Expr::Identifier(name) => normalized(name),
+            Expr::CompoundIdentifier(parts) => parts.iter().map(normalized).collect::<Vec<_>>().join("."),
+            other => other.to_string(),
+        };
+        let copy = copies.entry(name.clone()).and_modify(|copy| *copy += 1).or_insert(1);
         if *copy > 1 {
-            let name = match &*expr {
-                Expr::Identifier(name) => normalized(name),
-                Expr::CompoundIdentifier(parts) => parts.iter().map(normalized).collect::<Vec<_>>().join("."),
-                other => other.to_string(),
-            };
             *item = SelectItem::ExprWithAlias {
                 expr: expr.clone(),
                 alias: Ident::with_quote('"', format!("{name}:{copy}")),
@@ -62,6 +67,21 @@ fn name_result(statement: &mut Statement) {
         _ => None,
     };
     let Some(select) = query.and_then(|query| first_select(&mut query.body)) else { return };
+    name_as_written(select);
+}
+
+/// DataFusion 55 gives a computed column on the right of a set operation the left one's name, which may be taken there.
+fn name_later_operands(body: &mut SetExpr) {
+    if let SetExpr::SetOperation { left, right, .. } = body {
+        if let Some(select) = first_select(right) {
+            name_as_written(select);
+        }
+        name_later_operands(left);
+        name_later_operands(right);
+    }
+}
+
+fn name_as_written(select: &mut Select) {
     name_struct_fields(select);
     name_items(select, |expr| match expr {
         Expr::Identifier(_) | Expr::CompoundIdentifier(_) => Vec::new(),

@@ -8,6 +8,7 @@
 mod arithmetic;
 mod array_has;
 mod column_names;
+mod empty_windows;
 mod grammar;
 mod integers;
 mod limits;
@@ -29,6 +30,7 @@ use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement};
+pub use empty_windows::FillEmptyWindows;
 use grammar::Grammar;
 pub use limits::{MAX_STATEMENT_BYTES, check_length};
 pub use overflow::with_overflow_checks;

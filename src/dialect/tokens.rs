@@ -97,6 +97,10 @@ pub fn tokenize(text: &str, parameters: &Parameters, is_source: IsSource) -> Res
                     vec![Token::SingleQuotedString(text.clone())]
                 }
             }
+            // sqlparser 0.62 takes these after a brace for ODBC's literals, as in `{d '2025-01-31'}`.
+            Token::Word(word) if is_key && ["d", "t", "ts", "fn"].contains(&word.value.to_lowercase().as_str()) => {
+                vec![Token::make_word(&word.value, Some('"'))]
+            }
             Token::Number(digits, is_long) => vec![Token::Number(digits.replace('_', ""), *is_long)],
             Token::Word(word) if index == 0 && matches!(word.keyword, Keyword::DESCRIBE | Keyword::DESC) => {
                 let is_source = matches!(ahead(1), Some(Token::SingleQuotedString(_) | Token::Placeholder(_)))

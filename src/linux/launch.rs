@@ -203,7 +203,7 @@ impl Program {
                 let _ = setpgid(child, child);
                 drop((report, wait));
                 let mut child = Child { pid: child, finished: None, lifeline: None };
-                child.lifeline = Some(Lifeline::to(child.pid)?);
+                child.lifeline = Some(Lifeline::to(child.pid, Signal::SIGKILL)?);
                 // The first byte says that the child is ready, and any more say why it failed.
                 let _ = failure.read_exact(&mut [0]);
                 Ok(HeldChild { child, go, failure, program: self.clone() })

@@ -12,6 +12,7 @@ pub mod heap;
 pub mod inode;
 pub mod launch;
 pub mod limits;
+pub mod lockstep;
 pub mod maps;
 pub mod placement;
 mod process_group;

@@ -4,11 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use perfql_base::command::Launch;
+use perfql_base::repetition::{Player, Repetition, collision};
 use perfql_base::{Job, Result, fail, failure};
 use perfql_linux::counter::{self, Attr};
 use perfql_linux::events::explain_refusal;
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
-use perfql_linux::limits::{self, MoreFiles};
+use perfql_linux::limits;
 use perfql_linux::wait::{Watched, wait};
 use perfql_linux::{Errno, Pid, sysfs};
 
@@ -23,10 +24,17 @@ pub struct Subject {
     pub all_cpus: bool,
     /// When to stop, if nothing has ended by then.
     pub duration: Option<Duration>,
+    /// One for each command.
+    pub names: Option<Vec<String>>,
+    pub repetition: Repetition,
 }
 
 impl Subject {
     pub fn check(&self) -> Result<()> {
+        self.repetition.check(self.commands.len())?;
+        if self.repetition.lockstep && self.all_cpus {
+            fail!("all_cpus would count each program of a lockstep for the others too; leave one of them out");
+        }
         match (self.commands.is_empty(), self.pid, self.all_cpus) {
             (true, None, false) => fail!("give a command, or pid, or all_cpus => true"),
             (false, Some(_), _) | (_, Some(_), true) => fail!("pid goes with neither a command nor all_cpus"),
@@ -42,7 +50,26 @@ impl Subject {
         Ok(self.launch.commands(&self.commands)?.into_iter().map(Some).collect())
     }
 
-    pub(crate) fn names(&self) -> Vec<String> {
+    /// What the rows call each command, or else the process or the machine.
+    pub(crate) fn names(&self) -> Result<Vec<String>> {
+        let defaults = self.default_names();
+        let names = self.names.as_ref().unwrap_or(&defaults);
+        if names.len() != defaults.len() {
+            fail!("name must have one entry for each command: {} were given for {}", names.len(), defaults.len());
+        }
+        let distinct = |(position, name): (usize, &String)| match names[..position]
+            .iter()
+            .filter(|earlier| *earlier == name)
+            .count()
+        {
+            0 => Ok(name.clone()),
+            _ if self.names.is_some() => fail!("the name '{name}' is given twice"),
+            earlier => Ok(format!("{name} #{}", earlier + 1)),
+        };
+        names.iter().enumerate().map(distinct).collect()
+    }
+
+    fn default_names(&self) -> Vec<String> {
         let with_arguments = |command: &String| {
             let arguments = self.launch.args.iter().flatten();
             arguments.fold(command.clone(), |line, argument| format!("{line} {argument}"))
@@ -106,7 +133,6 @@ pub(crate) struct Ready<'a> {
     pub threads: Vec<Option<Pid>>,
     held: Option<HeldChild>,
     watched: Option<Watched>,
-    more_files: MoreFiles,
 }
 
 impl<'a> Ready<'a> {
@@ -118,9 +144,7 @@ impl<'a> Ready<'a> {
             Some(pid) => threads_of(pid).into_iter().map(Some).collect(),
             None => vec![process.filter(|_| !subject.all_cpus)],
         };
-        // After the fork, so that the program keeps the limit that the user set.
-        let more_files = MoreFiles::allow();
-        Ok(Self { subject, threads, held, watched: process.map(Watched::new), more_files })
+        Ok(Self { subject, threads, held, watched: process.map(Watched::new) })
     }
 
     /// Otherwise the caller enables its events, just before `start`.
@@ -138,11 +162,15 @@ impl<'a> Ready<'a> {
         }
     }
 
-    pub fn start(self) -> Result<Running<'a>> {
-        let Self { subject, held, watched, more_files, .. } = self;
+    /// With a player, the command runs only in its turns.
+    pub fn start(self, player: Option<&'a Player>) -> Result<Running<'a>> {
+        let Self { subject, held, watched, .. } = self;
+        if let Some((player, held)) = player.zip(held.as_ref()) {
+            player.join(held.pid());
+        }
         let started = Instant::now();
         let child = held.map(HeldChild::release).transpose()?;
-        Ok(Running { subject, child, watched, started, ended: None, _more_files: more_files })
+        Ok(Running { subject, child, watched, player, started, ended: None })
     }
 }
 
@@ -151,9 +179,9 @@ pub(crate) struct Running<'a> {
     subject: &'a Subject,
     child: Option<Child>,
     watched: Option<Watched>,
+    player: Option<&'a Player<'a>>,
     started: Instant,
     ended: Option<(Duration, Reason)>,
-    _more_files: MoreFiles,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -165,17 +193,17 @@ enum Reason {
 }
 
 impl Running<'_> {
-    /// Since the start, and no further than the end.
+    /// Since the start, and no further than the end. The turns of other programs are left out.
     pub fn elapsed(&self) -> Duration {
-        self.ended.map_or_else(|| self.started.elapsed(), |(elapsed, _)| elapsed)
+        match (self.ended, self.player) {
+            (Some((elapsed, _)), _) => elapsed,
+            (None, Some(player)) => player.elapsed(),
+            (None, None) => self.started.elapsed(),
+        }
     }
 
     pub fn has_ended(&self) -> bool {
         self.ended.is_some()
-    }
-
-    pub fn has_reached_duration(&self) -> bool {
-        matches!(self.ended, Some((_, Reason::Duration)))
     }
 
     /// Sleeps for a moment: no longer than to `until`, to the end, or until one of `events` has filled its ring.
@@ -193,7 +221,7 @@ impl Running<'_> {
     }
 
     /// Ends a command that still runs, with whatever it started, and says if it failed.
-    pub fn finish(mut self, job: &Job, name: &str) -> Result<Option<Finished>> {
+    pub fn finish(mut self, job: &Job, name: &str) -> Result<Option<Outcome>> {
         let finished = self.child.as_mut().map(Child::kill).transpose();
         let finished = finished.map_err(|error| failure!("cannot wait for {name}: {error}"))?;
         match (self.ended, finished) {
@@ -204,10 +232,28 @@ impl Running<'_> {
                 ));
             }
             (Some((_, Reason::Exit)), Some(Finished { exit, .. })) if exit != Exit::Code(0) => {
+                if self.player.is_some() {
+                    return Err(collision(name, exit));
+                }
                 job.notice(format!("{name} {exit}; its rows are kept. To see its messages, pass stderr => 'inherit'"));
             }
             _ => {}
         }
-        Ok(finished)
+        let was_stopped = matches!(self.ended, Some((_, Reason::Duration)));
+        Ok(finished.map(|finished| Outcome { finished, was_stopped }))
+    }
+}
+
+/// How a command ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Outcome {
+    pub finished: Finished,
+    /// perfql ended it after `duration`, which is no failure of its own.
+    was_stopped: bool,
+}
+
+impl Outcome {
+    pub fn exit_code(&self) -> Option<i64> {
+        (!self.was_stopped).then(|| self.finished.exit.code().into())
     }
 }

@@ -17,6 +17,11 @@ const LEAST_LINKED_CYCLES: f64 = 0.6;
 /// The calls in a window, and the samples, with which links and fences are compared.
 const LINK_TRIAL_CALLS: u64 = 128;
 const LINK_TRIAL_SAMPLES: usize = 12;
+/// After a fence, the core also takes a moment to fill. Code that keeps all its units busy loses about this share to that.
+const REFILL_SHARE: f64 = 0.06;
+/// Links and fences are tried in turn until the choice is clear by so many cycles, and at most so often.
+const MOST_LINK_TRIALS: usize = 8;
+const CLEAR_CYCLES: f64 = 2.0;
 /// The most inputs that are each timed alone at first.
 const MAX_SINGLE_CALLS: u64 = 64;
 /// Canaries within this share of each other count as the same.
@@ -140,14 +145,20 @@ fn try_linking(sampler: &mut dyn Sampler, plan: &mut Plan, traits: &Traits, call
     let first = attempt(Method::Fenced)?;
     plan.is_resolved_when_fenced = first.quiet_cycles > first.quiet_empty_cycles + FENCE_ERROR;
     for method in traits.links.iter().copied().map(Method::Linked) {
-        let linked = attempt(method)?.quiet_cycles;
+        let (mut fenced, mut linked) = (first.quiet_cycles, attempt(method)?.quiet_cycles);
         if linked <= LEAST_LINKED_CYCLES {
             continue;
         }
-        // Both are lower bounds on a quiet core, and a busy spell must not decide between them. So each gets two tries.
-        let fenced = first.quiet_cycles.min(attempt(Method::Fenced)?.quiet_cycles);
-        let linked = linked.min(attempt(method)?.quiet_cycles);
-        if linked > fenced - FENCE_ERROR || !traits.has_branches && !plan.is_resolved_when_fenced {
+        let margin = |fenced: f64, linked: f64| linked - (fenced * (1.0 - REFILL_SHARE) - FENCE_ERROR);
+        // Both are lower bounds on a quiet core, and a busy spell must not decide between them.
+        for _ in 1..MOST_LINK_TRIALS {
+            fenced = fenced.min(attempt(Method::Fenced)?.quiet_cycles);
+            linked = linked.min(attempt(method)?.quiet_cycles);
+            if margin(fenced, linked).abs() > CLEAR_CYCLES {
+                break;
+            }
+        }
+        if margin(fenced, linked) > 0.0 || !traits.has_branches && !plan.is_resolved_when_fenced {
             plan.design.method = method;
             break;
         }

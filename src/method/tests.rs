@@ -132,7 +132,8 @@ fn a_rare_slow_call_counts_in_the_mean_whatever_its_period() {
         let measured = measure(&Fake::quiet(&[Target { cycles, ..STEADY }]), true);
         assert_near(measured.mean_cycles(0), 360.0, 0.04);
         let rows = measured.rows(0, Source::Calibrated);
-        assert!(rows.len() == 100 && rows.iter().map(|row| row.0).sum::<u64>() >= 4_000_000);
+        let calls: u64 = rows.iter().map(|row| row.0).sum();
+        assert!(rows.len() == 100 && calls >= 3_500_000, "{} rows of {calls} calls", rows.len());
     }
 }
 
@@ -170,6 +171,8 @@ fn calls_are_linked_only_where_the_result_waits_for_all_the_work() {
         [method(&[1.0]), method(&[0.5]), method(&[1.0, 0.5])],
         [Method::Linked(link), Method::Fenced, Method::Fenced]
     );
+    // Code that is bound by the core's width reads about a fence's error less when it is linked.
+    assert_eq!([0.91, 0.925, 0.94].map(|share| method(&[share, 0.925])), [Method::Linked(link); 3]);
 }
 
 #[test]

@@ -40,6 +40,8 @@ pub struct Options {
     pub(crate) y: Option<String>,
     pub(crate) series: Option<String>,
     pub(crate) event: Option<String>,
+    /// The value of `series` against which a flame graph shows the change.
+    pub(crate) baseline: Option<String>,
     pub(crate) inline: Option<bool>,
     pub(crate) log: Option<Log>,
     pub(crate) title: Option<String>,
@@ -54,7 +56,7 @@ pub struct Options {
 impl Options {
     pub const KEYS: &[&str] = &[
         "chart", "x", "y", "series", "log", "title", "event", "x_label", "y_label", "x_unit", "y_unit", "bins",
-        "width", "height", "inline",
+        "width", "height", "inline", "baseline",
     ];
     pub const CHARTS: &[&str] = &["ecdf", "histogram", "box", "bar", "line", "scatter", "flame"];
 
@@ -83,6 +85,7 @@ impl Options {
             "x" => self.x = text,
             "y" => self.y = text,
             "series" => self.series = text,
+            "baseline" => self.baseline = text,
             "title" => self.title = text,
             "event" => self.event = text,
             "x_label" => self.x_axis.label = text,

@@ -79,6 +79,9 @@ impl Picture {
             Format::Firefox => Some(Shows::Samples),
             _ => (is_flame || format == Format::Folded).then_some(Shows::Names),
         };
+        if options.baseline.is_some() && (shows != Some(Shows::Names) || format == Format::Folded) {
+            fail!("the option baseline is for flame graphs");
+        }
         let content = match shows {
             Some(shows) => Content::Stacks(Box::new(Stacks::new(schema, options, shows)?)),
             None => chart::check(&table, options).map(|()| Content::Rows(Arc::clone(schema), Vec::new()))?,
@@ -183,7 +186,7 @@ impl Picture {
         match &self.content {
             _ if self.rows == 0 => fail!("there are no rows to draw"),
             Content::Stacks(stacks) if stacks.events.is_empty() => fail!("no row has a weight above 0 to draw"),
-            Content::Stacks(stacks) => Ok(flames(stacks)),
+            Content::Stacks(stacks) => flame::check_baseline(stacks, &self.options).map(|()| flames(stacks)),
             Content::Rows(schema, batches) => Ok(chart(Chart::new(
                 &Table::new(&concat_batches(schema, batches)?)?.with_units(&self.options),
                 &self.options,

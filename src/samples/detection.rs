@@ -50,7 +50,10 @@ impl Kind {
     pub fn by_name(file: &Entry) -> Option<Self> {
         let name = file.name.to_lowercase();
         let name = name.strip_suffix(".gz").unwrap_or(&name);
-        FORMATS.iter().position(|format| format.endings().iter().any(|ending| name.ends_with(ending))).map(Self::Imported)
+        FORMATS
+            .iter()
+            .position(|format| format.endings().iter().any(|ending| name.ends_with(ending)))
+            .map(Self::Imported)
     }
 
     /// For a file that was met in a folder. One that cannot be read, or is only named like a profile, is kept, to fail.
@@ -105,7 +108,8 @@ pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
         }
     }
     if let [first, more @ ..] = &derived[..] {
-        let which = if more.is_empty() { format!("{first} was") } else { format!("{first} and {} more were", more.len()) };
+        let which =
+            if more.is_empty() { format!("{first} was") } else { format!("{first} and {} more were", more.len()) };
         job.notice(format!(
             "{which} passed over, since more detailed files in the folder may hold the same samples. To read several \
              kinds of profile, name them in a list or with a pattern"

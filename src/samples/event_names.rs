@@ -18,7 +18,9 @@ pub fn recorded_events(files: &[Entry], access: &Access) -> Result<BTreeSet<Stri
     super::retain_recordings(&mut files, access, &Job::default());
     for file in files.iter().filter(|Entry { path, .. }| path.is_file() || path.is_dir() || !path.exists()) {
         match Input::open(file, access, &Job::default())? {
-            Input::PerfData(opened) => names.extend(opened.recording.events.list().iter().map(|event| event.name.clone())),
+            Input::PerfData(opened) => {
+                names.extend(opened.recording.events.list().iter().map(|event| event.name.clone()))
+            }
             Input::Imported(import) => fail!(
                 "{} holds {}, whose samples cannot be tied to a binary's instructions. Record a perf.data file",
                 import.name,

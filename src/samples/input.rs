@@ -114,7 +114,9 @@ pub(super) fn unreadable(name: &str, error: perfql_perfdata::Error) -> Error {
     match error {
         perfql_perfdata::Error::Cancelled => Error::Cancelled,
         perfql_perfdata::Error::NotPerfData => {
-            failure!("cannot read {name}: it is not a perf.data file, nor pprof, folded stacks or the text of perf script")
+            failure!(
+                "cannot read {name}: it is not a perf.data file, nor pprof, folded stacks or the text of perf script"
+            )
         }
         error => failure!("cannot read {name}: {error}"),
     }

@@ -19,9 +19,9 @@ pub mod summaries;
 mod texts;
 
 pub use decoder::Decoder;
+pub use detection::{is_folder_recording, is_recording, retain_recordings};
 pub use event_names::declared_events;
 pub use event_names::{declaring_events, recorded_events};
-pub use detection::{is_folder_recording, is_recording, retain_recordings};
 pub use overview::{overview, overview_fields};
 pub use quality::MixedEvents;
 pub use scan::Scan;

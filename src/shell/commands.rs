@@ -138,6 +138,7 @@ impl Shell {
             _ => (argument, Vec::new()),
         };
         let script = open(name).or_else(|message| self.fail(&message))?;
+        let script = script.suited_to(self.settings.parameters.keys().chain(own.iter().map(|(name, _)| name)));
         script.note_unused(own.iter().map(|(name, _)| name));
         self.run_script(&script, self.settings.parameters.clone().into_iter().chain(own).collect())
     }

@@ -22,6 +22,8 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "diagnose",
     "compare",
     "regression",
+    "compare_commands",
+    "regression_commands",
     "latency_throughput",
     "cache_ladder",
     "branch_penalty",
@@ -121,6 +123,20 @@ impl Script {
             text += &format!("    {setting:<28}  {meaning}\n");
         }
         text
+    }
+
+    /// `compare` and `regression` are about whole programs when they are given commands and no targets.
+    pub fn suited_to<'a>(self, given: impl Iterator<Item = &'a String>) -> Self {
+        let given: Vec<&str> = given.map(String::as_str).collect();
+        let name = self.name.trim_end_matches(".sql");
+        let is_built_in = built_in(name).is_some_and(|own| own.text == self.text);
+        if is_built_in
+            && !given.contains(&"old")
+            && given.iter().any(|name| ["old_command", "new_command"].contains(name))
+        {
+            return built_in(&format!("{name}_commands")).unwrap_or(self);
+        }
+        self
     }
 
     /// The given parameters, and the defaults of the rest.

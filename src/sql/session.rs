@@ -21,6 +21,7 @@ use crate::registry::FUNCTIONS;
 use crate::{calls, copy, file_uses, paths, registry};
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
+    context.add_optimizer_rule(Arc::new(perfql_dialect::FillEmptyWindows));
     let state = context.state_ref();
     let mut state = state.write();
     register_functions(&mut state)?;

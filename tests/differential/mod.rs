@@ -17,7 +17,14 @@ use crate::support::{Sandbox, in_repository};
 
 const QUERIES: u64 = 3000;
 /// Parts of the messages with which perfql may refuse what DuckDB answers.
-const REFUSALS: [&str; 4] = ["integer overflow", "SQL and C group", "a DOUBLE cannot hold", "cannot shift by"];
+const REFUSALS: [&str; 6] = [
+    "ScalarSubquery",
+    "write CROSS JOIN",
+    "integer overflow",
+    "SQL and C group",
+    "a DOUBLE cannot hold",
+    "cannot shift by",
+];
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())

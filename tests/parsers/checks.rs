@@ -14,7 +14,8 @@ use perfql_base::access::Access;
 use perfql_base::command::Launch;
 use perfql_base::event_set::EventSet;
 use perfql_binary::{
-    CostModel, DebugInfo, Disassembler, Elf, ElfAddress, GoTable, Image, JitCode, JitDumpReader, JitFunction, Syntax, Written, archive_members, labelled_regions,
+    CostModel, DebugInfo, Disassembler, Elf, ElfAddress, GoTable, Image, JitCode, JitDumpReader, JitFunction, Syntax,
+    Written, archive_members, labelled_regions,
 };
 use perfql_code::target::{Target, TargetSpelling};
 use perfql_explore::{Budget, Request, explore};

@@ -2,6 +2,7 @@
 
 pub mod difference;
 pub mod moments;
+pub mod precision;
 pub mod robust;
 pub mod stacks;
 pub mod topdown;

@@ -118,6 +118,11 @@ impl<W: Weight> CallTree<W> {
         number
     }
 
+    /// The number of a node's child, or with no parent that of an outermost frame.
+    pub fn child(&self, parent: Option<u32>, function: FunctionId) -> Option<u32> {
+        self.children.get(&(parent, function)).copied()
+    }
+
     /// By number. A parent comes before its children.
     pub fn nodes(&self) -> &[Node<W>] {
         &self.nodes

@@ -9,6 +9,8 @@ const FEWEST_RUNS: usize = 3;
 const RESOLUTION: f64 = 0.005;
 /// On a busy machine, small effects of the order of turns do not average out, so an interval must clear zero by this.
 const MARGIN: f64 = 0.003;
+/// Code that has only moved can differ by this much. An interval that reaches further cannot show that nothing changed.
+pub const SMALL_CHANGE: f64 = 0.04;
 /// Two separate measurements may be this far apart, however steady each is.
 const LEAST_DRIFT: f64 = 0.03;
 /// Two separate measurements may be this many of their processes' standard deviations apart.
@@ -20,7 +22,11 @@ pub enum Verdict {
     Higher,
     NoDifference,
     TooFewRuns,
+    /// The interval holds both zero and a change that matters.
+    TooWide,
     WithinDrift,
+    /// The two were not measured alike.
+    Incomparable,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +45,15 @@ pub struct Context {
     pub is_exact: bool,
     /// The change that the machine's state is known to account for, between two separate measurements.
     pub known_drift: f64,
+    /// Both sides have the same instructions, though perhaps at other addresses.
+    pub has_same_code: bool,
+}
+
+impl Context {
+    /// For a time, of which nothing more is known.
+    pub const fn at(alpha: f64) -> Self {
+        Self { alpha, is_exact: false, known_drift: 0.0, has_same_code: false }
+    }
 }
 
 fn direction(judged: &Judgement, context: Context, least_change: f64) -> Option<Verdict> {
@@ -55,13 +70,19 @@ pub fn judge_pairs(mut pairs: Vec<(f64, f64)>, context: Context) -> Judgement {
     let judged =
         Judgement { baseline: mean(&baseline), candidate: mean(&candidate), difference, verdict: Verdict::TooFewRuns };
     let reach = difference.interval.map_or(0.0, |(low, high)| (high - low) / 2.0);
-    let verdict = direction(&judged, context, RESOLUTION.max(reach + MARGIN)).unwrap_or(Verdict::NoDifference);
+    let resolution = if context.has_same_code { SMALL_CHANGE } else { RESOLUTION };
+    let is_narrow = match difference.interval {
+        Some((low, high)) => -SMALL_CHANGE <= low && high <= SMALL_CHANGE,
+        None => baseline == candidate,
+    };
+    let otherwise = if is_narrow { Verdict::NoDifference } else { Verdict::TooWide };
+    let verdict = direction(&judged, context, resolution.max(reach + MARGIN)).unwrap_or(otherwise);
     if pairs.len() < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }
 }
 
 /// Now and then one process is far slower for its whole life, by the luck of its addresses. One such pair would hide a
 /// difference that all the others show, so its ratio is pulled in to the edge of theirs.
-fn rein_in_outliers(pairs: &mut [(f64, f64)]) {
+pub(crate) fn rein_in_outliers(pairs: &mut [(f64, f64)]) {
     const FEWEST_PAIRS: usize = 8;
     let mut ratios: Vec<f64> = pairs.iter().map(|(baseline, candidate)| candidate / baseline).collect();
     if pairs.len() < FEWEST_PAIRS || !ratios.iter().all(|ratio| ratio.is_finite() && *ratio > 0.0) {
@@ -108,7 +129,7 @@ pub fn judge_apart(baseline: &[f64], candidate: &[f64], context: Context) -> (Ju
 mod tests {
     use super::*;
 
-    const TIME: Context = Context { alpha: 0.05, is_exact: false, known_drift: 0.0 };
+    const TIME: Context = Context::at(0.05);
 
     fn wobbly(level: f64) -> Vec<f64> {
         (0..10).map(|run| level * (1.0 + 0.001 * f64::from(run % 3))).collect()
@@ -125,6 +146,23 @@ mod tests {
     fn an_interval_that_barely_clears_zero_is_no_difference() {
         let judged = judge_pairs((0..10).map(|run| (100.0, 100.9 + f64::from(run % 2 * 2 - 1))).collect(), TIME);
         assert!(judged.difference.p_value() < Some(0.05) && judged.verdict == Verdict::NoDifference);
+    }
+
+    #[test]
+    fn an_interval_that_holds_a_change_of_a_few_percent_is_no_proof_of_none() {
+        let scattered = (0..10).map(|run| (100.0, 90.0 + 20.0 * f64::from(run % 2)));
+        assert_eq!(judge_pairs(scattered.collect(), TIME).verdict, Verdict::TooWide);
+        assert_eq!(judge_pairs(vec![(0.0, 0.0); 5], TIME).verdict, Verdict::NoDifference);
+    }
+
+    #[test]
+    fn the_same_code_must_differ_by_more_than_a_move_explains() {
+        let verdict = |level, has_same_code| {
+            let pairs = wobbly(100.0).into_iter().zip(wobbly(level).into_iter().rev());
+            judge_pairs(pairs.collect(), Context { has_same_code, ..TIME }).verdict
+        };
+        assert_eq!([verdict(103.0, false), verdict(103.0, true)], [Verdict::Higher, Verdict::NoDifference]);
+        assert_eq!(verdict(110.0, true), Verdict::Higher);
     }
 
     #[test]

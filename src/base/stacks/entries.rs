@@ -74,7 +74,7 @@ impl Entries {
         let [symbol, file, build_id, source_file] = self
             .text_columns()
             .map(|column| column.filter(|column| column.is_valid(entry)).map(|column| column.value(entry)));
-        let file = file.map(|file| if detail.lines { file.into() } else { dso_name(file) });
+        let file = file.map(|file| if detail.paths { file.into() } else { dso_name(file) });
         let start = self.addresses.as_ref().filter(|column| column.is_valid(entry)).map(|column| column.value(entry));
         let line = self.lines.as_ref().filter(|column| column.is_valid(entry)).map(|column| column.value(entry));
         // A function and its inlined copies are one, and only their source says so.
@@ -86,6 +86,7 @@ impl Entries {
             source_file: functions.text_id(source_file),
             address: if is_known_by_source { None } else { start },
             line: line.and_then(|line| line.try_into().ok()),
+            is_inlined: detail.lines && self.is_inlined(entry),
         };
         let id = functions.id(function);
         functions.note_start(id, start);
@@ -100,11 +101,12 @@ struct RawEntry {
     views: [u128; 4],
     address: u64,
     line: i64,
+    is_inlined: bool,
 }
 
 impl RawEntry {
     /// No text has these views, no function this address, and no frame this line.
-    const ALL_NULL: Self = Self { views: [u128::MAX; 4], address: u64::MAX, line: -1 };
+    const ALL_NULL: Self = Self { views: [u128::MAX; 4], address: u64::MAX, line: -1, is_inlined: false };
 }
 
 impl Hash for RawEntry {
@@ -142,6 +144,7 @@ impl EntryCache {
             }
             copy_value(addresses, entry, &mut raw.address);
             copy_value(lines, entry, &mut raw.line);
+            raw.is_inlined = detail.lines && entries.is_inlined(entry);
             numbers.push(match self.known.get(&raw) {
                 Some(&id) => id,
                 None => *self.known.entry(raw).or_insert(entries.function(entry, detail, functions)),

@@ -18,13 +18,15 @@ pub type TextId = u32;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     pub symbol: Option<TextId>,
-    /// The binary's base name, or with [`super::Detail::lines`] its path.
+    /// The binary's base name, or with [`super::Detail::paths`] its path.
     pub file: Option<TextId>,
     pub build_id: Option<TextId>,
     pub source_file: Option<TextId>,
     /// Where it starts, if that is what tells it from others of its name.
     pub address: Option<u64>,
     pub line: Option<u32>,
+    /// Only with [`super::Detail::lines`].
+    pub is_inlined: bool,
 }
 
 /// Which functions of one name count as one.
@@ -168,7 +170,7 @@ impl Functions {
         for (address, start) in addresses.iter().zip(starts) {
             let [symbol, file, build_id, source_file] =
                 texts.each_mut().map(|field| self.text_id(field.next().flatten()));
-            let id = self.id(Function { symbol, file, build_id, source_file, address, line: None });
+            let id = self.id(Function { symbol, file, build_id, source_file, address, ..Function::default() });
             self.note_start(id, start);
             ids.push(id);
         }

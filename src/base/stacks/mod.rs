@@ -48,8 +48,10 @@ pub fn stack_columns(schema: &Schema) -> Vec<&'static str> {
 pub struct Detail {
     /// Inlined calls are functions too. Otherwise they count towards the function that holds them.
     pub inline: bool,
-    /// Each line of a function gets a number of its own, and binaries keep their whole paths.
+    /// Each line of a function gets a number of its own.
     pub lines: bool,
+    /// Binaries keep their whole paths.
+    pub paths: bool,
 }
 
 /// The columns of one batch. Any may be absent.

@@ -1,5 +1,6 @@
 //! Stays with the program while it runs: passes its signals on, and serves the probes' traps.
 
+use perfql_base::repetition::Player;
 use perfql_base::{Error, Job, Result, refuse};
 use perfql_binary::RuntimeAddress;
 use perfql_inject::{Process, Remote};
@@ -38,6 +39,7 @@ pub struct Follower<'a> {
     supervisor: Supervisor<'a>,
     installer: Installer<'a>,
     goal: Goal<'a>,
+    player: Option<&'a Player<'a>>,
     job: &'a Job,
     captures: Vec<Capture>,
     /// For each thread or process that was started during a call: that call's thread and number.
@@ -46,11 +48,18 @@ pub struct Follower<'a> {
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(supervisor: Supervisor<'a>, installer: Installer<'a>, goal: Goal<'a>, job: &'a Job) -> Self {
+    pub fn new(
+        supervisor: Supervisor<'a>,
+        installer: Installer<'a>,
+        goal: Goal<'a>,
+        player: Option<&'a Player>,
+        job: &'a Job,
+    ) -> Self {
         Self {
             supervisor,
             installer,
             goal,
+            player,
             job,
             captures: Vec::new(),
             owners: FxHashMap::default(),
@@ -77,6 +86,11 @@ impl<'a> Follower<'a> {
     fn run_to_goal(&mut self) -> Result<Ending> {
         loop {
             match self.supervisor.next_event()? {
+                Event::Signal { task, signal: libc::SIGSTOP } if self.player.is_some() => {
+                    self.count_stop(task);
+                    self.player.inspect(|player| player.wait_for_turn());
+                    task.resume(0);
+                }
                 Event::Signal { task, signal } => {
                     self.count_stop(task);
                     let is_own = signal == libc::SIGTRAP && self.serve_trap(task)?;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use perfql_base::event_set::EventSet;
+use perfql_base::repetition::Player;
 use perfql_base::{Cancel, Job, Result};
 use perfql_binary::{ElfAddress, Region};
 use perfql_code::target::BinaryFile;
@@ -45,6 +46,8 @@ pub struct Cost {
     pub nested: u64,
     /// The elapsed time, less the time that the thread was preempted.
     pub nanoseconds: f64,
+    /// The part of that for which the thread slept or waited.
+    pub blocked_nanoseconds: f64,
     /// From the time on the CPU, with that of the threads that the calls started and that ended within them.
     pub cycles: f64,
     helper_nanoseconds: f64,
@@ -56,6 +59,7 @@ impl Cost {
         self.calls += other.calls;
         self.nested += other.nested;
         self.nanoseconds += other.nanoseconds;
+        self.blocked_nanoseconds += other.blocked_nanoseconds;
         self.cycles += other.cycles;
         self.helper_nanoseconds += other.helper_nanoseconds;
         self.counts.resize(other.counts.len(), 0.0);
@@ -155,15 +159,16 @@ impl<'a> Stopwatch<'a> {
     }
 
     /// Runs the program, and gives each call to `on_call`, on another thread. A thread's calls come in their order.
-    /// With `last`, the program is killed once that call has been given.
+    /// With `last`, the program is killed once that call has been given. With a player, it runs only in its turns.
     pub fn time(
         &self,
         program: &Program,
         timeout: Option<Duration>,
         last: Option<u64>,
+        player: Option<&Player>,
         on_call: &mut (dyn FnMut(Call) -> Result<()> + Send),
     ) -> Result<Outcome> {
-        Ok(self.run(program, timeout, last.map_or(Goal::Everything, Goal::Until), on_call)?.0)
+        Ok(self.run(program, timeout, last.map_or(Goal::Everything, Goal::Until), player, on_call)?.0)
     }
 
     /// Runs the program until it has started the calls with these numbers, which are in order. Those that it never
@@ -174,7 +179,7 @@ impl<'a> Stopwatch<'a> {
         timeout: Option<Duration>,
         numbers: &[u64],
     ) -> Result<(Outcome, Vec<Capture>)> {
-        self.run(program, timeout, Goal::Capture(numbers), &mut |_| Ok(()))
+        self.run(program, timeout, Goal::Capture(numbers), None, &mut |_| Ok(()))
     }
 
     /// Every name that the target has in its binary.
@@ -210,12 +215,15 @@ impl<'a> Stopwatch<'a> {
         program: &Program,
         timeout: Option<Duration>,
         goal: Goal,
+        player: Option<&Player>,
         on_call: &mut (dyn FnMut(Call) -> Result<()> + Send),
     ) -> Result<(Outcome, Vec<Capture>)> {
         let (job, channels) = (self.job, &self.channels);
         let ticks_per_nanosecond = 1.0 / channels.nanoseconds_per_tick;
         channels.confine()?;
         let kill = Cancel::default();
+        // The turns of the others must not use its time up.
+        let timeout = timeout.map(|timeout| timeout.saturating_mul(player.map_or(1, Player::players) as u32));
         let mut process = Process::launch(program, timeout, &kill)?;
         let slots = Arc::new(Slots::share(&process, routine::record_words(channels.counters()))?);
         slots.get(0).write(NEXT_TRAP, goal.first_trap());
@@ -228,6 +236,7 @@ impl<'a> Stopwatch<'a> {
             rejoins: &rejoins,
             last: if let Goal::Until(last) = goal { Some(last) } else { None },
             kill: &kill,
+            player,
             on_call,
         };
         std::thread::scope(|scope| {
@@ -239,8 +248,9 @@ impl<'a> Stopwatch<'a> {
                 let counters = supervisor::equip(&process, process.tracee.pid(), slots.get(0), channels, job)?;
                 let mut installer = Installer::new(self, routine, &rejoins, job);
                 installer.install(&mut process)?;
+                player.inspect(|player| player.join_traced(process.tracee.pid()));
                 let supervisor = Supervisor::start(process, counters, Arc::clone(&slots), channels, to_reader, job)?;
-                Follower::new(supervisor, installer, goal, job).follow()
+                Follower::new(supervisor, installer, goal, player, job).follow()
             };
             let followed = follow();
             // If the reader failed, that is why the program was killed.

@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
+use perfql_base::repetition::Player;
 use perfql_base::{Cancel, Result, lock, refuse};
 use perfql_binary::patch::Probe;
-use perfql_linux::Pid;
+use perfql_linux::{Pid, tsc};
 use perfql_method::multiplies::{BASELINE_MULTIPLIES, REFERENCE_MULTIPLIES, multiply_cycles};
 use perfql_udf::robust::{mean_without_outliers, median};
 use rustc_hash::FxHashSet;
@@ -35,6 +37,7 @@ pub struct Reader<'a> {
     /// The number of the call after which the program is to be killed, and the way to ask for that.
     pub last: Option<u64>,
     pub kill: &'a Cancel,
+    pub player: Option<&'a Player<'a>>,
     pub on_call: &'a mut (dyn FnMut(Call) -> Result<()> + Send),
 }
 
@@ -126,10 +129,12 @@ impl Reader<'_> {
         for mut call in thread.settled.drain(..) {
             let on_cpu = call.ticks - probe_ticks - call.off_cpu;
             call.counts.iter_mut().zip(&probe_counts).for_each(|(count, probes)| *count -= probes);
+            let blocked = if call.has_blocked { (call.off_cpu - self.paused_ticks(&call)).max(0.0) } else { 0.0 };
             let cost = Cost {
                 calls: 1,
                 nested: call.nested,
-                nanoseconds: (on_cpu + if call.has_blocked { call.off_cpu } else { 0.0 }) / self.ticks_per_nanosecond,
+                nanoseconds: (on_cpu + blocked) / self.ticks_per_nanosecond,
+                blocked_nanoseconds: blocked / self.ticks_per_nanosecond,
                 cycles: (on_cpu + call.helper_nanoseconds * self.ticks_per_nanosecond) / ticks_per_cycle,
                 helper_nanoseconds: call.helper_nanoseconds,
                 counts: call.counts,
@@ -138,6 +143,14 @@ impl Reader<'_> {
             (self.on_call)(Call { number: call.number, thread: thread.id, gigahertz, cost })?;
         }
         Ok(())
+    }
+
+    /// How much of a call fell in the turns of other programs.
+    fn paused_ticks(&self, call: &Timed) -> f64 {
+        let (Some(player), Some(ticks), now) = (self.player, tsc::now(), Instant::now()) else { return 0.0 };
+        let time = |ticks: f64| Duration::from_nanos((ticks / self.ticks_per_nanosecond) as u64);
+        let started = now.checked_sub(time(ticks.saturating_sub(call.started) as f64)).unwrap_or(now);
+        player.paused_during(started..started + time(call.ticks)).as_nanos() as f64 * self.ticks_per_nanosecond
     }
 
     /// Refuses a call that made a tail call whose return had no probe: the clock ran on past its end.

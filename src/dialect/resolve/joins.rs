@@ -109,6 +109,12 @@ impl Resolver<'_> {
                     let mut joins = [cross_join(item.relation)].into_iter().chain(item.joins);
                     joins.try_fold(earlier, |left, join| self.join(left, join))?
                 }
+                Some(_) if is_lateral(&item.relation) => {
+                    return plan_err!(
+                        "a RIGHT or FULL JOIN cannot follow a comma and a table that refers back; write CROSS JOIN for \
+                         the comma"
+                    );
+                }
                 Some(earlier) => {
                     let right = self.joined(item)?;
                     self.join_rows(earlier, right, None, JoinOperator::CrossJoin(JoinConstraint::None))?

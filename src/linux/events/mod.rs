@@ -122,6 +122,15 @@ pub struct Accepted {
 }
 
 impl Event {
+    /// Whether stopping and continuing a program causes it.
+    pub fn is_about_scheduling(&self) -> bool {
+        use crate::counter::bindings::{PERF_COUNT_SW_CONTEXT_SWITCHES, PERF_COUNT_SW_CPU_MIGRATIONS};
+        let switches = [PERF_COUNT_SW_CONTEXT_SWITCHES, PERF_COUNT_SW_CPU_MIGRATIONS].map(u64::from);
+        let is_switch = |encoding| switches.contains(&self.attr(encoding).config);
+        self.kind == EventKind::Software && self.encodings.iter().any(is_switch)
+            || ["sched:", "signal:"].iter().any(|system| self.name.starts_with(system))
+    }
+
     pub fn encoding_on(&self, cpu: usize) -> Option<&Encoding> {
         self.encodings.iter().find(|encoding| encoding.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
     }

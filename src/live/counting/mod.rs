@@ -4,18 +4,21 @@ mod counters;
 mod exits;
 mod reading;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use counters::{Counters, Place};
 use perfql_base::columns::{Columns, Provenance};
 use perfql_base::event_set::EventSet;
+use perfql_base::repetition::{Player, Runs};
 use perfql_base::{Job, Measurement, Output, Result, fail};
-use perfql_linux::events::{Catalog, EventKind};
-use perfql_linux::launch::{Finished, Program};
+use perfql_linux::events::{Basic, Catalog, Event, EventKind};
+use perfql_linux::launch::Program;
+use perfql_linux::limits::MoreFiles;
 use reading::Estimate;
 
-use crate::subject::{Ready, Subject};
+use crate::subject::{Outcome, Ready, Subject};
 
 /// perf stat's own, and what each of its `-d` adds.
 const DEFAULT_EVENTS: &str =
@@ -40,7 +43,6 @@ pub struct Request {
     pub detail: usize,
     pub runs: u64,
     pub warmup: u64,
-    pub names: Option<Vec<String>>,
     pub interval: Option<Duration>,
     pub split: Option<Split>,
 }
@@ -54,14 +56,11 @@ pub struct Counting {
 struct Row<'a> {
     name: &'a str,
     run: u64,
-    /// The stretch of time since the start that it covers.
-    from: Duration,
-    to: Duration,
+    /// The stretch of time since the start that it covers. `None` where lockstep has hidden that.
+    times: Option<Range<Duration>>,
     place: Place,
     /// Only on the rows that end a command's run.
-    finished: Option<Finished>,
-    /// perfql ended the command after `duration`, which is no failure of its own.
-    was_stopped: bool,
+    outcome: Option<Outcome>,
     estimates: Vec<Estimate>,
 }
 
@@ -81,10 +80,13 @@ impl Counting {
                 "the kernel reports a command's threads only as they end, so per => 'thread' goes with interval only for a pid"
             );
         }
+        if subject.repetition.lockstep && interval.is_some() {
+            fail!("in lockstep a program runs only part of the time, so it takes no interval");
+        }
         let mut lists = request.events.clone().unwrap_or_else(|| vec![DEFAULT_EVENTS.into()]);
         lists.extend(DETAILED_EVENTS[..request.detail].iter().map(|&list| list.into()));
         let counting =
-            Self { names: names(&request)?, events: EventSet::resolve(&Catalog::system(), &lists)?, request };
+            Self { names: subject.names()?, events: EventSet::resolve(&Catalog::system(), &lists)?, request };
         let schema = counting.schema();
         let names = || schema.fields().iter().map(|field| field.name());
         match names().find(|name| names().filter(|other| other == name).count() > 1) {
@@ -97,21 +99,18 @@ impl Counting {
         let nanoseconds = |duration: Duration| duration.as_nanos() as i64;
         // These are totals of the whole run, and would be wrong for a part of it.
         let is_whole = self.request.split.is_none() && self.request.interval.is_none();
-        let usage = |row: &Row| row.finished.filter(|_| is_whole);
+        let usage = |row: &Row| if is_whole { Some(row.outcome?.finished) } else { None };
         let mut columns = Columns::of(rows)
             .column("name", |row| row.name)
             .column("run", |row| row.run as i64)
-            .column("time", |row| nanoseconds(row.to))
+            .column("time", |row| row.times.as_ref().map(|times| nanoseconds(times.end)))
             .column("tid", |row| row.place.thread.map(|thread| i64::from(thread.as_raw())))
             .column("cpu", |row| row.place.cpu.map(|cpu| cpu as i64))
-            .column("duration_time", |row| nanoseconds(row.to - row.from))
+            .column("duration_time", |row| row.times.as_ref().map(|times| nanoseconds(times.end - times.start)))
             .column("user_time", |row| usage(row).map(|usage| nanoseconds(usage.user_time)))
             .column("system_time", |row| usage(row).map(|usage| nanoseconds(usage.system_time)))
-            .column("max_rss", |row| row.finished.map(|finished| finished.max_rss_bytes as i64))
-            .column("exit_code", |row| match row.finished {
-                Some(finished) if !row.was_stopped => Some(i64::from(finished.exit.code())),
-                _ => None,
-            });
+            .column("max_rss", |row| row.outcome.map(|outcome| outcome.finished.max_rss_bytes as i64))
+            .column("exit_code", |row| row.outcome?.exit_code());
         let events = || self.events.shown.iter().enumerate().filter(|(_, event)| event.kind != EventKind::Tool);
         for (at, event) in events() {
             columns = if event.scale == 1.0 {
@@ -133,9 +132,8 @@ impl Counting {
     fn shown(&self, counters: &Counters, counted: &[Estimate], job: &Job) -> Vec<Estimate> {
         let counts = self.events.derive(&counted.iter().map(|estimate| estimate.count).collect::<Vec<_>>());
         let estimate = |(column, count): (usize, Option<f64>)| {
-            let least = |inputs: std::ops::Range<usize>| {
-                counted[inputs].iter().filter_map(|input| input.running).reduce(f64::min)
-            };
+            let least =
+                |inputs: Range<usize>| counted[inputs].iter().filter_map(|input| input.running).reduce(f64::min);
             let running =
                 self.events.inputs_of(column).into_iter().filter_map(least).reduce(|sum, more| (sum + more).min(1.0));
             if count.is_none() && running == Some(0.0) {
@@ -145,36 +143,41 @@ impl Counting {
                     self.events.shown[column].name
                 ));
             }
-            if counters.refusal_of(column).is_some() { Estimate::default() } else { Estimate { count, running } }
+            let event = &self.events.shown[column];
+            let is_spoilt = self.request.subject.repetition.lockstep && event.is_about_scheduling();
+            if is_spoilt && self.request.events.is_some() {
+                job.notice(format!("{} is NULL, since the turns of lockstep cause it too", event.name));
+            }
+            let is_null = is_spoilt || counters.refusal_of(column).is_some();
+            if is_null { Estimate::default() } else { Estimate { count, running } }
         };
         counts.into_iter().enumerate().map(estimate).collect()
     }
 
     fn run_once<'a>(
         &self,
-        program: Option<&Program>,
+        (ready, player): (Ready, Option<&Player>),
         (name, run): (&'a str, u64),
         job: &Job,
-        emit: &mut dyn FnMut(&[Row<'a>]) -> Result<()>,
+        emit: &mut dyn FnMut(Vec<Row<'a>>) -> Result<()>,
     ) -> Result<()> {
-        let ready = Ready::new(&self.request.subject, program)?;
+        // After the fork, so that the program keeps the limit that the user set.
+        let _more_files = MoreFiles::allow();
         let mut counters = Counters::open(&self.events, &ready, self.request.split, job)?;
         if !ready.starts_at_exec() {
             counters.enable()?;
         }
-        let mut running = ready.start()?;
-        let mut report = |counters: &mut Counters, from, to, finished, was_stopped| {
+        let mut running = ready.start(player)?;
+        let mut report = |counters: &mut Counters, times: Option<Range<Duration>>, outcome| {
             let rows = counters.read()?.into_iter().map(|(place, counted): (Place, Vec<_>)| Row {
                 name,
                 run,
-                from,
-                to,
+                times: times.clone(),
                 place,
-                finished,
-                was_stopped,
+                outcome,
                 estimates: self.shown(counters, &counted, job),
             });
-            emit(&rows.collect::<Vec<_>>())
+            emit(rows.collect())
         };
         let (mut from, mut due) = (Duration::ZERO, self.request.interval);
         loop {
@@ -186,33 +189,56 @@ impl Counting {
             counters.collect_exits()?;
             let now = running.elapsed();
             if let Some(interval) = self.request.interval.filter(|_| due.is_some_and(|due| now >= due)) {
-                report(&mut counters, std::mem::replace(&mut from, now), now, None, false)?;
+                report(&mut counters, Some(std::mem::replace(&mut from, now)..now), None)?;
                 // On the original beat, so that lateness does not add up.
                 due = Some(now + interval - Duration::from_nanos((now.as_nanos() % interval.as_nanos()) as u64));
             }
         }
-        let (to, was_stopped) = (running.elapsed(), running.has_reached_duration());
-        let finished = running.finish(job, name)?;
-        report(&mut counters, from, to, finished, was_stopped)
+        let times = if player.is_some_and(Player::has_waited) { None } else { Some(from..running.elapsed()) };
+        report(&mut counters, times, running.finish(job, name)?)
     }
-}
 
-fn names(request: &Request) -> Result<Vec<String>> {
-    let defaults = request.subject.names();
-    let names = request.names.as_ref().unwrap_or(&defaults);
-    if names.len() != defaults.len() {
-        fail!("name must have one entry for each command: {} were given for {}", names.len(), defaults.len());
+    /// One run of each command of a list. Its rows keep the list's order, whose first `compare` takes for the baseline.
+    fn run_list(&self, programs: &[Option<Program>], run: u64, job: &Job) -> Result<Vec<Vec<Row<'_>>>> {
+        let subject = &self.request.subject;
+        let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
+        let mut all = subject.repetition.run_each(programs.len(), prepare, |position, ready, player| {
+            let mut all = Vec::new();
+            self.run_once((ready, player), (&self.names[position], run), job, &mut |rows| {
+                all.extend(rows);
+                Ok(())
+            })?;
+            Ok(all)
+        })?;
+        // The turns of the others would be a time with nothing to set it against.
+        if let Some(waiting) = all.iter().flatten().find(|row| row.times.is_none()) {
+            job.notice(format!(
+                "duration_time is NULL in the runs in which {} slept or waited, since that goes on during the turns of \
+                 the others. Compare task-clock, or leave lockstep out",
+                waiting.name
+            ));
+            all.iter_mut().flatten().for_each(|row| row.times = None);
+        }
+        Ok(all)
     }
-    let distinct = |(position, name): (usize, &String)| match names[..position]
-        .iter()
-        .filter(|earlier| *earlier == name)
-        .count()
-    {
-        0 => Ok(name.clone()),
-        _ if request.names.is_some() => fail!("the name '{name}' is given twice"),
-        earlier => Ok(format!("{name} #{}", earlier + 1)),
-    };
-    names.iter().enumerate().map(distinct).collect()
+
+    /// Notes what `precision` applies to: the events that were asked for, or else the times.
+    fn record_costs(&self, position: usize, rows: &[Row], runs: &mut Runs) {
+        let is_asked_for = self.request.events.is_some();
+        let is_time = |event: &Event| event.unit.as_deref() == Some("ns") || event.basic == Some(Basic::Cycles);
+        for (column, event) in self.events.shown.iter().enumerate() {
+            if (is_asked_for || is_time(event))
+                && let Some(total) = rows.iter().map(|row| row.estimates[column].count).sum()
+            {
+                runs.record(&event.name, position, total);
+            }
+        }
+        if (!is_asked_for || self.events.shown.iter().any(|event| event.kind == EventKind::Tool))
+            && let Some(times) = rows.last().and_then(|row| row.times.as_ref())
+        {
+            runs.record("duration_time", position, times.end.as_secs_f64());
+        }
+    }
 }
 
 impl Measurement for Counting {
@@ -221,23 +247,23 @@ impl Measurement for Counting {
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let Request { runs, warmup, .. } = self.request;
-        let (programs, provenance) = (self.request.subject.programs()?, Provenance::now());
-        let mut order: Vec<usize> = (0..programs.len()).collect();
-        for round in 0..warmup + runs {
-            job.progress("counting", round, warmup + runs);
-            // So that no command always follows the same other.
-            fastrand::shuffle(&mut order);
-            let mut held = vec![Vec::new(); programs.len()];
-            for &command in &order {
-                let label = (self.names[command].as_str(), round.saturating_sub(warmup));
-                // A round's rows keep the order of the list, whose first command `compare` takes for the baseline.
-                let output: &mut dyn Output = if programs.len() == 1 { output } else { &mut held[command] };
-                self.run_once(programs[command].as_ref(), label, job, &mut |rows| {
-                    if round < warmup { Ok(()) } else { output.emit(self.columns(rows, &provenance).into_batch()?) }
-                })?;
+        let subject = &self.request.subject;
+        let (programs, provenance) = (subject.programs()?, Provenance::now());
+        for round in 0..self.request.warmup {
+            job.progress("warming up", round, self.request.warmup);
+            self.run_list(&programs, 0, job)?;
+        }
+        let mut emit = |rows: Vec<Row>| output.emit(self.columns(&rows, &provenance).into_batch()?);
+        let mut runs = Runs::new(subject.repetition, self.request.runs, subject.launch.timeout);
+        while let Some(run) = runs.next(job) {
+            if let [program] = &programs[..] {
+                self.run_once((Ready::new(subject, program.as_ref())?, None), (&self.names[0], run), job, &mut emit)?;
+                continue;
             }
-            held.into_iter().flatten().try_for_each(|batch| output.emit(batch))?;
+            for (position, rows) in self.run_list(&programs, run, job)?.into_iter().enumerate() {
+                self.record_costs(position, &rows, &mut runs);
+                emit(rows)?;
+            }
         }
         Ok(())
     }

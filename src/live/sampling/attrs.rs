@@ -6,9 +6,11 @@ use perfql_linux::events::{Encoding, Event, EventKind};
 use perfql_linux::{limits, sysfs};
 use perfql_perfdata::{Architecture, field};
 
-use super::{CallGraph, Rate};
+use super::{CallGraph, Rate, Request};
 
 const DEFAULT_FREQUENCY: u64 = 4000;
+/// Between two builds, the noise of a function's cost is mostly that of sampling. Copies of stacks are too large for it.
+const COMPARING_FREQUENCY: u64 = 10_000;
 /// The kernel runs its clock events no faster than this.
 const MIN_CLOCK_PERIOD: u64 = 10_000;
 /// Enough for the return addresses of a leaf and of a few small functions above it.
@@ -16,12 +18,16 @@ const STACK_TOP_BYTES: u32 = 256;
 const IDENTITY: u64 = field::IDENTIFIER | field::IP | field::TID | field::TIME | field::CPU;
 
 /// The event's rate, within the kernel's limits.
-pub fn allowed_rate(event: &Event, asked: Option<Rate>, job: &Job) -> Rate {
-    let rate = asked.unwrap_or(if event.kind == EventKind::Tracepoint {
-        Rate::Period(1)
-    } else {
-        Rate::Frequency(DEFAULT_FREQUENCY)
-    });
+pub fn allowed_rate(event: &Event, request: &Request, job: &Job) -> Rate {
+    let copies_stacks = matches!(request.call_graph, Some(CallGraph::Dwarf { .. }));
+    let rate = match request.rate {
+        Some(rate) => rate,
+        None if event.kind == EventKind::Tracepoint => Rate::Period(1),
+        None if request.subject.commands.len() > 1 && !copies_stacks => {
+            Rate::Frequency(limits::max_sample_rate().unwrap_or(u64::MAX).min(COMPARING_FREQUENCY))
+        }
+        None => Rate::Frequency(DEFAULT_FREQUENCY),
+    };
     match (rate, limits::max_sample_rate()) {
         (Rate::Frequency(frequency), Some(limit)) if frequency > limit => {
             job.notice(format!(

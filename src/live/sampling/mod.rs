@@ -3,9 +3,11 @@
 //! One thread does nothing but empty the kernel's rings, so that neither naming addresses nor a slow query loses samples.
 
 mod attrs;
+mod decoding;
 mod existing;
 mod keeper;
 mod recorder;
+mod repeated;
 mod rounds;
 mod rows;
 mod save;
@@ -15,21 +17,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 use arrow::datatypes::SchemaRef;
+use decoding::Decoding;
 use keeper::Keeper;
 use perfql_base::event_set::{EventSet, find_events};
+use perfql_base::repetition::Player;
 use perfql_base::{Error, Job, Measurement, Output, Result, fail};
 use perfql_linux::counter::attr_bytes;
 use perfql_linux::events::{Catalog, Event, EventKind};
+use perfql_linux::limits::MoreFiles;
 use perfql_linux::{sysfs, topology};
 use perfql_perfdata::{Attr, Events, Metadata, Synthesizer};
 use perfql_samples::names::{Names, Origin};
-use perfql_samples::{Decoder, Selection, quality};
+use perfql_samples::{Decoder, Selection};
 use recorder::Recorder;
-use rounds::{Round, Rounds};
-use rows::Rows;
+use rounds::Round;
 use save::Saver;
 
-use crate::subject::{Ready, Running, Subject, process_of};
+use crate::subject::{Outcome, Ready, Running, Subject, process_of};
 
 /// Beyond this much that is read but not yet decoded, the rings are left to fill, and the kernel counts the loss.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
@@ -58,9 +62,17 @@ pub struct Request {
     pub rate: Option<Rate>,
     pub call_graph: Option<CallGraph>,
     pub save: Option<PathBuf>,
+    pub runs: Option<u64>,
+    /// Whether the commands were given as a list, even of one.
+    pub is_list: bool,
 }
 
 impl Request {
+    /// Whether its rows say which program and run they are of.
+    fn is_repeated(&self) -> bool {
+        self.is_list || self.runs.is_some() || self.subject.names.is_some()
+    }
+
     /// perf finds a binary's unwind tables through its data mappings.
     fn maps_data(&self) -> bool {
         self.save.is_some() && matches!(self.call_graph, Some(CallGraph::Dwarf { .. }))
@@ -69,6 +81,7 @@ impl Request {
 
 pub struct Sampling {
     request: Request,
+    names: Vec<String>,
     events: EventSet,
 }
 
@@ -80,7 +93,9 @@ impl Sampling {
         if let Some(event) = find_events(&catalog, &lists)?.iter().find(|event| is_derived(event.kind)) {
             fail!("{} can be counted but not sampled; use counting, or sample cycles or cpu-clock", event.name);
         }
-        Ok(Self { events: EventSet::resolve(&catalog, &lists)?, request })
+        let sampling = Self { names: request.subject.names()?, events: EventSet::resolve(&catalog, &lists)?, request };
+        sampling.check_repetition()?;
+        Ok(sampling)
     }
 
     fn open(&self, ready: &Ready, job: &Job) -> Result<Recorder> {
@@ -124,6 +139,95 @@ impl Sampling {
     }
 }
 
+/// What one run of one subject is given.
+struct Run<'a> {
+    name: &'a str,
+    selection: &'a Selection,
+    names: &'a Arc<Names>,
+    job: &'a Job,
+}
+
+impl Sampling {
+    /// Records until the subject ends. What has not gone to `output` by then comes with [`Decoding::finish`].
+    fn sample(
+        &self,
+        &Run { name, selection, names, job }: &Run,
+        ready: Ready,
+        player: Option<&Player>,
+        output: &mut dyn Output,
+    ) -> Result<(Decoding, Option<Outcome>)> {
+        let save = &self.request.save;
+        // After the fork, so that the program keeps the limit that the user set.
+        let _more_files = MoreFiles::allow();
+        let recorder = self.open(&ready, job)?;
+        let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events, &job.cancel)).transpose()?;
+        let mut events = Events::default();
+        for event in &recorder.events {
+            events.add(Attr::parse(attr_bytes(&event.attr)), Some(event.name.clone()), event.ids.iter().copied());
+        }
+        let origin = Arc::new(self.origin(name));
+        let path = save.as_ref().map(|path| path.to_string_lossy());
+        let decoder = Decoder::new(selection, path.as_deref(), &events, names.clone(), origin.clone());
+        let mut keeper =
+            (save.is_some() || selection.reads_binaries()).then(|| Keeper::new(events.clone(), names, &origin));
+        let mut decoding = Decoding::new(events, decoder, self.request.is_repeated());
+        if !ready.starts_at_exec() {
+            recorder.enable()?;
+        }
+        let existing = self.describe_existing(&recorder);
+        let mut running = ready.start(player)?;
+        let backlog = &AtomicUsize::new(existing.len());
+        let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
+        let (mut emitted, mut saved) = (Ok(()), Ok(()));
+        // A failure here must stop the recorder without passing for the user's own request to stop.
+        let recording = Job { cancel: Default::default(), observer: job.observer.clone() };
+        let recorded = std::thread::scope(|scope| {
+            let recording = &recording;
+            let thread = scope.spawn(move || {
+                let send = |round: Vec<u8>| {
+                    backlog.fetch_add(round.len(), Ordering::Relaxed);
+                    _ = sender.send(round);
+                    if job.cancel.is_requested() {
+                        recording.cancel.request();
+                    }
+                };
+                record(recorder, &mut running, recording, backlog, send)?;
+                running.finish(job, name)
+            });
+            let keeper = &mut keeper;
+            scope.spawn(move || {
+                for round in std::iter::once(existing).chain(recorded_rounds).map(Round::new) {
+                    if let Some(keeper) = keeper {
+                        keeper.take(Round::clone(&round));
+                    }
+                    _ = forwarder.send(round);
+                }
+                keeper.iter().for_each(Keeper::finish);
+            });
+            for round in kept_rounds {
+                backlog.fetch_sub(round.len(), Ordering::Relaxed);
+                saved = saved.clone().and_then(|()| saver.as_mut().map_or(Ok(()), |saver| saver.write(&round)));
+                emitted = emitted
+                    .clone()
+                    .and_then(|()| job.check_cancelled())
+                    .and_then(|()| decoding.take(round, output, job));
+                if emitted.is_err() || saved.is_err() {
+                    recording.cancel.request();
+                }
+            }
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        let outcome = recorded?;
+        saved?;
+        // What a LIMIT or Ctrl-C cut short is saved too.
+        if let (Some(saver), Some(keeper)) = (saver, keeper) {
+            saver.finish(&origin.metadata, &keeper.keep())?;
+        }
+        emitted.inspect_err(|_| decoding.report_losses(name, job))?;
+        Ok((decoding, outcome))
+    }
+}
+
 fn synthesizer(recorder: &Recorder) -> Synthesizer {
     Synthesizer::new(&Attr::parse(attr_bytes(&recorder.events[0].attr)))
 }
@@ -159,90 +263,21 @@ impl Measurement for Sampling {
             .shown
             .iter()
             .map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
-        perfql_samples::declaring_events(&Selection::everything().schema(), names)
+        let samples = Selection::everything().schema();
+        let schema = if self.request.is_repeated() { repeated::with_labels(&samples) } else { samples };
+        perfql_samples::declaring_events(&schema, names)
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let Request { subject, save, .. } = &self.request;
-        let (programs, name) = (subject.programs()?, &subject.names()[0]);
-        let ready = Ready::new(subject, programs[0].as_ref())?;
-        let recorder = self.open(&ready, job)?;
-        let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events, &job.cancel)).transpose()?;
-
+        if self.request.is_repeated() {
+            return self.run_repeatedly(job, output);
+        }
+        let subject = &self.request.subject;
+        let ready = Ready::new(subject, subject.programs()?[0].as_ref())?;
         let mut selection = Selection::everything();
         selection.columns.retain(|column| output.wants(column.name()));
-        let mut events = Events::default();
-        for event in &recorder.events {
-            events.add(Attr::parse(attr_bytes(&event.attr)), Some(event.name.clone()), event.ids.iter().copied());
-        }
-        let (origin, names) = (Arc::new(self.origin(name)), Arc::new(Names::new(job.clone())));
-        let path = save.as_ref().map(|path| path.to_string_lossy());
-        let decoder = Decoder::new(&selection, path.as_deref(), &events, names.clone(), origin.clone());
-        let mut keeper =
-            (save.is_some() || selection.reads_binaries()).then(|| Keeper::new(events.clone(), &names, &origin));
-        let (mut rounds, mut rows) = (Rounds::new(events), Rows::new(decoder));
-
-        if !ready.starts_at_exec() {
-            recorder.enable()?;
-        }
-        let existing = self.describe_existing(&recorder);
-        let mut running = ready.start()?;
-        let backlog = &AtomicUsize::new(existing.len());
-        let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
-        let (mut emitted, mut saved) = (Ok(()), Ok(()));
-        // A failure here must stop the recorder without passing for the user's own request to stop.
-        let recording = Job { cancel: Default::default(), observer: job.observer.clone() };
-        let recorded = std::thread::scope(|scope| {
-            let recording = &recording;
-            let thread = scope.spawn(move || {
-                let send = |round: Vec<u8>| {
-                    backlog.fetch_add(round.len(), Ordering::Relaxed);
-                    _ = sender.send(round);
-                    if job.cancel.is_requested() {
-                        recording.cancel.request();
-                    }
-                };
-                record(recorder, &mut running, recording, backlog, send)?;
-                running.finish(job, name)
-            });
-            let keeper = &mut keeper;
-            scope.spawn(move || {
-                for round in std::iter::once(existing).chain(recorded_rounds).map(Round::new) {
-                    if let Some(keeper) = keeper {
-                        keeper.take(Round::clone(&round));
-                    }
-                    _ = forwarder.send(round);
-                }
-                keeper.iter().for_each(Keeper::finish);
-            });
-            for round in kept_rounds {
-                backlog.fetch_sub(round.len(), Ordering::Relaxed);
-                saved = saved.clone().and_then(|()| saver.as_mut().map_or(Ok(()), |saver| saver.write(&round)));
-                let settled = rounds.advance(round, |_, _| {});
-                emitted = emitted
-                    .clone()
-                    .and_then(|()| job.check_cancelled())
-                    .and_then(|()| rows.decode(&rounds, &settled, output, job));
-                if emitted.is_err() || saved.is_err() {
-                    recording.cancel.request();
-                }
-            }
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        recorded.and(saved)?;
-        // What a LIMIT or Ctrl-C cut short is saved too.
-        if let (Some(saver), Some(keeper)) = (saver, keeper) {
-            saver.finish(&origin.metadata, &keeper.keep())?;
-        }
-        quality::report_losses(job, name, &rounds.losses, rounds.sample_records);
-        emitted?;
-        rows.retry(&rounds, output, job)?;
-        rows.decoder.quality.report(job, name);
-        if selection.mixes_events() {
-            let events = quality::MixedEvents::default();
-            events.add(rows.decoder.quality.sampled_events(&rounds.events));
-            events.notice().inspect(|notice| job.notice(notice));
-        }
-        Ok(())
+        let run = Run { name: &self.names[0], selection: &selection, names: &Arc::new(Names::new(job.clone())), job };
+        let (decoding, _) = self.sample(&run, ready, None, output)?;
+        decoding.finish(&run, output)
     }
 }

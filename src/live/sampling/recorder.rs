@@ -187,7 +187,7 @@ impl Plan<'_> {
         let mut leader = None;
         for &(position, encoding) in members {
             let event = &self.set.counted[position];
-            let rate = attrs::allowed_rate(event, self.request.rate, self.job);
+            let rate = attrs::allowed_rate(event, self.request, self.job);
             let mut attr = attrs::sampling_attr(event, encoding, rate, self.request.call_graph);
             self.prepare(&mut attr, leader.is_none());
             if leader.is_some() && event.modifiers.sample_read {

@@ -1,5 +1,6 @@
 /**
  * Draws one flame graph for each event. A graph's spans are [name, depth, total], each before its callees.
+ * In a differential graph, a colour and a remark on the change follow.
  * @param {HTMLElement} container
  * @param {{names: string[], briefs: string[], colors: string[], graphs: object[]}} data
  */
@@ -21,11 +22,11 @@ function drawFlames(container, data) {
 
   for (const { heading, multiples, spans: rows } of data.graphs) {
     const callers = [];
-    const spans = rows.map(([name, depth, total], index) => {
+    const spans = rows.map(([name, depth, total, color, remark = ""], index) => {
       const parent = callers[depth - 1];
       const start = parent ? parent.start + parent.inCallees : 0;
       if (parent) parent.inCallees += total;
-      return (callers[depth] = { index, name, depth, total, parent, start, inCallees: 0, end: index + 1 });
+      return (callers[depth] = { index, name, depth, total, color, remark, parent, start, inCallees: 0, end: index + 1 });
     });
     // A span's callees are those from its own index up to its end.
     for (const span of spans.slice(1).reverse()) span.parent.end = Math.max(span.parent.end, span.end);
@@ -46,9 +47,9 @@ function drawFlames(container, data) {
       const [factor, suffix] = multiples.findLast(([factor]) => value >= factor) ?? multiples[0];
       return `${Number((value / factor).toPrecision(4))}${suffix}`;
     };
-    const describe = ({ name, total, inCallees }) => {
+    const describe = ({ name, total, remark, inCallees }) => {
       const self = Math.max(total - inCallees, 0);
-      return `${data.names[name]}: ${amount(total)} (${percent(total, root.total)}), ` +
+      return `${data.names[name]}: ${amount(total)} (${percent(total, root.total)})${remark}, ` +
         `self ${amount(self)} (${percent(self, root.total)})`;
     };
 
@@ -67,7 +68,7 @@ function drawFlames(container, data) {
           left: `${100 * from}%`,
           width: `${100 * share}%`,
           bottom: `${ROW * span.depth}px`,
-          background: data.colors[span.name],
+          background: span.color ?? data.colors[span.name],
         });
         deepest = Math.max(deepest, span.depth);
       };

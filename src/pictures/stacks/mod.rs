@@ -1,5 +1,6 @@
 //! Call stacks, added up into one tree for each event.
 
+mod difference;
 pub mod firefox;
 pub mod flame;
 pub mod folded;
@@ -97,7 +98,11 @@ impl Stacks {
         // Someone who selects `frames` alone wants what it adds, and pprof has its own switch to hide inlined calls.
         let inline = options.inline.unwrap_or(stack_columns == ["frames"] || shows == Shows::Lines && has_frames);
         let table = Table::new(&RecordBatch::new_empty(Arc::clone(schema)))?.with_units(options);
-        let series = table.find_all(options.series.as_deref().unwrap_or_default())?;
+        let usual_series = if options.baseline.is_some() { "name" } else { "" };
+        let series = table.find_all(options.series.as_deref().unwrap_or(usual_series))?;
+        if options.baseline.is_some() && series.len() != 1 {
+            fail!("the option baseline is a value of one column, which the option series names");
+        }
         let series_columns: Vec<String> = series.iter().map(|column| column.name.clone()).collect();
         let values = schema.fields().iter().filter(|field| is_value(field) && !series_columns.contains(field.name()));
         let values: Vec<&str> = values.map(|field| field.name().as_str()).collect();
@@ -193,7 +198,8 @@ impl Stacks {
         let stack_column = |name| if self.stack_columns.contains(&name) { batch.column_by_name(name) } else { None };
         let columns =
             StackColumns { frames: stack_column("frames"), stack: stack_column("stack"), ..Default::default() };
-        let stacks = self.reader.read(columns, Detail { inline: self.inline, lines: self.shows == Shows::Lines })?;
+        let lines = self.shows == Shows::Lines;
+        let stacks = self.reader.read(columns, Detail { inline: self.inline, lines, paths: lines })?;
 
         let mut stack = Vec::new();
         for row in 0..batch.num_rows() {

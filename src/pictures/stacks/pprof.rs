@@ -14,13 +14,13 @@ struct Ids<T> {
     keys: Vec<T>,
 }
 
-impl<T: Copy + Eq + std::hash::Hash> Ids<T> {
+impl<T: Clone + Eq + std::hash::Hash> Ids<T> {
     fn new() -> Self {
         Self { by_key: FxHashMap::default(), keys: Vec::new() }
     }
 
     fn of(&mut self, key: T) -> u64 {
-        *self.by_key.entry(key).or_insert_with(|| {
+        *self.by_key.entry(key.clone()).or_insert_with(|| {
             self.keys.push(key);
             self.keys.len() as u64
         })
@@ -60,15 +60,22 @@ pub fn write(stacks: &Stacks) -> Result<Vec<u8>> {
         for node in event.leaves() {
             let mut value = vec![0; measures.len()];
             value[position] = node.cost.own as i64;
-            let location_id = event.tree.stack(node).map(|frame| locations.of(frame)).collect();
+            // A location is a function, after the calls that are inlined into it.
+            let stack: Vec<_> = event.tree.stack(node).collect();
+            let places = stack.split_inclusive(|frame| !frames[*frame].is_inlined);
+            let location_id = places.map(|place| locations.of(place.to_vec())).collect();
             profile.sample.push(Sample { location_id, value, label: Vec::new() });
         }
     }
-    for (id, frame) in locations.all() {
-        let [name, file, source_file] = [Some(&*labels[frame as usize]), frames.file(frame), frames.source_file(frame)]
-            .map(|text| position_of(text.unwrap_or_default()));
-        let line = Line { function_id: functions.of((name, source_file)), line: frames[frame].line.unwrap_or(0).into() };
-        profile.location.push(Location { id, mapping_id: mappings.of(file), address: 0, line: vec![line] });
+    for (id, place) in locations.all() {
+        let mut line = Vec::new();
+        for &frame in &place {
+            let function =
+                (position_of(&labels[frame as usize]), position_of(frames.source_file(frame).unwrap_or_default()));
+            line.push(Line { function_id: functions.of(function), line: frames[frame].line.unwrap_or(0).into() });
+        }
+        let file = position_of(frames.file(place[0]).unwrap_or_default());
+        profile.location.push(Location { id, mapping_id: mappings.of(file), address: 0, line });
     }
     for (id, filename) in mappings.all() {
         // With all four set, pprof looks for no binary.

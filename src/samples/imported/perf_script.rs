@@ -102,7 +102,8 @@ impl<'a> Heading<'a> {
     fn sampled_frame(&self) -> Option<Frame<'a>> {
         let bytes = self.rest.as_bytes();
         let is_address_at = |start: usize| {
-            let (field, next) = (bytes[start..start + ADDRESS_WIDTH].trim_ascii_start(), bytes.get(start + ADDRESS_WIDTH));
+            let (field, next) =
+                (bytes[start..start + ADDRESS_WIDTH].trim_ascii_start(), bytes.get(start + ADDRESS_WIDTH));
             let is_word = bytes[start - 1] == b' ' && next.is_none_or(|&next| next == b' ');
             is_word && !field.is_empty() && field.iter().all(u8::is_ascii_hexdigit)
         };

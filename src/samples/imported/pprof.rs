@@ -77,7 +77,9 @@ fn decode(contents: &Contents) -> Result<Profile> {
     if bytes.len() as u64 > limit {
         match limit {
             MAX_BYTES => fail!("it holds more than 1 GiB, which is the limit for a pprof profile"),
-            _ => fail!("it expands to over {MAX_EXPANSION} times its size, unlike a real profile. If it is one, gunzip it"),
+            _ => fail!(
+                "it expands to over {MAX_EXPANSION} times its size, unlike a real profile. If it is one, gunzip it"
+            ),
         }
     }
     let profile = Profile::decode(&bytes[..]).map_err(damaged)?;
@@ -152,7 +154,11 @@ enum SampleCount {
     FixedWeight(i64),
     /// A heap profiler samples an allocation every `rate` bytes on average, and scales up the objects that it saw.
     /// The others are the positions of values.
-    Allocations { objects: usize, bytes: usize, rate: i64 },
+    Allocations {
+        objects: usize,
+        bytes: usize,
+        rate: i64,
+    },
     Unknown,
 }
 
@@ -262,7 +268,10 @@ fn locations(profile: &Profile, table: &mut LocationTable) -> Result<(Locations,
     for function in &profile.function {
         let name = if function.name == 0 { function.system_name } else { function.name };
         let (symbol, file) = (strings.id(name, Meaning::Symbol)?, strings.id(function.filename, Meaning::Plain)?);
-        if functions.insert(function.id, Source { symbol, function_file: file, source_file: file, line: None }).is_some() {
+        if functions
+            .insert(function.id, Source { symbol, function_file: file, source_file: file, line: None })
+            .is_some()
+        {
             return Err(damaged(format!("the id {} is not that of one function alone", function.id)));
         }
     }
@@ -331,7 +340,8 @@ impl Reader for PprofReader {
     fn notices(&self) -> Vec<String> {
         const LISTED: usize = 5;
         // Names in brackets, such as `[vdso]`, are not files.
-        let files: Vec<&str> = self.nameless_files.iter().map(String::as_str).filter(|file| !file.starts_with('[')).collect();
+        let files: Vec<&str> =
+            self.nameless_files.iter().map(String::as_str).filter(|file| !file.starts_with('[')).collect();
         if files.is_empty() {
             return Vec::new();
         }

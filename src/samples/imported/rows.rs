@@ -37,7 +37,15 @@ impl Import {
     pub fn open(name: &str, format: &'static dyn Format, contents: &Contents, job: &Job) -> Result<Self> {
         let mut table = LocationTable::default();
         let reader = format.open(contents, &mut table, job).map_err(|error| in_file(name, error))?;
-        Ok(Self { name: name.to_owned(), format, reader, table, pending: Pending::default(), totals: BTreeMap::new(), has_merged_rows: false })
+        Ok(Self {
+            name: name.to_owned(),
+            format,
+            reader,
+            table,
+            pending: Pending::default(),
+            totals: BTreeMap::new(),
+            has_merged_rows: false,
+        })
     }
 
     /// Appends the sample's stack to the pending ones. It has at least one frame, which may be unknown.

@@ -17,7 +17,7 @@ use super::places::Places;
 
 /// Each part is read when it is first asked for, once, whichever thread asks.
 pub struct Binary {
-    pub(super) elf: Arc<Elf>,
+    pub elf: Arc<Elf>,
     /// Beside which its debug files may be.
     path: PathBuf,
     /// Of the file that was read. The vdso has none.
@@ -182,7 +182,7 @@ impl Binary {
     }
 
     /// In order of address.
-    pub(super) fn symbols(&self) -> &[Symbol] {
+    pub fn symbols(&self) -> &[Symbol] {
         let table = self.symbol_table();
         table.restored.as_deref().unwrap_or_else(|| table.file.symbols())
     }

@@ -82,6 +82,11 @@ impl Names {
         Self { places, builds, kernels, reported: Mutex::default(), job }
     }
 
+    /// The binary with a build id, at its recorded path or wherever else it is kept.
+    pub(super) fn build(&self, build_id: &str, path: &str) -> Option<Arc<Binary>> {
+        self.builds.with_key(&CacheKey::BuildId(build_id.into()), Path::new(path), &[]).ok()
+    }
+
     pub(super) fn access(&self) -> &Access {
         &self.places.access
     }

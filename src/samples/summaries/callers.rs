@@ -79,7 +79,8 @@ impl Summary for CallerSummary {
     }
 
     fn merge(&mut self, state: &StructArray) -> Result<()> {
-        let (samples, costs) = (field(state, "samples")?.as_primitive::<Int64Type>(), values::<Int64Type>(state, "cost")?);
+        let (samples, costs) =
+            (field(state, "samples")?.as_primitive::<Int64Type>(), values::<Int64Type>(state, "cost")?);
         for (((event, function), samples), &cost) in self.keys_of(state)?.into_iter().zip(samples).zip(costs) {
             let calls = Calls { samples, cost };
             if calls != Calls::default() {

@@ -1,11 +1,14 @@
-//! `functions`, `call_tree`, `diff` and `callers`, as aggregates over samples.
+//! `functions`, `call_tree`, `diff`, `callers` and `compare`, as aggregates over samples.
 //!
 //! Each partition summarizes its own samples and exports its state as one table. Those merge into one summary, which
 //! then gives the rows of the result.
 
 mod callers;
+mod code_changes;
+mod costs;
 mod diff;
 mod functions;
+mod matching;
 mod tree;
 
 use std::fmt::Debug;
@@ -14,8 +17,11 @@ use arrow::array::{Array, ArrayRef, AsArray, Int64Array, StructArray};
 use arrow::datatypes::{ArrowPrimitiveType, DataType};
 use arrow::error::ArrowError;
 pub use callers::{CallerSummary, callers_of, stacks_of};
-pub use diff::{SelfSummary, diff_table};
+pub use code_changes::CodeChanges;
+pub use costs::{CostSummary, Costs, RunCosts};
+pub use diff::diff_table;
 pub use functions::FunctionSummary;
+pub use matching::{Match, matches};
 use perfql_base::columns::Columns;
 use perfql_base::stacks::{Detail, FunctionId, StackColumns, StackReader, integers, texts};
 pub use tree::TreeSummary;
@@ -54,6 +60,8 @@ struct Sample<'a> {
 #[derive(Debug, Default)]
 pub struct PerEvent<T> {
     reader: StackReader,
+    /// Whether its functions have the whole paths of their binaries.
+    keeps_paths: bool,
     parts: Vec<(Option<String>, T)>,
 }
 
@@ -98,7 +106,7 @@ impl<T: Default> PerEvent<T> {
             file: column("file"),
             build_id: column("build_id"),
         };
-        let stacks = self.reader.read(columns, Detail { inline, lines: false })?;
+        let stacks = self.reader.read(columns, Detail { inline, lines: false, paths: self.keeps_paths })?;
         let (periods, counts) =
             (column("period").map(integers).transpose()?, column("merged").map(integers).transpose()?);
         let value = |column: &Int64Array, row| column.is_valid(row).then(|| column.value(row));

@@ -98,7 +98,11 @@ async fn open(path: &str, files: &[PathBuf], state: &SessionState, job: &Job) ->
             }
             Arc::new(ListedTable::json(path, json::columns(files, job).map_err(external)?))
         }
-        _ => return plan_err!("it is not a perf.data recording or another profile, nor a Parquet, .csv, .tsv, .json or .jsonl file"),
+        _ => {
+            return plan_err!(
+                "it is not a perf.data recording or another profile, nor a Parquet, .csv, .tsv, .json or .jsonl file"
+            );
+        }
     };
     if table.schema().fields().is_empty() {
         return plan_err!("it has no columns");

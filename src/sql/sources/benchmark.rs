@@ -6,7 +6,7 @@ use perfql_benchmark::{
     Backend, Branch, Calls, Inputs, Level, Mode, Request, State, Sweep, Temperature, resolve_events,
 };
 
-use super::common::{LAUNCH, PROVENANCE, SAVE, launch};
+use super::common::{LAUNCH, PROVENANCE, REPETITION, SAVE, launch, repetition};
 use crate::arguments::{Argument, Arguments};
 use crate::assist::did_you_mean;
 use crate::declaration::{Bound, Choices, Effect, Offer, Parameter, Source, names_of};
@@ -20,7 +20,7 @@ pub static BENCHMARK: Source = Source {
         &[
             Parameter::required(
                 "target",
-                "`'FILE:function'`, `'FILE:begin..end'` or assembly. A list is measured in lockstep, for `compare`.",
+                "`'FILE:function'`, `'FILE:begin..end'`, assembly, or a suite such as `'FILE:bench_*'`. A list is measured in lockstep, for `compare`.",
             ).offering(Offer::Target),
             Parameter::optional(
                 "mode",
@@ -69,6 +69,7 @@ pub static BENCHMARK: Source = Source {
                 "With `call`, the program to run: one for all the targets, or one for each. By default it is the target's own file, with `args`.",
             ),
         ],
+        REPETITION,
     ],
     columns: &[
         &[
@@ -82,7 +83,7 @@ pub static BENCHMARK: Source = Source {
             ("config", "The state that was asked for, with its defaults."),
             (
                 "harness",
-                "What was then chosen: `cpu`, `backend`, `method`, `copies`, `trips`, `windows`, `passes`, `seed`, the target's `position` in the list; and what was seen: `ghz`, `canary`, `sensitivity`, whether the target is `stateful`, so that only the mean is its cost, and the `tid` that made real calls.",
+                "What was then chosen: `cpu`, `backend`, `method`, `copies`, `trips`, `windows`, `passes`, `seed`, the target's `position` in the list; and what was seen: `ghz`, `canary`, `sensitivity`, whether the target is `stateful`, so that only the mean is its cost, the `tid` that made real calls, and in a list a `code_hash` of the function with all that it calls.",
             ),
             ("data", "The pinned inputs: the six argument registers, and each key as it was spelled."),
             ("inputs", "The pool, or the real call, as text."),
@@ -93,6 +94,7 @@ pub static BENCHMARK: Source = Source {
         &[
             ("call", "The number of the replayed call, or of the first call of a stretch. Otherwise NULL."),
             ("in_place", "For each event, what a replayed call took in its program. Otherwise NULL."),
+            ("symbol", "Only in a suite: the function."),
         ],
     ],
     units: super::common::measured_unit,
@@ -126,6 +128,7 @@ fn bind(arguments: &Arguments) -> Result<Bound> {
         teardown: arguments.read("teardown", Argument::text)?,
         restore: arguments.read("restore", Argument::boolean)?,
         launch: launch(arguments)?,
+        repetition: repetition(arguments)?,
         samples: count("samples", 1_000_000)?,
         runs: count("runs", 10_000)?,
         iterations: count("iterations", 1_000_000_000)?,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use perfql_base::access::Access;
 use perfql_base::command::{Launch, Stream};
+use perfql_base::repetition::Repetition;
 use perfql_base::units::Unit;
 use perfql_tables::comparison::is_event_column;
 use perfql_tables::dataset::Dataset;
@@ -27,6 +28,21 @@ pub const LAUNCH: &[Parameter] = &[
     Parameter::optional("stdin", "A file for standard input, which is otherwise empty."),
     Parameter::optional("stdout", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
     Parameter::optional("stderr", "`'null'` (the default), `'inherit'` or a path.").offering(STREAMS),
+];
+
+/// What `repetition` reads.
+pub const REPETITION: &[Parameter] = &[
+    Parameter::optional(
+        "lockstep",
+        "`true` has the programs of a list alive together, in turns of a few milliseconds, which takes most of the noise \
+         out of their comparison. They must not need the same file or port.",
+    )
+    .offering(Offer::Boolean),
+    Parameter::optional(
+        "precision",
+        "Adds runs of a list until each change is known that well: 0.01 is ±1%. No run is added once `timeout`, or else \
+         a minute, has passed.",
+    ),
 ];
 
 pub const PROVENANCE: &[(&str, &str)] = &[
@@ -80,6 +96,15 @@ pub fn launch(arguments: &Arguments) -> Result<Launch> {
         stdout: arguments.read("stdout", stream)?.unwrap_or_default(),
         stderr: arguments.read("stderr", stream)?.unwrap_or_default(),
     })
+}
+
+pub fn repetition(arguments: &Arguments) -> Result<Repetition> {
+    let share = |precision: &Argument| match precision.number()? {
+        share if share > 0.0 && share < 1.0 => Ok(share),
+        _ => precision.must_be("between 0 and 1, such as 0.01 for ±1%"),
+    };
+    let lockstep = arguments.read("lockstep", Argument::boolean)?.unwrap_or(false);
+    Ok(Repetition { precision: arguments.read("precision", share)?, lockstep })
 }
 
 fn stream(argument: &Argument) -> Result<Stream> {

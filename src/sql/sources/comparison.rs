@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use datafusion::common::Result;
-use datafusion::logical_expr::LogicalPlanBuilder;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use perfql_base::units::Unit;
 use perfql_base::{Error, Job, lock};
 use perfql_tables::comparison::{Compare, Event, columns_read, events_of, summarize};
 use perfql_tables::format::Runs;
 
 use super::common::{FOLDERS, LOCAL, files};
+use super::stacks::{are_samples, costs_by_run};
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
@@ -56,25 +57,26 @@ pub static SUMMARY: Source = Source {
         ("operations", "The denominator: the median number of operations in a sample."),
         ("n", "The samples, or the runs of `counting`, that have a value."),
         ("min, p10, p50, p90, p99, max", "For one operation, among the rows."),
-        ("mean", "The total of the rows, divided by all their operations."),
+        ("mean", "Of the rows; for real calls and other stateful targets, weighted by their operations."),
         ("cost", "The figure to quote: the mean for real calls and other stateful targets, and otherwise `p50`."),
         ("in_place", "What a replayed call took in its program: the median over the runs."),
         ("total_operations", "How many operations the rows cover."),
         INPUTS,
+        ("symbol", "Only for a suite: the function."),
     ]],
     units: |_| None,
     example: "FROM summary(benchmark('a.out:fizz_buzz'))",
     effect: Effect::Reads,
     bind: |arguments| {
         let events = events(arguments)?;
-        computed("summary", arguments, &events.clone(), move |rows, job| summarize(rows, &events, job))
+        computed("summary", arguments, columns_for(&events, arguments)?, move |rows, job| summarize(rows, &events, job))
     },
 };
 
 pub static COMPARE: Source = Source {
     name: "compare",
     description: "Each name against a baseline, for one operation, with the process as the unit. It pairs the processes \
-                  that ran in lockstep.",
+                  of one list. Over samples, it compares each function.",
     parameters: &[&[
         ROWS,
         Parameter::optional("baseline", "A name. By default the one that was measured first; in a list, the first."),
@@ -88,7 +90,10 @@ pub static COMPARE: Source = Source {
         ("n_baseline, n_candidate", "Processes."),
         ("baseline_value, candidate_value", "For one operation: the mean over the processes."),
         ("change, ci_low, ci_high", "0.05 is 5% more. An unpaired interval includes the drift."),
-        ("p_mean, p_gmean, p_value", "Of the two tests, and the larger."),
+        (
+            "p_mean, p_gmean, p_value",
+            "Of the two tests, and the larger. For a suite or for samples, that and the interval are corrected for the number of tests.",
+        ),
         ("significant", "Whether the verdict is `lower` or `higher`."),
         ("method", "`paired` or `unpaired`."),
         ("drift", "If unpaired, the change that is put down to the machine."),
@@ -97,6 +102,12 @@ pub static COMPARE: Source = Source {
             "`lower`, `higher`, `no measurable difference` or `inconclusive`, which it always is if a run failed.",
         ),
         INPUTS,
+        (
+            "code_changed",
+            "Whether the function's instructions differ; for `benchmark`, also those of what it calls. NULL where that is not known.",
+        ),
+        ("symbol", "Only for a suite or for samples: the function."),
+        ("cost", "Only for samples: `self`, or where there are stacks also `total`."),
     ]],
     units: |column| ["change", "ci_low", "ci_high", "drift"].contains(&column).then_some(Unit::Share),
     example: "FROM compare(benchmark(['a.old:fizz_buzz', 'a.new:fizz_buzz'], name => ['old', 'new']))",
@@ -108,10 +119,16 @@ pub static COMPARE: Source = Source {
         };
         let compare = Compare {
             baseline: arguments.read("baseline", Argument::text)?,
-            events: events(arguments)?,
             alpha: arguments.read("alpha", alpha)?.unwrap_or(DEFAULT_ALPHA),
         };
-        computed("compare", arguments, &compare.events.clone(), move |rows, job| compare.run(rows, job))
+        if are_samples(arguments.rows("rows")?) {
+            let events = arguments.read("events", Argument::texts)?;
+            let compute = move |states: &RecordBatch, job: &Job| compare.functions(states, events.as_deref(), job);
+            return computed("compare", arguments, costs_by_run(arguments)?, compute);
+        }
+        let events = events(arguments)?;
+        let input = columns_for(&events, arguments)?;
+        computed("compare", arguments, input, move |rows, job| compare.measurements(rows, &events, job))
     },
 };
 
@@ -121,16 +138,19 @@ fn events(arguments: &Arguments) -> Result<Vec<Event>> {
     events_of(rows.schema().as_arrow(), named.as_deref(), &lock(&arguments.host.units).of(rows)).map_err(external)
 }
 
-/// A table that `compute` makes from the columns that matter. Over no rows, it gives the schema.
+/// The rows, with only the columns that matter.
+fn columns_for(events: &[Event], arguments: &Arguments) -> Result<LogicalPlan> {
+    let rows = arguments.rows("rows")?;
+    LogicalPlanBuilder::from(rows.clone()).select(columns_read(rows.schema().as_arrow(), events))?.build()
+}
+
+/// A table that `compute` makes from all the rows of `input`. Over no rows, it gives the schema.
 fn computed(
     function: &'static str,
     arguments: &Arguments,
-    events: &[Event],
+    input: LogicalPlan,
     compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
 ) -> Result<Bound> {
-    let rows = arguments.rows("rows")?;
-    let input =
-        LogicalPlanBuilder::from(rows.clone()).select(columns_read(rows.schema().as_arrow(), events))?.build()?;
     let schema = compute(&RecordBatch::new_empty(Arc::clone(input.schema().inner())), &Job::default())
         .map_err(external)?
         .schema();

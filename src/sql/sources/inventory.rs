@@ -18,6 +18,11 @@ pub static SYMBOLS: Source = Source {
         ("source_file, line", "Where the file has debug information and is linked."),
         ("mangled", "The name as the linker spells it."),
         ("file, build_id", "The file's resolved path and its build id."),
+        (
+            "code_hash",
+            "Equal where two functions have the same instructions, wherever they and what they refer to lie. NULL unless it \
+             is linked x86-64 code.",
+        ),
     ]],
     units: |column| (column == "address").then_some(Unit::Address),
     example: "SELECT kind, name, size FROM symbols('a.out') WHERE name LIKE 'fizz%'",

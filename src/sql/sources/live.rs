@@ -6,7 +6,7 @@ use perfql_live::counting::{self, Counting, Split};
 use perfql_live::sampling::{self, CallGraph, Rate, Sampling};
 use perfql_live::subject::Subject;
 
-use super::common::{LAUNCH, PROVENANCE, SAVE, launch};
+use super::common::{LAUNCH, PROVENANCE, REPETITION, SAVE, launch, repetition};
 use super::recordings::SAMPLE_COLUMNS;
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source, names_of};
@@ -20,7 +20,15 @@ const SUBJECT: &[Parameter] = &[
     Parameter::optional("timeout", "When to kill a command, with a notice. Its rows are kept. By default never."),
 ];
 
-fn subject(arguments: &Arguments, commands: Option<Vec<String>>) -> Result<Subject> {
+const NAME: Parameter = Parameter::optional("name", "One for each command; by default its text.");
+const RUNS: Parameter = Parameter::optional("runs", "How many times to run each command; 1 by default.");
+
+fn runs(arguments: &Arguments) -> Result<Option<u64>> {
+    arguments.read(RUNS.name, |runs| runs.count(1..=1_000_000))
+}
+
+fn subject(arguments: &Arguments) -> Result<Subject> {
+    let commands = arguments.read("command", Argument::texts)?;
     let mut for_commands = LAUNCH.iter().map(|parameter| parameter.name).chain(["timeout"]);
     if let Some(name) = for_commands.find(|name| commands.is_none() && arguments.has(name)) {
         return plan_err!("{name} goes only with a command");
@@ -31,6 +39,8 @@ fn subject(arguments: &Arguments, commands: Option<Vec<String>>) -> Result<Subje
         pid: arguments.read("pid", |pid| pid.integer(1..=i32::MAX.into()))?.map(|pid| pid as i32),
         all_cpus: arguments.read("all_cpus", Argument::boolean)?.unwrap_or(false),
         duration: arguments.read("duration", Argument::duration)?,
+        names: arguments.read(NAME.name, Argument::texts)?,
+        repetition: repetition(arguments)?,
     })
 }
 
@@ -52,9 +62,9 @@ pub static COUNTING: Source = Source {
             .offering(Offer::Events),
             Parameter::optional("detailed", "`true` adds cache events, as `perf stat -d` does; 2 and 3 add more.")
                 .offering(Offer::Boolean),
-            Parameter::optional("runs", "How many times to run each command; 1 by default."),
+            RUNS,
             Parameter::optional("warmup", "How many runs to make first, and leave out."),
-            Parameter::optional("name", "One for each command; by default its text."),
+            NAME,
             Parameter::optional(
                 "interval",
                 "Gives a row this often, such as `'100ms'`, with the counts since the last.",
@@ -65,14 +75,21 @@ pub static COUNTING: Source = Source {
         ],
         SUBJECT,
         LAUNCH,
+        REPETITION,
     ],
     columns: &[
         &[
             ("name", "The command's name."),
-            ("run", "Counts from 0. In a list of commands, runs with the same number were made one after the other."),
+            (
+                "run",
+                "Counts from 0. In a list of commands, runs with the same number were made together, or one after the other.",
+            ),
             ("time", "Nanoseconds from the launch to the end of the row's time."),
             ("tid, cpu", "With `per`."),
-            ("duration_time", "The nanoseconds that the row covers."),
+            (
+                "duration_time",
+                "The nanoseconds that the row covers. In lockstep, those of its own turns; NULL if a program waited.",
+            ),
             ("user_time, system_time", "A command's CPU nanoseconds. NULL with `interval` or `per`."),
             ("max_rss", "The peak resident bytes of the command's largest process, on the rows that end a run."),
             (
@@ -100,12 +117,11 @@ fn bind_counting(arguments: &Arguments) -> Result<Bound> {
         duration => Ok(duration),
     };
     let request = counting::Request {
-        subject: subject(arguments, arguments.read("command", Argument::texts)?)?,
+        subject: subject(arguments)?,
         events: arguments.read("events", Argument::texts)?,
         detail: arguments.read("detailed", detail)?.unwrap_or(0) as usize,
-        runs: arguments.read("runs", |runs| runs.count(1..=1_000_000))?.unwrap_or(1),
+        runs: runs(arguments)?.unwrap_or(1),
         warmup: arguments.read("warmup", |warmup| warmup.count(0..=1_000_000))?.unwrap_or(0),
-        names: arguments.read("name", Argument::texts)?,
         interval: arguments.read("interval", interval)?,
         split: arguments.read("per", |per| per.choice(SPLITS))?,
     };
@@ -115,13 +131,16 @@ fn bind_counting(arguments: &Arguments) -> Result<Bound> {
 pub static SAMPLING: Source = Source {
     name: "sampling",
     description: "Samples a program, its threads and its children: the job of `perf record`. \
-                  Rows stream while it runs, so a LIMIT ends it.",
+                  Rows stream while it runs, so a LIMIT ends it. With a list, `runs` or `name`, they come after each run.",
     parameters: &[
         &[
-            Parameter::optional("command", "What to run."),
+            Parameter::optional("command", "What to run. A list of commands is run interleaved, for `compare`."),
             Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled.")
                 .offering(Offer::Events),
-            Parameter::optional("frequency", "Samples a second, for each event and running thread; 4000 by default."),
+            Parameter::optional(
+                "frequency",
+                "Samples a second, for each event and running thread; by default 4000, or for a list 10000.",
+            ),
             Parameter::optional(
                 "period",
                 "Events for each sample, instead of a frequency. For tracepoints, 1 by default.",
@@ -138,8 +157,16 @@ pub static SAMPLING: Source = Source {
         ],
         SUBJECT,
         LAUNCH,
+        &[RUNS, NAME],
+        REPETITION,
     ],
-    columns: &[SAMPLE_COLUMNS],
+    columns: &[
+        SAMPLE_COLUMNS,
+        &[
+            ("name, run, measurement_id, exit_code", "Only with a list, `runs` or `name`: as in `counting`."),
+            ("list_position", "With the same: which of the commands it is, counted from 0."),
+        ],
+    ],
     units: super::common::sample_unit,
     example: "SELECT dso, symbol, sum(period) AS cost FROM sampling('ls -lR /usr/include') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
     effect: Effect::Runs,
@@ -155,11 +182,13 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
         (frequency, period) => frequency.map(Rate::Frequency).or(period.map(Rate::Period)),
     };
     let request = sampling::Request {
-        subject: subject(arguments, arguments.read("command", Argument::text)?.map(|command| vec![command]))?,
+        subject: subject(arguments)?,
         events: arguments.read("events", Argument::texts)?,
         rate,
         call_graph: arguments.read("call_graph", call_graph)?,
         save: arguments.read("save", Argument::path)?,
+        runs: runs(arguments)?,
+        is_list: arguments.get("command").is_some_and(|command| matches!(command.value, Value::List(_))),
     };
     Bound::measurement(Sampling::new(request).map_err(external)?)
 }

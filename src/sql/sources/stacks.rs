@@ -7,14 +7,16 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, ScalarValue, plan_err};
+use datafusion::functions_aggregate::expr_fn::min;
 use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, TableType, ident, lit};
 use datafusion::physical_plan::ExecutionPlan;
 use perfql_base::Job;
+use perfql_base::columns::LIST_POSITION;
 use perfql_base::stacks::stack_columns;
 use perfql_base::units::Unit;
 use perfql_samples::FrameDetail;
 use perfql_samples::summaries::{
-    ARGUMENTS, CallerSummary, FunctionSummary, SelfSummary, Summary, TreeSummary, diff_table,
+    ARGUMENTS, CallerSummary, CostSummary, FunctionSummary, Summary, TreeSummary, diff_table,
 };
 
 use crate::arguments::{Argument, Arguments};
@@ -100,7 +102,7 @@ pub static CALLERS: Source = Source {
 
 pub static DIFF: Source = Source {
     name: "diff",
-    description: "How each function's own cost changed between two sets of samples, largest change first. \
+    description: "How each function's cost changed between two sets of samples, largest change first. \
                   Functions match by name, whatever their binaries are called.",
     parameters: &[&[Parameter { name: "before", ..ROWS }, Parameter { name: "after", ..ROWS }, INLINE]],
     columns: &[&[
@@ -116,8 +118,12 @@ pub static DIFF: Source = Source {
             "The 95% interval of `delta` that sampling alone explains. It leaves out noise between runs. NULL where \
              `merged` is.",
         ),
+        (
+            "total_before, total_after, total_delta",
+            "The same with its callees. A function that only calls others has a row where the query reads one of these.",
+        ),
     ]],
-    units: |column| ["before", "after", "delta", "ci_low", "ci_high"].contains(&column).then_some(Unit::Periods),
+    units: |column| (!["event", "symbol"].contains(&column)).then_some(Unit::Periods),
     example: "FROM diff('old.data', 'new.data') WHERE ci_low > 0 OR ci_high < 0",
     effect: Effect::Reads,
     bind: bind_diff,
@@ -129,7 +135,7 @@ pub fn aggregates() -> [AggregateUDF; 4] {
         aggregate::<FunctionSummary>(FUNCTIONS.name),
         aggregate::<TreeSummary>(CALL_TREE.name),
         aggregate::<CallerSummary>(CALLERS.name),
-        aggregate::<SelfSummary>(DIFF.name),
+        aggregate::<CostSummary>(DIFF.name),
     ]
 }
 
@@ -142,8 +148,8 @@ fn bind_functions(arguments: &Arguments) -> Result<Bound> {
             restored::<FunctionSummary>(state, 0)?.table()
         }))
     };
-    let (with_sources, without) = (table(FrameDetail::FunctionsAndSources)?, table(FrameDetail::Functions)?);
-    Ok(Bound::Table(Arc::new(FunctionsTable { with_sources, without })))
+    let (full, lean) = (table(FrameDetail::FunctionsAndSources)?, table(FrameDetail::Functions)?);
+    Ok(Bound::Table(Arc::new(TwoPlans { full, lean, costly_columns: &["source_file"] })))
 }
 
 fn bind_callers(arguments: &Arguments) -> Result<Bound> {
@@ -160,23 +166,51 @@ fn bind_callers(arguments: &Arguments) -> Result<Bound> {
 }
 
 fn bind_diff(arguments: &Arguments) -> Result<Bound> {
+    let (full, lean) = (diff(arguments, true)?, diff(arguments, false)?);
+    Ok(Bound::Table(Arc::new(TwoPlans { full, lean, costly_columns: &["total_before", "total_after", "total_delta"] })))
+}
+
+fn diff(arguments: &Arguments, with_totals: bool) -> Result<DerivedTable> {
     let side = |name: &str| {
         let mut input = Input::of(arguments, name)?;
-        // Only the sampled function counts, so stacks need not be unwound.
-        if !input.inline && input.has("symbol") {
+        // Only the sampled function counts then, so stacks need not be unwound.
+        if !with_totals && !input.inline && input.has("symbol") {
             input.stack_columns.clear();
         }
-        let state = input.summarized::<SelfSummary>(&DIFF, FrameDetail::Functions)?;
+        let state = input.summarized::<CostSummary>(&DIFF, FrameDetail::Functions)?;
         LogicalPlanBuilder::from(state).project([ident("state"), lit(name == "after").alias("is_after")])
     };
     let states = side("before")?.union(side("after")?.build()?)?.build()?;
-    let nothing = SelfSummary::default();
+    let nothing = CostSummary::default();
     let schema = diff_table(&nothing, &nothing, &Job::default()).map_err(external)?.schema();
-    let table = DerivedTable::computed(DIFF.name, schema, states, &arguments.host, |states, job| {
+    Ok(DerivedTable::computed(DIFF.name, schema, states, &arguments.host, |states, job| {
         let row_of_before = usize::from(states.column(1).as_boolean().value(0));
         diff_table(&restored(states, row_of_before)?, &restored(states, 1 - row_of_before)?, job)
-    });
-    Ok(Bound::Table(Arc::new(table)))
+    }))
+}
+
+/// Whether some rows are samples, and not those of a measurement.
+pub fn are_samples(rows: &LogicalPlan) -> bool {
+    ["event", "period"].iter().all(|column| rows.schema().has_column_with_unqualified_name(column))
+}
+
+/// For `compare`: a row for each run of each name, with the `state` of its costs, in the order of measuring.
+pub fn costs_by_run(arguments: &Arguments) -> Result<LogicalPlan> {
+    let input = Input { wants_paths: true, ..Input::of(arguments, "rows")? };
+    if !input.has("name") {
+        return plan_err!(
+            "the samples have no column name, which tells the sides apart. Sample a list, as in sampling([a, b], runs => \
+             20, lockstep => true); for two recordings, use diff"
+        );
+    }
+    let present = |columns: &'static [&str]| columns.iter().copied().filter(|column| input.has(column));
+    let keys = present(&["name", "measurement_id", "run", "recording", LIST_POSITION, "exit_code"]).map(ident);
+    let start = present(&["time"]).map(|time| min(ident(time)).alias(time));
+    let state = input.state::<CostSummary>(&DIFF);
+    LogicalPlanBuilder::from(with_frame_detail(input.rows.clone(), FrameDetail::Functions)?)
+        .aggregate(keys, start.chain([state]))?
+        .sort(present(&["time", "name"]).map(|column| ident(column).sort(true, false)))?
+        .build()
 }
 
 /// The summary whose state is in the first column of a row.
@@ -193,13 +227,16 @@ struct Input<'a> {
     stack_columns: Vec<&'static str>,
     inline: bool,
     function: Option<String>,
+    /// Otherwise the names of the binaries will do.
+    wants_paths: bool,
 }
 
 impl<'a> Input<'a> {
     fn of(arguments: &'a Arguments, name: &str) -> Result<Self> {
         let rows = arguments.rows(name)?;
         let inline = arguments.read(INLINE.name, Argument::boolean)?.unwrap_or(false);
-        let input = Self { rows, stack_columns: stack_columns_to_read(rows), inline, function: None };
+        let input =
+            Self { rows, stack_columns: stack_columns_to_read(rows), inline, function: None, wants_paths: false };
         let missing = match ["event", "period"].into_iter().find(|name| !input.has(name)) {
             None if input.stack_columns.is_empty() && !input.has("symbol") => Some("frames, stack or symbol"),
             missing => missing,
@@ -223,7 +260,7 @@ impl<'a> Input<'a> {
             "inline" => lit(self.inline),
             "function" => self.function.clone().map_or(lit(ScalarValue::Null), lit),
             "frames" | "stack" if self.stack_columns.contains(&name) => ident(name),
-            "file" if reads_symbol && self.has("dso") => ident("dso"),
+            "file" if reads_symbol && self.has("dso") && !(self.wants_paths && self.has("file")) => ident("dso"),
             "symbol" | "file" | "build_id" if reads_symbol && self.has(name) => ident(name),
             "event" | "period" | "merged" if self.has(name) => ident(name),
             _ => lit(ScalarValue::Null),
@@ -233,8 +270,11 @@ impl<'a> Input<'a> {
     /// A plan of one row, whose column `state` is that of the summary. `detail` is what it needs without `inline`.
     fn summarized<S: Summary + Default + 'static>(&self, source: &Source, detail: FrameDetail) -> Result<LogicalPlan> {
         let rows = if self.inline { self.rows.clone() } else { with_frame_detail(self.rows.clone(), detail)? };
-        let state = aggregate::<S>(source.name).call(ARGUMENTS.map(|name| self.argument(name)).into());
-        LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [state.alias("state")])?.build()
+        LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [self.state::<S>(source)])?.build()
+    }
+
+    fn state<S: Summary + Default + 'static>(&self, source: &Source) -> Expr {
+        aggregate::<S>(source.name).call(ARGUMENTS.map(|name| self.argument(name)).into()).alias("state")
     }
 }
 
@@ -287,17 +327,18 @@ pub fn is_spare_stack_column(rows: &LogicalPlan, name: &str) -> bool {
     stack_columns(rows.schema().as_arrow()).contains(&name) && !stack_columns_to_read(rows).contains(&name)
 }
 
-/// The table of `functions`, which reads debug information only for a query that uses `source_file`.
+/// A table some of whose columns take far more work, which is done only for a query that reads them.
 #[derive(Debug)]
-struct FunctionsTable {
-    with_sources: DerivedTable,
-    without: DerivedTable,
+struct TwoPlans {
+    full: DerivedTable,
+    lean: DerivedTable,
+    costly_columns: &'static [&'static str],
 }
 
 #[async_trait]
-impl TableProvider for FunctionsTable {
+impl TableProvider for TwoPlans {
     fn schema(&self) -> SchemaRef {
-        self.with_sources.schema()
+        self.full.schema()
     }
 
     fn table_type(&self) -> TableType {
@@ -311,9 +352,10 @@ impl TableProvider for FunctionsTable {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let source_file = self.schema().index_of("source_file")?;
-        let wants_sources = projection.is_none_or(|columns| columns.contains(&source_file));
-        let table = if wants_sources { &self.with_sources } else { &self.without };
+        let schema = self.schema();
+        let is_costly = |column: &usize| self.costly_columns.contains(&schema.field(*column).name().as_str());
+        let table =
+            if projection.is_none_or(|columns| columns.iter().any(is_costly)) { &self.full } else { &self.lean };
         table.scan(session, projection, filters, limit).await
     }
 }

@@ -1,38 +1,23 @@
-//! `compare`: matches series, reduces each process to one value, and has the verdict explained.
+//! `compare` over measurements: reduces each process to one value for each event, and has those judged.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{Float64Array, RecordBatch, StringArray};
-use perfql_base::columns::Columns;
 use perfql_base::units::Unit;
-use perfql_base::{Job, Result, fail};
-use perfql_udf::difference::Difference;
+use perfql_base::{Job, Result};
 use perfql_udf::robust::{mean_without_outliers, median};
-use perfql_udf::verdict::{Context, Judgement, Verdict, judge_apart, judge_pairs};
+use perfql_udf::verdict::{Context, Verdict};
 
 use super::observations::{
     Event, EventValues, Group, Observation, Observations, ProcessKey, mean_of_operations, number_at, value_at,
 };
-use crate::format::LIST_POSITION;
-
-const IN_LOCKSTEP: &str = "Measure them in lockstep, with benchmark([a, b]) or counting([a, b])";
+use super::pairing;
+use super::rows::{self, IN_ONE_LIST, Row, Values};
 
 #[derive(Clone)]
 pub struct Compare {
     pub baseline: Option<String>,
-    pub events: Vec<Event>,
     pub alpha: f64,
-}
-
-struct Row<'a> {
-    groups: [&'a Group; 2],
-    event: &'a str,
-    source: Option<String>,
-    inputs: Vec<String>,
-    runs: [usize; 2],
-    judged: Judgement,
-    /// `None` if the processes are paired.
-    drift: Option<f64>,
 }
 
 /// One side's observations of one event, by process.
@@ -40,94 +25,32 @@ type Processes<'a> = BTreeMap<ProcessKey<'a>, Vec<Observation>>;
 
 impl Compare {
     /// With no rows, it gives the schema.
-    pub fn run(&self, batch: &RecordBatch, job: &Job) -> Result<RecordBatch> {
+    pub fn measurements(&self, batch: &RecordBatch, events: &[Event], job: &Job) -> Result<RecordBatch> {
         let observations = Observations::of(batch)?;
-        let groups = in_order_of_measuring(&observations, job)?;
-        let names: Vec<&str> = groups.iter().map(|group| group.name.as_str()).collect();
-        let distinct = || Vec::from_iter(BTreeSet::from_iter(names.iter().copied())).join(", ");
-        let baseline = self.baseline.as_deref().or(names.first().copied()).unwrap_or_default();
-        if names.is_empty() {
-            job.notice("there is nothing to compare: the input has no rows");
-        } else if !names.contains(&baseline) {
-            fail!("no rows are named '{baseline}'. The names are: {}", distinct());
-        } else if names.iter().all(|name| *name == baseline) {
-            job.notice(format!("there is nothing to compare: all rows have the one name '{baseline}'. {IN_LOCKSTEP}"));
+        let pairs = pairing::pairs(&observations, self.baseline.as_deref(), job)?;
+        let is_suite = observations.array("symbol").is_some();
+        let comparer = Comparer::new(&observations, self.alpha, if is_suite { pairs.len() } else { 1 }, job);
+        let values: Vec<EventValues> = events.iter().map(|event| observations.event(&event.column)).collect();
+        let (mut all, exit_codes) = (Vec::new(), observations.numbers("exit_code"));
+        for groups in &pairs {
+            let compared =
+                events.iter().zip(&values).filter_map(|(event, values)| comparer.compare(groups, event, values));
+            let mut own: Vec<Row> = compared.collect();
+            rows::explain(&mut own, &exit_codes, job);
+            all.extend(own);
         }
-
-        let comparer = Comparer::new(&observations, self.alpha, job);
-        let values: Vec<EventValues> = self.events.iter().map(|event| observations.event(&event.column)).collect();
-        let mut rows = Vec::new();
-        for candidate in groups.iter().filter(|group| group.name != baseline) {
-            let mut of_baseline = groups.iter().filter(|group| group.name == baseline);
-            let Some(base) = of_baseline.clone().find(|group| group.setting == candidate.setting) else {
-                job.notice(unmatched(candidate, of_baseline.next()));
-                continue;
-            };
-            rows.extend(
-                self.events
-                    .iter()
-                    .zip(&values)
-                    .filter_map(|(event, values)| comparer.compare([base, candidate], event, values)),
-            );
-        }
-        columns(&observations, &rows)?.into_batch()
+        let columns = rows::columns(&observations, &all)?;
+        if is_suite { columns.column("symbol", |row| row.symbol) } else { columns }.into_batch()
     }
-}
-
-/// In the order of the list of paths that they were read from, and then of time.
-///
-/// If all rows share one name but not one measurement, as after a rebuild, the measurements are the candidates.
-fn in_order_of_measuring(observations: &Observations, job: &Job) -> Result<Vec<Group>> {
-    let (times, positions) = (observations.texts("measured_at"), observations.numbers("harness.position"));
-    let places_in_list = observations.numbers(LIST_POSITION);
-    let place = |numbers: &Float64Array, row: usize| number_at(numbers, row).map(|number| number as i64);
-    let sorted = |mut groups: Vec<Group>| {
-        groups.sort_by_cached_key(|group| {
-            group
-                .rows
-                .iter()
-                .map(|row| (place(&places_in_list, *row), value_at(&times, *row), place(&positions, *row)))
-                .min()
-        });
-        groups
-    };
-    let groups = observations.groups(None)?;
-    let by_measurement = observations.groups(Some("measurement_id"))?;
-    if by_measurement.len() == groups.len() || groups.iter().any(|group| group.name != groups[0].name) {
-        return Ok(sorted(groups));
-    }
-    job.notice(format!(
-        "all rows are named '{}', so its measurements are numbered in order and compared",
-        groups[0].name
-    ));
-    let (ids, mut seen, mut groups) = (observations.texts("measurement_id"), Vec::new(), sorted(by_measurement));
-    for group in &mut groups {
-        let id = value_at(&ids, group.rows[0]);
-        seen.extend((!seen.contains(&id)).then_some(id));
-        group.name += &format!("#{}", seen.iter().take_while(|earlier| **earlier != id).count() + 1);
-    }
-    Ok(groups)
-}
-
-fn unmatched(candidate: &Group, baseline: Option<&Group>) -> String {
-    let (name, setting) = baseline.map_or(("", ""), |baseline| (&baseline.name, &baseline.setting));
-    let only_in = |own: &str, other: &str| {
-        let parts: Vec<&str> = own.split(' ').filter(|part| !other.split(' ').any(|theirs| theirs == *part)).collect();
-        if parts.concat().is_empty() { "none of that".into() } else { parts.join(" ") }
-    };
-    format!(
-        "a series of '{}' matches none of '{name}' in mode, config, data and call: it has {}, and the baseline's first has {}",
-        candidate.name,
-        only_in(&candidate.setting, setting),
-        only_in(setting, &candidate.setting)
-    )
 }
 
 struct Comparer<'a> {
     alpha: f64,
+    /// Among how many series that is divided.
+    tests: usize,
     job: &'a Job,
     samples: Float64Array,
-    exit_codes: Float64Array,
+    code_hashes: StringArray,
     cpu_models: StringArray,
     pools: StringArray,
     build_ids: StringArray,
@@ -138,12 +61,13 @@ struct Comparer<'a> {
 }
 
 impl<'a> Comparer<'a> {
-    fn new(rows: &Observations, alpha: f64, job: &'a Job) -> Self {
+    fn new(rows: &Observations, alpha: f64, tests: usize, job: &'a Job) -> Self {
         Self {
             alpha,
+            tests,
             job,
             samples: rows.numbers("sample"),
-            exit_codes: rows.numbers("exit_code"),
+            code_hashes: rows.texts("harness.code_hash"),
             cpu_models: rows.texts("cpu_model"),
             pools: rows.texts("inputs"),
             build_ids: rows.texts("build_id"),
@@ -154,10 +78,10 @@ impl<'a> Comparer<'a> {
         }
     }
 
-    fn compare<'r>(&self, groups: [&'r Group; 2], event: &'r Event, values: &EventValues) -> Option<Row<'r>> {
+    fn compare<'r>(&self, groups: &'r [Group; 2], event: &'r Event, values: &EventValues) -> Option<Row<'r>> {
         let (event, unit) = (event.column.as_str(), event.unit);
-        let [baseline, candidate] = groups.map(|group| &group.name);
-        let observed = groups.map(|group| values.observe(&group.rows));
+        let [baseline, candidate] = groups.each_ref().map(|group| &group.name);
+        let observed = groups.each_ref().map(|group| values.observe(&group.rows));
         match observed.each_ref().map(Vec::is_empty) {
             [false, false] => {}
             [true, true] => return None,
@@ -206,7 +130,9 @@ impl<'a> Comparer<'a> {
             processes
         });
         let is_exact = ["instructions", "branches"].iter().any(|exact| event.split('_').next() == Some(exact));
-        let mut context = Context { alpha: self.alpha, is_exact, known_drift: 0.0 };
+        let [before, after] = [&observed[..1], &observed[1..]].map(|side| all(&self.code_hashes, side));
+        let code_changed = (before.len() == 1 && after.len() == 1).then(|| before != after);
+        let mut context = Context { is_exact, has_same_code: code_changed == Some(false), ..Context::at(self.alpha) };
         // The slow calls of a target that keeps state are its own, and a median would leave them out.
         let is_by_mean = groups.iter().any(|group| group.is_stateful);
         let value_of = |own: &Vec<Observation>| if is_by_mean { mean_of_operations(own) } else { self.centre(own) };
@@ -216,38 +142,24 @@ impl<'a> Comparer<'a> {
         let in_lockstep =
             processes[0].iter().filter(|((measurement, run, _), _)| measurement.is_some() && run.is_some());
         let pairs: Vec<(f64, f64)> = in_lockstep.filter_map(|(key, own)| pair(own, processes[1].get(key)?)).collect();
-        let (runs, judged, drift) = if pairs.is_empty() {
+        let values = if pairs.is_empty() {
             context.known_drift = self.known_drift(&observed, unit, all(&self.methods, &observed).len() > 1);
-            let [before, after] =
-                processes.each_ref().map(|side| side.values().filter_map(value_of).collect::<Vec<_>>());
-            let (judged, drift) = judge_apart(&before, &after, context);
-            ([before.len(), after.len()], judged, Some(drift))
+            Values::Apart(processes.each_ref().map(|side| side.values().filter_map(value_of).collect()))
         } else {
-            ([pairs.len(); 2], judge_pairs(pairs, context), None)
+            Values::Paired(pairs)
         };
-        let mut row = Row { groups, event, source: sources.into_iter().next(), inputs, runs, judged, drift };
-        // A program that fails early looks fast.
-        if let Some(failure) = groups.iter().find_map(|group| group.failure(&self.exit_codes)) {
-            (row.judged.verdict, row.judged.difference) = (Verdict::TooFewRuns, Difference::default());
-            self.job.notice(format!(
-                "inconclusive: {failure}. Mend it; or if that is how it should end, compare the rows of \
-                 SELECT * EXCLUDE (exit_code)"
-            ));
-            return Some(row);
-        }
+        let mut row = Row {
+            event: Some(event),
+            symbol: groups[1].symbol.as_deref(),
+            source: sources.into_iter().next(),
+            inputs,
+            code_changed,
+            ..Row::judged(groups, values, context, self.tests)
+        };
         let cpus = all(&self.cpu_models, &observed);
-        match row.judged.verdict {
-            _ if cpus.len() > 1 => {
-                row.judged.verdict = Verdict::WithinDrift;
-                self.job.notice(format!("inconclusive: the CPUs differ ({}). {IN_LOCKSTEP}", cpus.join("; ")));
-            }
-            Verdict::TooFewRuns => {
-                self.job.notice(format!("inconclusive: each side needs at least 3 runs. {IN_LOCKSTEP}, and runs => 10"))
-            }
-            Verdict::WithinDrift => {
-                self.job.notice(format!("inconclusive: separate runs drift by more than this change. {IN_LOCKSTEP}"))
-            }
-            _ => {}
+        if cpus.len() > 1 {
+            row.judged.verdict = Verdict::Incomparable;
+            self.job.notice(format!("inconclusive: the CPUs differ ({}). {IN_ONE_LIST}", cpus.join("; ")));
         }
         Some(row)
     }
@@ -309,35 +221,4 @@ impl<'a> Comparer<'a> {
             _ => 0.0,
         }
     }
-}
-
-fn columns<'a>(observations: &Observations, rows: &'a [Row<'a>]) -> Result<Columns<'a, Row<'a>>> {
-    let names = Columns::of(rows)
-        .column("baseline", |row| row.groups[0].name.as_str())
-        .column("candidate", |row| row.groups[1].name.as_str());
-    Ok(observations
-        .add_setting(names, rows.iter().map(|row| row.groups[1].rows[0]))?
-        .column("event", |row| row.event)
-        .column("source", |row| row.source.as_deref())
-        .column("n_baseline", |row| row.runs[0] as i64)
-        .column("n_candidate", |row| row.runs[1] as i64)
-        .column("baseline_value", |row| row.judged.baseline)
-        .column("candidate_value", |row| row.judged.candidate)
-        .column("change", |row| row.judged.difference.change)
-        .column("ci_low", |row| row.judged.difference.interval.map(|(low, _)| low))
-        .column("ci_high", |row| row.judged.difference.interval.map(|(_, high)| high))
-        .column("p_mean", |row| row.judged.difference.p_mean)
-        .column("p_gmean", |row| row.judged.difference.p_gmean)
-        .column("p_value", |row| row.judged.difference.p_value())
-        .column("significant", |row| matches!(row.judged.verdict, Verdict::Lower | Verdict::Higher))
-        .column("method", |row| if row.drift.is_some() { "unpaired" } else { "paired" })
-        .column("drift", |row| row.drift)
-        .column("verdict", |row| match row.judged.verdict {
-            Verdict::Lower => "lower",
-            Verdict::Higher => "higher",
-            Verdict::NoDifference => "no measurable difference",
-            Verdict::TooFewRuns | Verdict::WithinDrift => "inconclusive",
-        })
-        .column("call", |row| row.groups[1].call)
-        .column("inputs", |row| (!row.inputs.is_empty()).then(|| row.inputs.join("; "))))
 }

@@ -1,7 +1,10 @@
 //! `summary` and `compare`: statistics over the rows of measurements, wherever those came from.
 
 mod compare;
+mod functions;
 mod observations;
+mod pairing;
+mod rows;
 mod settings;
 mod summary;
 

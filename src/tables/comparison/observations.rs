@@ -8,16 +8,16 @@ use arrow::array::{
 };
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Field, Float64Type, Schema};
-use perfql_base::columns::{Columns, batch_of};
+use perfql_base::columns::{Columns, LIST_POSITION, batch_of};
 use perfql_base::units::{Unit, Units};
 use perfql_base::{Result, fail};
 use perfql_linux::events::column_name;
 
 use super::settings::{SETTING, Settings};
-use crate::format::LIST_POSITION;
 
-const DESCRIPTIVE: [&str; 18] = [
+const DESCRIPTIVE: [&str; 19] = [
     "name",
+    "symbol",
     "call",
     "in_place",
     "exit_code",
@@ -178,8 +178,11 @@ pub fn mean_of_operations<'a>(observed: impl IntoIterator<Item = &'a Observation
 }
 
 /// The rows of one name in one setting, in the order in which they came.
+#[derive(Clone)]
 pub struct Group {
     pub name: String,
+    /// Which function of a suite it is.
+    pub symbol: Option<String>,
     pub setting: String,
     /// The number of the call that its rows replay.
     pub call: Option<i64>,
@@ -238,14 +241,23 @@ impl Observations {
     pub fn groups(&self, split: Option<&str>) -> Result<Vec<Group>> {
         let settings = Settings::of(self)?;
         let (names, splits) = (self.texts("name"), self.texts(split.unwrap_or_default()));
+        let symbols = self.texts("symbol");
         let stateful = self.numbers("harness.stateful");
         let (mut groups, mut positions) = (Vec::<Group>::new(), HashMap::new());
         for row in 0..self.0.num_rows() {
             let (name, setting) = (value_at(&names, row).unwrap_or_default(), settings.at(row));
-            let position = *positions.entry((name, setting, value_at(&splits, row))).or_insert(groups.len());
+            let symbol = value_at(&symbols, row);
+            let position = *positions.entry((name, symbol, setting, value_at(&splits, row))).or_insert(groups.len());
             if position == groups.len() {
                 let (name, setting, call) = (name.into(), setting.into(), settings.replayed_call(row));
-                groups.push(Group { name, setting, call, is_stateful: false, rows: Vec::new() });
+                groups.push(Group {
+                    name,
+                    symbol: symbol.map(String::from),
+                    setting,
+                    call,
+                    is_stateful: false,
+                    rows: Vec::new(),
+                });
             }
             groups[position].rows.push(row);
             groups[position].is_stateful |= number_at(&stateful, row) == Some(1.0);

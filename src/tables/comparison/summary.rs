@@ -4,7 +4,7 @@ use arrow::array::RecordBatch;
 use perfql_base::columns::Columns;
 use perfql_base::units::Unit;
 use perfql_base::{Job, Result};
-use perfql_udf::robust::{median, quantile};
+use perfql_udf::robust::{mean, median, quantile};
 
 use super::observations::{Event, Group, Observation, Observations, mean_of_operations, number_at, value_at};
 
@@ -50,7 +50,7 @@ pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<Rec
                     observed.iter().filter(|one| value_at(&values.sources, one.row) == source).collect();
                 let (mut each, mut operations): (Vec<f64>, Vec<f64>) =
                     own.iter().map(|one| (one.value, one.operations)).unzip();
-                let mean = mean_of_operations(own.iter().copied());
+                let mean = if group.is_stateful { mean_of_operations(own.iter().copied()) } else { mean(&each) };
                 rows.push(Row {
                     group,
                     event,
@@ -82,12 +82,15 @@ pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<Rec
         .iter()
         .enumerate()
         .fold(columns, |columns, (at, (name, _))| columns.column(name, |row| row.quantiles[at]));
-    columns
+    let columns = columns
         .column("mean", |row| row.mean)
         .column("cost", |row| row.cost)
         .column("in_place", |row| row.in_place)
         .column("total_operations", |row| row.total_operations.round() as i64)
         .column("call", |row| row.group.call)
-        .column("inputs", |row| value_at(&inputs, row.group.rows[0]))
-        .into_batch()
+        .column("inputs", |row| value_at(&inputs, row.group.rows[0]));
+    match observations.array("symbol") {
+        Some(_) => columns.column("symbol", |row| row.group.symbol.as_deref()).into_batch(),
+        None => columns.into_batch(),
+    }
 }

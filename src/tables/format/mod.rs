@@ -19,7 +19,7 @@ use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result};
 use perfql_samples::{Filter, MixedEvents};
 pub use recording::Recording;
-pub use runs::{LIST_POSITION, Runs};
+pub use runs::Runs;
 pub use samples::Samples;
 
 /// What a format needs besides the paths, as text, so that it can be sent to a worker.

@@ -7,13 +7,11 @@ use arrow::array::{Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, Fields};
 use perfql_base::Result;
 use perfql_base::access::Access;
+use perfql_base::columns::LIST_POSITION;
 use perfql_base::entry::Entry;
 
 use super::{Format, Partition, Scan};
 use crate::store;
-
-/// The column by which `compare` finds the first file of a list, in whatever order the rows arrive.
-pub const LIST_POSITION: &str = "list_position";
 
 #[derive(Debug, Default)]
 pub struct Runs {

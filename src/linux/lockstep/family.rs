@@ -1,0 +1,143 @@
+//! Stops and continues a program with all its threads and descendants.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+use crate::process_group::{Lifeline, MAX_VISITED, children_of_thread};
+use crate::sysfs;
+
+/// A thread stops only when it leaves the kernel. It is looked at this often meanwhile, and no longer than this.
+const STOP_POLL: Duration = Duration::from_micros(30);
+const LONGEST_STOP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// It has a CPU, or waits for one.
+    Running,
+    Asleep,
+    Stopped,
+    /// Stopped for its tracer.
+    Held,
+    Ended,
+}
+
+struct Thread {
+    id: Pid,
+    process: Pid,
+    group: Pid,
+    state: State,
+}
+
+impl Thread {
+    fn read(process: Pid, id: Pid) -> Option<Self> {
+        let line = sysfs::text(format!("/proc/{process}/task/{id}/stat"))?;
+        // The thread's name is in parentheses, and may hold any character.
+        let mut fields = line.rsplit_once(") ")?.1.split(' ');
+        let state = match fields.next()? {
+            "R" => State::Running,
+            "T" => State::Stopped,
+            "t" => State::Held,
+            "Z" | "X" => State::Ended,
+            _ => State::Asleep,
+        };
+        Some(Self { id, process, group: Pid::from_raw(fields.nth(1)?.parse().ok()?), state })
+    }
+}
+
+/// Its leader's group is killed if perfql ends, as that of every child is.
+pub struct Family {
+    leader: Pid,
+    is_traced: bool,
+    /// As they were last seen.
+    threads: Vec<Thread>,
+    /// The groups that descendants have made for themselves. Each is continued if perfql ends, even by SIGKILL.
+    other_groups: BTreeMap<Pid, Option<Lifeline>>,
+}
+
+impl Family {
+    pub fn new(leader: Pid, is_traced: bool) -> Self {
+        Self { leader, is_traced, threads: Vec::new(), other_groups: BTreeMap::new() }
+    }
+
+    pub fn thread_count(&self) -> usize {
+        self.threads.len()
+    }
+
+    /// A process that has been seen stays in the family when its parent ends.
+    fn look(&mut self) {
+        let mut seen: BTreeSet<Pid> = self.threads.drain(..).map(|thread| thread.process).collect();
+        seen.insert(self.leader);
+        let mut pending = Vec::from_iter(seen.iter().copied());
+        while let Some(process) = pending.pop()
+            && self.threads.len() < MAX_VISITED
+        {
+            for (id, folder) in sysfs::entries(format!("/proc/{process}/task")) {
+                self.threads.extend(id.parse().ok().and_then(|id| Thread::read(process, Pid::from_raw(id))));
+                pending.extend(children_of_thread(&folder).into_iter().filter(|child| seen.insert(*child)));
+            }
+        }
+        self.other_groups.retain(|group, _| self.threads.iter().any(|thread| thread.group == *group));
+        // Nothing may join perfql's own group and take that with it.
+        let own_group = nix::unistd::getpgrp();
+        for thread in self.threads.iter().filter(|thread| ![self.leader, own_group].contains(&thread.group)) {
+            let group = thread.group;
+            self.other_groups.entry(group).or_insert_with(|| Lifeline::to(group, Signal::SIGCONT).ok());
+        }
+    }
+
+    fn has(&self, state: State) -> bool {
+        self.threads.iter().any(|thread| thread.state == state)
+    }
+
+    /// Whether all its threads are asleep.
+    pub fn is_idle(&mut self) -> bool {
+        self.look();
+        let has_ended = self.threads.iter().all(|thread| thread.process != self.leader || thread.state == State::Ended);
+        !(has_ended || self.has(State::Running) || self.has(State::Held))
+    }
+
+    fn signal_groups(&self, signal: Signal) {
+        for group in self.other_groups.keys().chain([&self.leader]) {
+            let _ = killpg(*group, signal);
+        }
+    }
+
+    /// Gives the moment by which no thread was running any more.
+    pub fn stop(&mut self) -> Instant {
+        let started = Instant::now();
+        loop {
+            if self.is_traced {
+                // A tracer sees a signal to a process in one thread only.
+                let is_free = |thread: &&Thread| matches!(thread.state, State::Running | State::Asleep);
+                self.threads.iter().filter(is_free).for_each(stop_thread);
+            } else {
+                self.signal_groups(Signal::SIGSTOP);
+            }
+            std::thread::sleep(STOP_POLL);
+            let now = Instant::now();
+            self.look();
+            if !self.has(State::Running) || now - started > LONGEST_STOP {
+                return now;
+            }
+        }
+    }
+
+    pub fn resume(&mut self) {
+        if !self.is_traced {
+            return self.signal_groups(Signal::SIGCONT);
+        }
+        // SIGCONT would discard the SIGSTOP with which a tracer meets a new thread. So only what is not traced gets it.
+        self.look();
+        for thread in self.threads.iter().filter(|thread| thread.state == State::Stopped) {
+            let _ = kill(thread.process, Signal::SIGCONT);
+        }
+    }
+}
+
+fn stop_thread(thread: &Thread) {
+    // SAFETY: the call takes only integers.
+    unsafe { libc::syscall(libc::SYS_tgkill, thread.process.as_raw(), thread.id.as_raw(), libc::SIGSTOP) };
+}

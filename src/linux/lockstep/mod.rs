@@ -1,0 +1,183 @@
+//! Programs that are alive together and run in turns of a few milliseconds, so that the machine's noise hits all alike.
+
+mod family;
+
+use std::ops::Range;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use family::Family;
+use nix::unistd::Pid;
+
+const SHORTEST_TURN: Duration = Duration::from_millis(3);
+/// Stopping and continuing wakes every thread, so a program with many gets longer turns, and the others with it.
+const TURN_FOR_EACH_THREAD: Duration = Duration::from_micros(200);
+const LONGEST_TURN: Duration = Duration::from_millis(25);
+/// A program counts as one that waits if more than one turn in this many finds it asleep.
+const TURNS_FOR_ONE_IDLE: u64 = 50;
+
+/// Calls `run` for each item on a thread of its own, and gives the results in order. Each call starts a program and
+/// has it join with its [`Player`]. The turns begin once all have joined or returned, and go in the items' order.
+pub fn in_turns<I: Send, T: Send>(items: Vec<I>, run: impl Fn(I, &Player) -> T + Sync) -> Vec<T> {
+    let seats = items.iter().map(|_| Seat::default()).collect();
+    let table = Table { state: Mutex::new(State { seats, turn: None }), changed: Condvar::new() };
+    std::thread::scope(|scope| {
+        let (table, run) = (&table, &run);
+        let start = |(seat, item)| scope.spawn(move || run(item, &Player { table, seat }));
+        let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
+        table.give_turns();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+struct Table {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    seats: Vec<Seat>,
+    turn: Option<Turn>,
+}
+
+#[derive(Clone, Copy)]
+struct Turn {
+    seat: usize,
+    started: Instant,
+    /// Its program is being stopped.
+    is_ending: bool,
+}
+
+#[derive(Default)]
+struct Seat {
+    family: Option<Family>,
+    has_left: bool,
+    turns: Vec<Range<Instant>>,
+    /// The sum of those.
+    played: Duration,
+    /// The turns at whose end none of its threads wanted a CPU.
+    idle_turns: u64,
+}
+
+impl Table {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        self.changed.wait_while(self.lock(), condition).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn give_turns(&self) {
+        let is_missing = |seat: &Seat| seat.family.is_none() && !seat.has_left;
+        let mut state = self.wait_while(|state| state.seats.iter().any(is_missing));
+        let mut families: Vec<Option<Family>> = state.seats.iter_mut().map(|seat| seat.family.take()).collect();
+        drop(state);
+        while families.iter().any(Option::is_some) {
+            let threads = families.iter().flatten().map(Family::thread_count).max().unwrap_or(1);
+            let length = (SHORTEST_TURN + TURN_FOR_EACH_THREAD * threads.saturating_sub(1) as u32).min(LONGEST_TURN);
+            for (seat, family) in families.iter_mut().enumerate() {
+                // The last program goes on being stopped, since that has a cost which the others have paid.
+                family.take_if(|family| !self.give_turn(seat, family, length));
+            }
+        }
+    }
+
+    /// False if the program has left.
+    fn give_turn(&self, seat: usize, family: &mut Family, length: Duration) -> bool {
+        let started = Instant::now();
+        self.lock().turn = Some(Turn { seat, started, is_ending: false });
+        self.changed.notify_all();
+        family.resume();
+        let is_playing = |state: &mut State| !state.seats[seat].has_left;
+        let waited = self.changed.wait_timeout_while(self.lock(), length, is_playing);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if state.seats[seat].has_left {
+            state.turn = None;
+            return false;
+        }
+        state.turn = Some(Turn { seat, started, is_ending: true });
+        drop(state);
+
+        let was_idle = family.is_idle();
+        let ended = family.stop();
+        let mut state = self.lock();
+        state.turn = None;
+        let own = &mut state.seats[seat];
+        own.turns.push(started..ended);
+        own.played += ended - started;
+        own.idle_turns += u64::from(was_idle);
+        true
+    }
+}
+
+/// One program's part in [`in_turns`].
+pub struct Player<'a> {
+    table: &'a Table,
+    seat: usize,
+}
+
+impl Player<'_> {
+    /// Stops a child that leads its own process group, until its first turn.
+    pub fn join(&self, child: Pid) {
+        let mut family = Family::new(child, false);
+        family.stop();
+        self.sit_down(family);
+    }
+
+    /// For a child that the caller traces, and holds stopped. It returns at the child's first turn.
+    ///
+    /// From then on each thread gets a SIGSTOP at the end of a turn. The tracer must answer that with
+    /// [`Self::wait_for_turn`], and resume the thread without the signal.
+    pub fn join_traced(&self, child: Pid) {
+        self.sit_down(Family::new(child, true));
+        self.wait_for_turn();
+    }
+
+    fn sit_down(&self, family: Family) {
+        self.table.lock().seats[self.seat].family = Some(family);
+        self.table.changed.notify_all();
+    }
+
+    pub fn wait_for_turn(&self) {
+        drop(self.table.wait_while(|state| state.turn.is_none_or(|turn| turn.seat != self.seat || turn.is_ending)));
+    }
+
+    /// How many programs take turns.
+    pub fn players(&self) -> usize {
+        self.table.lock().seats.len()
+    }
+
+    /// The length of its turns so far.
+    pub fn elapsed(&self) -> Duration {
+        let state = self.table.lock();
+        let current = state.turn.filter(|turn| turn.seat == self.seat).map(|turn| turn.started.elapsed());
+        state.seats[self.seat].played + current.unwrap_or_default()
+    }
+
+    /// How much of a past stretch of time was not its turn.
+    pub fn paused_during(&self, stretch: Range<Instant>) -> Duration {
+        let state = self.table.lock();
+        let current = state.turn.filter(|turn| turn.seat == self.seat).map(|turn| turn.started..Instant::now());
+        let earlier = state.seats[self.seat].turns.iter().rev().cloned();
+        let recent = current.into_iter().chain(earlier).take_while(|turn| turn.end > stretch.start);
+        let overlap = |turn: Range<Instant>| turn.end.min(stretch.end) - turn.start.max(stretch.start);
+        (stretch.end - stretch.start).saturating_sub(recent.map(overlap).sum())
+    }
+
+    /// Whether the program sleeps or waits for input. That goes on while it is stopped, so its turns then add up to
+    /// less than it would take alone.
+    pub fn has_waited(&self) -> bool {
+        let state = self.table.lock();
+        let own = &state.seats[self.seat];
+        own.idle_turns * TURNS_FOR_ONE_IDLE > own.turns.len() as u64
+    }
+}
+
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        self.table.lock().seats[self.seat].has_left = true;
+        self.table.changed.notify_all();
+    }
+}

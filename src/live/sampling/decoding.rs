@@ -1,0 +1,62 @@
+//! From the rounds of one recording to its rows: as they come, or once the measured programs have ended.
+
+use perfql_base::{Job, Output, Result};
+use perfql_perfdata::Events;
+use perfql_samples::{Decoder, quality};
+
+use super::Run;
+use super::rounds::{Round, Rounds};
+use super::rows::Rows;
+
+/// Beyond this, records are decoded even while the program runs.
+const MAX_DEFERRED_BYTES: usize = 256 << 20;
+
+pub struct Decoding {
+    rounds: Rounds,
+    rows: Rows,
+    deferred: Vec<Round>,
+    /// How many more bytes may be deferred.
+    room: usize,
+}
+
+impl Decoding {
+    /// Programs that are compared must not share the machine with perfql's own work, so for them it `defers` that.
+    pub fn new(events: Events, decoder: Decoder, defers: bool) -> Self {
+        let room = if defers { MAX_DEFERRED_BYTES } else { 0 };
+        Self { rounds: Rounds::new(events), rows: Rows::new(decoder), deferred: Vec::new(), room }
+    }
+
+    pub fn take(&mut self, round: Round, output: &mut dyn Output, job: &Job) -> Result<()> {
+        self.room = self.room.saturating_sub(round.len());
+        self.deferred.push(round);
+        if self.room > 0 { Ok(()) } else { self.decode(output, job) }
+    }
+
+    fn decode(&mut self, output: &mut dyn Output, job: &Job) -> Result<()> {
+        for round in std::mem::take(&mut self.deferred) {
+            job.check_cancelled()?;
+            let settled = self.rounds.advance(round, |_, _| {});
+            self.rows.decode(&self.rounds, &settled, output, job)?;
+        }
+        Ok(())
+    }
+
+    pub fn report_losses(&self, name: &str, job: &Job) {
+        quality::report_losses(job, name, &self.rounds.losses, self.rounds.sample_records);
+    }
+
+    /// Gives the rest of the rows, and says what is amiss with any.
+    pub fn finish(mut self, &Run { name, selection, job, .. }: &Run, output: &mut dyn Output) -> Result<()> {
+        self.decode(output, job)?;
+        self.report_losses(name, job);
+        self.rows.retry(&self.rounds, output, job)?;
+        let quality = &self.rows.decoder.quality;
+        quality.report(job, name);
+        if selection.mixes_events() {
+            let events = quality::MixedEvents::default();
+            events.add(quality.sampled_events(&self.rounds.events));
+            events.notice().inspect(|notice| job.notice(notice));
+        }
+        Ok(())
+    }
+}
