@@ -237,6 +237,8 @@ fn folded_frames_of_java_and_python_are_functions() {
             .unwrap()
             .starts_with("Index.check 5 5, List.get 0 5, Main.run 0 7")
     );
+    sandbox.write("rust.folded", "main;<[u8; 32] as Hash>::hash 3\n");
+    assert_eq!(costs("functions('rust.folded')"), "<[u8; 32] as Hash>::hash 3 3, main 0 3");
 
     sandbox.write(
         "python.folded",

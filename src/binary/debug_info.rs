@@ -12,6 +12,7 @@ use gimli::{Dwarf, DwarfFileType, DwarfPackage, EndianSlice, LittleEndian, Secti
 use typed_arena::Arena;
 
 use crate::declarations::Declarations;
+use crate::signatures::Outlines;
 use crate::{Elf, ElfAddress, FileKind, demangle};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,6 +53,7 @@ struct Storage {
 struct Reader<'a> {
     context: addr2line::Context<Slice<'a>>,
     declarations: Declarations<'a>,
+    outlines: Outlines,
     packages: OnceCell<Vec<DwarfPackage<Slice<'a>>>>,
 }
 
@@ -86,7 +88,12 @@ impl DebugInfo {
             }
             let dwarf = Arc::new(dwarf);
             let context = addr2line::Context::from_arc_dwarf(Arc::clone(&dwarf))?;
-            Ok::<_, gimli::Error>(Reader { context, declarations: Declarations::new(dwarf), packages: OnceCell::new() })
+            Ok::<_, gimli::Error>(Reader {
+                context,
+                declarations: Declarations::new(dwarf),
+                outlines: Outlines::default(),
+                packages: OnceCell::new(),
+            })
         });
         Some(Self(Mutex::new(parsed.ok()?)))
     }
@@ -116,10 +123,17 @@ impl DebugInfo {
             let mut frames = Vec::new();
             while let Ok(Some(frame)) = found.next() {
                 let line = frame.location.and_then(source_line);
-                let declared =
-                    unit.zip(frame.dw_die_offset).and_then(|(unit, entry)| reader.declarations.file(unit, entry));
+                let entry = unit.zip(frame.dw_die_offset);
+                let declared = entry.and_then(|(unit, entry)| reader.declarations.file(unit, entry));
+                let function = frame.function.and_then(|function| {
+                    let name = function.raw_name().ok()?;
+                    let unmangled = entry.filter(|_| is_cpp(function.language) && !name.starts_with("_Z"));
+                    let full = unmangled
+                        .and_then(|(unit, entry)| reader.outlines.full_name(&reader.declarations, unit, entry));
+                    Some(full.unwrap_or_else(|| demangle(&name).into_owned()))
+                });
                 frames.push(InlineFrame {
-                    function: frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?).into_owned())),
+                    function,
                     function_file: declared.or_else(|| Some(line.as_ref()?.file.clone())),
                     line,
                 });
@@ -208,6 +222,10 @@ impl Elf {
         let debug_info = DebugInfo::new(self, None);
         addresses.map(|address| debug_info.as_ref()?.line(address)).collect()
     }
+}
+
+fn is_cpp(language: Option<gimli::DwLang>) -> bool {
+    language.and_then(|language| language.static_string()).is_some_and(|name| name.starts_with("DW_LANG_C_plus_plus"))
 }
 
 fn source_line(location: addr2line::Location) -> Option<SourceLine> {

@@ -5,7 +5,9 @@ use std::cell::{OnceCell, RefCell};
 use std::path::{Component, PathBuf};
 use std::sync::Arc;
 
-use gimli::{AttributeValue, DebugInfoOffset, Dwarf, DwoId, Unit, UnitHeader, UnitOffset, UnitRef};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DebuggingInformationEntry, Dwarf, DwoId, Unit, UnitHeader, UnitOffset, UnitRef,
+};
 use rustc_hash::FxHashMap;
 
 use crate::debug_info::Slice;
@@ -51,6 +53,11 @@ impl<'a> Units<'a> {
     }
 }
 
+/// What an inlined call is a copy of, or what a definition was declared as.
+pub fn origin_of<'a>(entry: &DebuggingInformationEntry<Slice<'a>>) -> Option<AttributeValue<Slice<'a>>> {
+    entry.attr_value(gimli::DW_AT_abstract_origin).or_else(|| entry.attr_value(gimli::DW_AT_specification))
+}
+
 impl<'a> Declarations<'a> {
     pub fn new(dwarf: Arc<Dwarf<Slice<'a>>>) -> Self {
         Self { dwarf, own: Units::default(), shared: Units::default(), skeletons: OnceCell::new() }
@@ -67,10 +74,18 @@ impl<'a> Declarations<'a> {
             return self.path(unit, index);
         }
         let references_left = references_left.checked_sub(1)?;
-        let reference =
-            entry.attr_value(gimli::DW_AT_abstract_origin).or_else(|| entry.attr_value(gimli::DW_AT_specification));
-        let (units, dwarf, offset) = match reference? {
-            AttributeValue::UnitRef(entry) => return self.follow(unit, entry, references_left),
+        self.at_reference(unit, origin_of(&entry)?, &|unit, entry| self.follow(unit, entry, references_left))
+    }
+
+    /// Visits the entry that an attribute refers to, in whichever unit that is.
+    pub fn at_reference(
+        &self,
+        unit: UnitRef<Slice<'a>>,
+        reference: AttributeValue<Slice<'a>>,
+        visit: &dyn Fn(UnitRef<Slice<'a>>, UnitOffset) -> Option<String>,
+    ) -> Option<String> {
+        let (units, dwarf, offset) = match reference {
+            AttributeValue::UnitRef(entry) => return visit(unit, entry),
             AttributeValue::DebugInfoRef(offset) if std::ptr::eq(unit.dwarf, &*self.dwarf) => {
                 (&self.own, unit.dwarf, offset)
             }
@@ -81,7 +96,7 @@ impl<'a> Declarations<'a> {
             _ => return None,
         };
         let (other, entry) = units.find(dwarf, offset)?;
-        self.follow(other.unit_ref(dwarf), entry, references_left)
+        visit(other.unit_ref(dwarf), entry)
     }
 
     fn skeleton(&self, id: DwoId) -> Option<UnitRef<'_, Slice<'a>>> {

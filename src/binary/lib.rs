@@ -18,6 +18,7 @@ mod listing;
 mod lookup;
 pub mod patch;
 mod signature;
+mod signatures;
 mod stubs;
 mod symbol_map;
 mod symbols;

@@ -102,7 +102,9 @@ fn convert(file: &object::File<'_>, symbol: &object::Symbol<'_, '_>, hidden_vers
         object::elf::STT_NOTYPE if !name.starts_with('$') => {
             let section = file.section_by_index(section).ok()?;
             let inside = symbol.address().wrapping_sub(section.address()) <= section.size();
-            (section.kind() == object::SectionKind::Text && inside).then_some(SymbolKind::CodeLabel)?
+            // In a debug file the section has no bytes, and only its flags say that it is code.
+            let object::SectionFlags::Elf { sh_flags, .. } = section.flags() else { return None };
+            (sh_flags.contains(object::elf::SHF_EXECINSTR) && inside).then_some(SymbolKind::CodeLabel)?
         }
         _ => return None,
     };

@@ -1,4 +1,4 @@
-//! The records that change what is mapped and what threads are called.
+//! The records that change what is mapped, which threads there are, and what they are called.
 
 use std::ops::Range;
 
@@ -31,6 +31,10 @@ pub(crate) enum Effect {
         parent_tid: i32,
         already_ran: bool,
     },
+    Exit {
+        pid: i32,
+        tid: i32,
+    },
 }
 
 impl Change {
@@ -59,6 +63,10 @@ impl Change {
                 let (pid, parent_pid, tid, parent_tid) = (cursor.i32()?, cursor.i32()?, cursor.i32()?, cursor.i32()?);
                 let already_ran = record.misc & misc::FORK_SYNTHESIZED != 0 || cursor.u64()? == 0;
                 Effect::Fork { pid, tid, parent_pid, parent_tid, already_ran }
+            }
+            kind::EXIT => {
+                let (pid, _parent_pid, tid) = (cursor.i32()?, cursor.i32()?, cursor.i32()?);
+                Effect::Exit { pid, tid }
             }
             kind::KSYMBOL => {
                 const UNREGISTER: u32 = 1 << 16;

@@ -60,6 +60,8 @@ pub struct Timeline {
     last_mappings: Vec<Vec<Mapping>>,
     /// The mappings of jitdump files, by process.
     jit_dumps: FxHashMap<i32, Vec<Mapping>>,
+    /// For each process whose first thread has ended, when the last of its threads did.
+    exits: FxHashMap<i32, u64>,
     revision: u64,
 }
 
@@ -79,6 +81,7 @@ impl Default for Timeline {
             image_ids: FxHashMap::default(),
             last_mappings: Vec::new(),
             jit_dumps: FxHashMap::default(),
+            exits: FxHashMap::default(),
             revision: 0,
         };
         timeline.name_thread(0, 0, "swapper".to_owned());
@@ -131,6 +134,11 @@ impl Timeline {
                     self.threads.set(tid, moment, self.thread_name(parent_tid, moment).value);
                 }
             }
+            Effect::Exit { pid, tid } => {
+                if pid == tid || self.exits.contains_key(&pid) {
+                    self.exits.insert(pid, moment);
+                }
+            }
         }
     }
 
@@ -147,6 +155,7 @@ impl Timeline {
 
     fn start_process(&mut self, pid: i32, moment: u64, inherited: Option<(SpaceId, u64)>) -> SpaceId {
         let space = self.spaces.create(inherited);
+        self.exits.remove(&pid);
         self.processes.set(pid, moment, Some(space));
         space
     }
@@ -178,6 +187,11 @@ impl Timeline {
 
     pub fn process(&self, pid: i32, moment: u64) -> During<Option<SpaceId>> {
         self.processes.get(pid, moment)
+    }
+
+    /// When the last process with this pid ended, if it did.
+    pub fn exit(&self, pid: i32) -> Option<u64> {
+        self.exits.get(&pid).copied()
     }
 
     pub fn thread_name(&self, tid: i32, moment: u64) -> During<Option<NameId>> {

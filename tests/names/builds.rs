@@ -67,6 +67,8 @@ fn the_hard_links_of_perfs_cache_are_no_rebuild_and_hide_none() {
     for recording in ["'perf.data'", "'copy.data'", "'no-ids.data'"] {
         assert_eq!(sandbox.symbols_by_process(recording), ["old_work"], "{recording}");
     }
+    sandbox.sh("sleep 0.05; touch -d yesterday second; cp -p second app");
+    assert_eq!(sandbox.symbols_by_process("'no-ids.data'"), ["NULL"]);
     for deploy in ["cp second app", "mv second app"] {
         sandbox.sh("rm -r app .debug; cp first app");
         record(&format!("./app; {deploy}"));

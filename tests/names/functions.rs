@@ -49,6 +49,34 @@ fn a_clone_is_the_same_function_to_diff() {
     assert_near(rows[0]["after"].as_f64().unwrap(), rows[0]["before"].as_f64().unwrap(), 0.3);
 }
 
+#[test]
+fn an_inlined_function_with_internal_linkage_has_the_name_of_its_symbol() {
+    let Some(sandbox) = with_programs().filter(|_| has_program("c++")) else { return };
+    sandbox.write(
+        "app.cpp",
+        "#include <cstddef>
+         #define SPIN(k) long s = 1; for (long n = 30000000; n--;) s = s * s + k * n; return s;
+         namespace {
+         struct Parser { INLINE long run(const char *t) const { SPIN(*t) } };
+         struct Writer { INLINE long run(const Parser &, std::size_t k) { SPIN(k) } };
+         }
+         namespace app { INLINE static long work(long k) { SPIN(k) } INLINE static long work(double k) { SPIN(3) } }
+         int main(int c, char **v) {
+           auto first = [](int k) INLINE_CALL { SPIN(k) };
+           auto second = [](int k) INLINE_CALL { SPIN(k * 5) };
+           return Parser().run(*v) + Writer().run(Parser(), c) + app::work(1L * c) + app::work(1.0) + first(c) + second(c) == 1;
+         }",
+    );
+    let names = ["always_inline", "noipa"].map(|how| {
+        sandbox.sh(&format!(
+            "c++ -O2 -g -w -D'INLINE_CALL=__attribute__(({how}))' -D'INLINE=inline INLINE_CALL' app.cpp -o app"
+        ));
+        let functions = format!("functions(sampling('./app', {CLOCK}), inline => true)");
+        sandbox.rows(&format!("SELECT symbol FROM {functions} WHERE self > 5e6 ORDER BY 1"))
+    });
+    assert_eq!((names[0].len(), &names[0]), (6, &names[1]));
+}
+
 /// A function's share of all samples with its callees, by `perf report --inline` and by `functions`.
 fn total_percents(sandbox: &Sandbox, perfs_name: &str, name: &str) -> [f64; 2] {
     let report = format!("perf report --stdio --inline --children -g none --sort sym | grep -m1 '{perfs_name}'");

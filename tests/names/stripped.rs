@@ -16,6 +16,18 @@ fn mini_debug_info_names_a_stripped_program() {
 }
 
 #[test]
+fn a_debug_file_names_the_labels_of_assembly() {
+    let Some(sandbox) = with_programs().filter(|_| cfg!(target_arch = "x86_64")) else { return };
+    sandbox.write(
+        "app.c",
+        r#"asm(".text; kernel: dec %rdi; jnz kernel; ret"); void kernel(long); int main() { kernel(300000000); }"#,
+    );
+    sandbox
+        .sh("cc app.c -o app; objcopy --only-keep-debug app app.debug; objcopy -S --add-gnu-debuglink=app.debug app");
+    assert_eq!(sandbox.symbols_by_process(&format!("sampling('./app', {CLOCK})")), ["kernel"]);
+}
+
+#[test]
 fn stripped_code_has_a_row_for_each_function() {
     let Some(sandbox) = with_perf() else { return };
     sandbox.sh("strip spin -o bare");

@@ -129,13 +129,23 @@ impl Reader for FoldedReader {
     }
 }
 
+/// Where the semicolons between frames are, last first. That of a Rust array, as in `[u8; 32]`, is part of a name.
+fn separators(frames: &str) -> impl Iterator<Item = usize> {
+    let ends_array = |rest: &str| {
+        let after_length =
+            rest.strip_prefix(' ').map(|rest| rest.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'));
+        after_length.is_some_and(|rest| rest.starts_with(']'))
+    };
+    frames.rmatch_indices(';').map(|(at, _)| at).filter(move |at| !ends_array(&frames[at + 1..]))
+}
+
 /// Cuts a stack before each frame that is not inlined, and gives the pieces leaf first.
 fn location_texts(frames: &str) -> Vec<&str> {
     // Some profilers end each frame in a semicolon, and not only those before the last.
     let frames = frames.trim_end_matches(';');
     let (mut texts, mut end) = (Vec::new(), frames.len());
     let mut frame_end = end;
-    for (semicolon, _) in frames.rmatch_indices(';') {
+    for semicolon in separators(frames) {
         if !frames[..frame_end].ends_with(INLINED_MARK) {
             texts.push(&frames[semicolon + 1..end]);
             end = semicolon;
@@ -147,7 +157,11 @@ fn location_texts(frames: &str) -> Vec<&str> {
 }
 
 fn add_location(text: &str, table: &mut LocationTable) -> LocationId {
-    let sources: Vec<Source> = text.rsplit(';').map(|frame| source_of(frame, &mut table.texts)).collect();
+    let (mut sources, mut end) = (Vec::new(), text.len());
+    for start in separators(text).map(|semicolon| semicolon + 1).chain([0]) {
+        sources.push(source_of(&text[start..end], &mut table.texts));
+        end = start.saturating_sub(1);
+    }
     let own = sources.last().copied().unwrap_or_default();
     let mut location = Location { symbol: own.symbol, function_file: own.function_file, ..Location::default() };
     if text.ends_with(KERNEL_MARK) {

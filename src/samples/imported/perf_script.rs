@@ -78,6 +78,8 @@ impl<'a> Heading<'a> {
     fn around_time(before: &'a str, after: &'a str) -> Option<Self> {
         let (mut before, time) = split_last_word(before);
         let time = nanoseconds(time)?;
+        // The letters of `-F +misc`.
+        before = before.trim_end().trim_end_matches(|c: char| c.is_ascii_alphabetic());
         let (earlier, word) = split_last_word(before);
         let cpu = word.strip_prefix('[').and_then(|word| word.strip_suffix(']')?.parse().ok());
         if cpu.is_some() {

@@ -13,8 +13,9 @@ use perfql_linux::process_root;
 use perfql_perfdata::{CacheKey, Image, Mapping};
 
 use super::cache::Cache;
+use super::clock::TICK;
 use super::debuginfod::Artifact;
-use super::origin::Origin;
+use super::origin::{Origin, inode_time};
 use super::{Binary, Places, this_machine};
 use crate::input::sampled_binaries;
 
@@ -206,11 +207,26 @@ impl Builds {
             let generation = self.places.generation(&candidate.source);
             origin.check_inode(image, &file, generation)?;
             let is_held = candidate.process.is_some_and(|pid| !candidate.source.starts_with(process_root::root(pid)));
-            origin.check_unchanged(mapping, &file, is_held)?;
+            origin.check_unchanged(
+                mapping,
+                &file,
+                is_held || self.was_last_linked_by_perf(&candidate.source, &file),
+            )?;
             self.unchanged(&file, &candidate, path)
         };
         checked(path.to_owned().into())
             .or_else(|reason| in_processes(path, others).find_map(|candidate| checked(candidate).ok()).ok_or(reason))
+    }
+
+    /// Whether the last change to a file's inode was the hard link that perf made to it, under the build id that it has.
+    fn was_last_linked_by_perf(&self, path: &Path, file: &Metadata) -> bool {
+        let is_that_link = |link: &PathBuf| {
+            let made = link.parent().and_then(|folder| self.places.metadata(folder).ok()?.modified().ok());
+            self.places.metadata(link).is_ok_and(|link| (link.dev(), link.ino()) == (file.dev(), file.ino()))
+                && made.is_some_and(|made| inode_time(file) <= made + TICK)
+        };
+        file.nlink() == 2
+            && matches!(self.build_id_at(path), Ok(Some(id)) if self.places.in_caches(&id, "elf").iter().any(is_that_link))
     }
 
     /// Reads a file, unless it is no longer the one that `file` describes.

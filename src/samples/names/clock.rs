@@ -15,7 +15,7 @@ const DRIFT_DIVISOR: u32 = 2000;
 /// For the reading of the two clocks.
 const READING_ERROR: Duration = Duration::from_millis(2);
 /// A file's time stamps are of the last timer tick, and so up to this much too early.
-const TICK: Duration = Duration::from_millis(10);
+pub const TICK: Duration = Duration::from_millis(10);
 
 /// The time stamps of a recording's file.
 #[derive(Clone, Copy, Default)]

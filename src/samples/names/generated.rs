@@ -253,10 +253,16 @@ impl Origin {
         if let Some(text) = places.in_symfs(&path).iter().find_map(|path| places.read_text(path)) {
             code.add_map(&text, Written::ANY_TIME);
         } else if self.is_this_host {
-            let own_pid = if self.is_still_running(pid, mapping) { process_root::own_pid(pid) } else { None };
+            let is_running = self.is_still_running(pid, mapping);
+            // Pids are soon used again, above all in containers.
+            let exit = timeline.exit(pid).filter(|_| !is_running);
+            let is_of_later_process = |modified| exit.is_some_and(|exit| self.clock.is_after(modified, exit));
+            let own_pid = if is_running { process_root::own_pid(pid) } else { None };
             let own = own_pid.map(|own_pid| process_root::in_root(pid, Path::new(&jit_map_path(own_pid))));
             let read = |path: PathBuf| Some((places.read_text(&path)?, places.metadata(&path).ok()?.modified().ok()?));
-            if let Some((text, modified)) = own.into_iter().chain([path]).find_map(read) {
+            if let Some((text, modified)) = own.into_iter().chain([path]).find_map(read)
+                && !is_of_later_process(modified)
+            {
                 code.add_map(&text, Written { after: 0, by: self.clock.latest_moment(modified).unwrap_or(u64::MAX) });
             }
         }

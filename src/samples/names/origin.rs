@@ -147,7 +147,7 @@ impl Origin {
             let Some(file) = self.file_here(image, mapping.image) else { return 0 };
             let is_changed = match self.listed_build_ids.contains_key(&image.path) {
                 true => self.clock.is_between_and_end(change_time(&file), mapping.born),
-                false => self.clock.is_after(change_time(&file), mapping.born),
+                false => self.clock.is_after(inode_time(&file), mapping.born),
             };
             is_changed.into()
         }
@@ -223,15 +223,15 @@ impl Origin {
         }
     }
 
-    /// Whether a file has not been written to since a mapping was made of it. One that `is_held` by a running process
-    /// may have been renamed or deleted.
+    /// Whether a file has not been written to since a mapping was made of it. `is_inode_time_explained` if it has only
+    /// been renamed, deleted or linked to, for all that is known.
     pub(super) fn check_unchanged(
         &self,
         mapping: &Mapping,
         file: &std::fs::Metadata,
-        is_held: bool,
+        is_inode_time_explained: bool,
     ) -> Result<(), &'static str> {
-        let changed = if is_held { write_time(file).min(change_time(file)) } else { change_time(file) };
+        let changed = if is_inode_time_explained { write_time(file).min(inode_time(file)) } else { inode_time(file) };
         if self.clock.is_after(changed, mapping.born) { Err(CHANGED) } else { Ok(()) }
     }
 }
@@ -239,13 +239,14 @@ impl Origin {
 const CHANGED: &str = "it has changed since it was recorded";
 pub(super) const FOREIGN: &str = "the recording has no build id for it, and is not known to be from this machine";
 
-/// When a file last got new contents, at the latest.
-///
-/// That is when its inode changed, which unlike the time of its contents nobody can set back. But making a hard link
-/// changes the inode too, and perf makes one to each binary that it samples.
+/// When a file's inode last changed, which unlike the time of its contents nobody can set back.
+pub(super) fn inode_time(file: &std::fs::Metadata) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
+}
+
+/// When a file that perf listed last got new contents. perf makes a hard link to each, and that changes the inode too.
 fn change_time(file: &std::fs::Metadata) -> SystemTime {
-    let of_inode = SystemTime::UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
-    if file.nlink() > 1 { write_time(file).min(of_inode) } else { of_inode }
+    if file.nlink() > 1 { write_time(file).min(inode_time(file)) } else { inode_time(file) }
 }
 
 /// When a file was made or last written to, as far as it says itself.

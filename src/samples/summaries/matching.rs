@@ -101,10 +101,19 @@ pub fn matches<'a>(summaries: [&'a CostSummary; 2], job: &Job) -> Vec<Match<'a>>
     all
 }
 
+/// Before Go 1.21, the table of a stripped program has `main.sum[...]` for `main.sum[go.shape.int_0]` and its like.
+fn without_go_shapes(name: &str) -> Option<String> {
+    let (start, end) = (name.find("[go.shape.")?, name.rfind(']')?);
+    Some(format!("{}[...{}", &name[..start], &name[end..]))
+}
+
 fn matches_of<'a>(event: Option<&'a str>, sides: &[Option<Side<'a>>; 2], job: &Job) -> Vec<Match<'a>> {
     let entries = |side: usize| sides[side].iter().flat_map(|side| &side.entries);
     let symbols: FxHashSet<&str> = entries(0).chain(entries(1)).filter_map(|entry| entry.symbol).collect();
-    let plain_name = |name| without_clone_suffix(name, |stem| symbols.contains(stem));
+    let plain_name = |name| {
+        let name = without_clone_suffix(name, |stem| symbols.contains(stem));
+        without_go_shapes(name).and_then(|generic| symbols.get(&*generic).copied()).unwrap_or(name)
+    };
     let names = [0, 1].map(|side| entries(side).filter_map(Entry::real_name).map(plain_name).collect::<FxHashSet<_>>());
 
     let mut rows = FxHashMap::default();
