@@ -70,15 +70,19 @@ fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
     with("\"1,250.5\"");
     assert_eq!(sandbox.row(totals), json!({"most": 12000.0, "total": 14150.5, "n": 3}));
 
-    for (cell, shown) in
-        [("timeout", "'timeout' on line 3 of x.csv is not a number"), ("\"1,250\"", "'1,250' on line 3")]
-    {
+    for (cell, shown) in [
+        ("timeout", "'timeout' on line 3 of x.csv is not a number"),
+        ("1 250", "could be one number or a list"),
+        ("\"1,250\"", "'1,250' on line 3"),
+    ] {
         with(cell);
         assert_eq!(sandbox.run("SELECT count(cost) AS n FROM 'x.csv'").says(shown).rows(), [json!({"n": 3})]);
         for query in [
             "SELECT max(cost) FROM 'x.csv'",
             "FROM (SELECT cost AS c FROM 'x.csv') ORDER BY c",
             "FROM 'x.csv' WHERE cost > '1000'",
+            "SELECT max(nullif(cost, 'timeout')) FROM 'x.csv'",
+            "CREATE TABLE t AS FROM 'x.csv'; SELECT max(cost) FROM t",
             "SELECT arg_max(name, cost) FROM 'x.csv'",
             "SELECT rank() OVER (ORDER BY cost) FROM 'x.csv'",
         ] {
@@ -90,6 +94,11 @@ fn a_stray_cell_does_not_turn_numbers_into_text_unnoticed() {
         );
         assert_eq!(sandbox.rows("FROM 'x.csv' ORDER BY cost || ''").len(), 3);
     }
+    sandbox.write("x.csv", "cost\n900\n12000\nOOM\nOOM\nOOM\n");
+    sandbox.fails("SELECT max(cost) FROM 'x.csv' WHERE cost <> 'OOM'", &["'OOM' on line 4"]);
+    let (rows, notices) = csv("seconds\tcpus\n1.250\t0,1\n");
+    assert!(rows == json!([{"seconds": "1.250", "cpus": "0,1"}]) && notices.contains("the point of '1.250'"), "{rows}");
+    assert_eq!(csv("seconds\tcpus\n0.5\t0,1\n").0, json!([{"seconds": 0.5, "cpus": "0,1"}]));
     assert_eq!(csv("name\nn/a\n-\n"), (json!([{"name": "n/a"}, {"name": "-"}]), String::new()));
 }
 

@@ -97,6 +97,7 @@ fn an_output_may_not_destroy_an_input_or_another_output() {
         ("FROM benchmark('app:main', stdout => './app')", "is both stdout and the target"),
         ("FROM counting('./app', stdin => 'in.csv', stdout => 'hard')", "hard is both stdout and stdin"),
         ("FROM sampling('./app in.csv', stdout => 'in.csv')", "both stdout and an argument of the program"),
+        ("FROM counting('sh -c \"./app <in.csv\"', stdout => 'in.csv')", "both stdout and an argument of the program"),
         ("FROM counting('./app', stdin => 'in.csv') a, counting('true', stdout => 'in.csv') b", "stdout and stdin"),
         ("FROM 'in.csv', counting('true', stdout => 'in.csv')", "both stdout and an input"),
         ("FROM '*.parquet', counting('true', stdout => 'in.parquet')", "both stdout and an input"),

@@ -31,6 +31,23 @@ c', '007', NULL, [], -2.5, false),
 }
 
 #[test]
+fn text_that_holds_a_delimiter_comes_back_as_it_was() {
+    let sandbox = Sandbox::new();
+    for rows in [
+        "SELECT 1.125 AS v, '0,1' AS cpus",
+        "FROM (VALUES ('main;a'), ('main;b'), ('main;c')) t(path)",
+        "FROM (VALUES ('f(int, int)'), ('g(a, b)')) t(symbol)",
+        "SELECT 'a;b' AS \"x;y\", 1 AS n",
+        "SELECT 1 AS n, 'a;b' AS \"x;y\"",
+    ] {
+        for format in ["csv", "tsv"] {
+            let read_back = sandbox.rows(&format!("COPY ({rows}) TO 'x.{format}'; FROM 'x.{format}'"));
+            assert_eq!(read_back, sandbox.rows(rows), "{format}");
+        }
+    }
+}
+
+#[test]
 fn addresses_stay_apart_and_join() {
     let sandbox = Sandbox::new();
     let kernel = "CREATE TABLE k AS SELECT (0xffffffff81000000 + value)::BIGINT UNSIGNED AS address FROM range(1370)";
@@ -98,6 +115,7 @@ fn json_that_is_no_table_is_refused_by_name() {
     let sandbox = Sandbox::new();
     for (contents, message) in [
         ("{\"a\": 1}\n{\"a\": \n", "it is not valid JSON: EOF while parsing a value at line 3"),
+        ("{\"a\": 900}\n{\"a\": \"n/a\"}", "'a' has values of several kinds from row 2 on"),
         ("[1, 2]", "a row is a JSON object"),
         ("[{\"a\": 1}]\n[{\"a\": 2}]", "it has several arrays"),
         ("\u{feff}{\"a\": 1}", "byte-order mark"),

@@ -13,11 +13,13 @@ const TABLES: [&str; 3] = [
 ];
 
 /// Where the workaround is, a statement, and its right rows.
-const FAULTS: [(&str, &str, &str); 22] = [
+const FAULTS: [(&str, &str, &str); 24] = [
     ("resolve/joins.rs", "SELECT k FROM z RIGHT JOIN a USING (k) WHERE y = 6", "3"),
     ("resolve/joins.rs", "SELECT * FROM z LEFT JOIN a USING (k) WHERE x = 10", "1 10 NULL"),
     ("resolve/mod.rs", "SELECT * FROM (VALUES (2, 1), (1, 1)) EXCEPT SELECT 0, 0 ORDER BY ALL DESC LIMIT 1", "2 1"),
     ("resolve/select.rs", "SELECT st.* FROM s", "1"),
+    ("resolve/aliases.rs", "SELECT 100 - x AS x FROM z ORDER BY abs(x) LIMIT 1", "90"),
+    ("shorthands.rs", "SELECT 'all', count(*) FROM z WHERE x > 99 GROUP BY ALL", "all 0"),
     ("resolve/unions.rs", "SELECT max(u.b) FROM (SELECT {a: 1, c: 2} AS u UNION ALL SELECT {a: 1, b: 3})", "3"),
     ("resolve/unnest.rs", "SELECT count(f) FROM s, unnest(stack) t(f)", "2"),
     ("set_operations.rs", "SELECT count(*) FROM (VALUES (1), (1) EXCEPT ALL VALUES (1))", "1"),

@@ -26,6 +26,10 @@ fn find_syntax(command: &str, words: &[String]) -> Option<String> {
         words.iter().any(|word| word.starts_with('-') && !word.starts_with("--") && word.ends_with('c'));
     for (position, word) in marked_words(command).iter().enumerate() {
         let bare = &word.unquoted;
+        // A line that is indented, or starts with an option, continues a long command.
+        if position > 0 && word.starts_line && !bare.is_empty() && !bare.starts_with('-') {
+            return Some("of a new line".into());
+        }
         if let Some(start) = bare.find(OPERATORS) {
             return Some(bare[start..].chars().take_while(|c| OPERATORS.contains(c)).collect());
         }
@@ -66,6 +70,7 @@ struct MarkedWord {
     /// With `QUOTED` in place of each quote and each character that is quoted.
     unquoted: String,
     in_double_quotes: String,
+    starts_line: bool,
 }
 
 const QUOTED: char = '\0';
@@ -76,8 +81,12 @@ fn marked_words(command: &str) -> Vec<MarkedWord> {
     while let Some(character) = characters.next() {
         match (quote, character) {
             (None, '#') if word.unquoted.is_empty() => while characters.next().is_some_and(|next| next != '\n') {},
-            (None, ' ' | '\t' | '\n') if word.unquoted.is_empty() => {}
-            (None, ' ' | '\t' | '\n') => words.push(std::mem::take(&mut word)),
+            (None, ' ' | '\t' | '\n') => {
+                if !word.unquoted.is_empty() {
+                    words.push(std::mem::take(&mut word));
+                }
+                word.starts_line = character == '\n';
+            }
             (None, '\'' | '"') => {
                 quote = Some(character);
                 word.unquoted.push(QUOTED);
@@ -126,6 +135,7 @@ mod tests {
             ("true && ./app", "&&"),
             ("./app|wc", "|"),
             ("a; b", ";"),
+            ("true\n./app", "of a new line"),
             ("./app &", "&"),
             ("./app *.txt", "*.txt"),
             ("./app in?.txt", "in?.txt"),
@@ -151,6 +161,7 @@ mod tests {
         for (command, last) in [
             ("./app '<' \"a|b\" \\*", "*"),
             ("~/app a~b", "a~b"),
+            ("\n./app\n--fast\n  in.txt\n", "in.txt"),
             ("./app --filter=sort.*", "--filter=sort.*"),
             ("./app http://host/?q=1", "http://host/?q=1"),
             ("grep end$", "end$"),

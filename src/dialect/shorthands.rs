@@ -11,12 +11,13 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 use datafusion::sql::parser::Statement;
 use sqlparser::ast::{
-    AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Expr, Function, FunctionArguments, Ident, LambdaFunction,
-    Subscript, UnaryOperator, Value, ValueWithSpan, VisitorMut, visit_expressions_mut,
+    AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Expr, Function, FunctionArguments, GroupByExpr, Ident,
+    LambdaFunction, Select, SelectItem, Subscript, UnaryOperator, Value, ValueWithSpan, VisitorMut,
+    visit_expressions_mut,
 };
 
 use crate::integers::{self, Operation};
-use crate::syntax::{self, arguments_of, normalized, template};
+use crate::syntax::{self, any_part, arguments_of, is_aggregation, normalized, template};
 use crate::{Visited, stop_at_error, try_visit};
 
 /// Other names of functions that exist.
@@ -63,6 +64,11 @@ struct Expand<'a> {
 impl VisitorMut for Expand<'_> {
     type Break = Box<DataFusionError>;
 
+    fn post_visit_select(&mut self, select: &mut Select) -> Visited {
+        self.group_by_no_constant(select);
+        ControlFlow::Continue(())
+    }
+
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> Visited {
         stop_at_error(keep_wide_integer(expr))
     }
@@ -92,6 +98,29 @@ fn keep_wide_integer(expr: &mut Expr) -> Result<()> {
 }
 
 impl Expand<'_> {
+    /// In `SELECT 'all', count(*) ... GROUP BY ALL`, DataFusion 55 groups by the constant, and so gives no row for none.
+    fn group_by_no_constant(&self, select: &mut Select) {
+        let is_aggregate = |name: &str| self.state.aggregate_functions().contains_key(name);
+        let aggregates = |item: &SelectItem| any_part(item, |expr| is_aggregation(expr, &is_aggregate));
+        let varies = |expr: &Expr| match expr {
+            Expr::Function(call) => {
+                let function = self.state.scalar_functions().get(&syntax::function_name(call));
+                function.is_none_or(|function| function.signature().volatility == Volatility::Volatile)
+            }
+            other => matches!(other, Expr::Identifier(_) | Expr::CompoundIdentifier(_)),
+        };
+        let is_constant = |item: &SelectItem| {
+            matches!(item, SelectItem::UnnamedExpr(_) | SelectItem::ExprWithAlias { .. }) && !any_part(item, varies)
+        };
+        let items = || select.projection.iter();
+        if matches!(select.group_by, GroupByExpr::All(_))
+            && items().any(|item| aggregates(item) && !any_part(item, |expr| matches!(expr, Expr::Subquery(_))))
+            && items().all(|item| aggregates(item) || is_constant(item))
+        {
+            select.group_by = GroupByExpr::Expressions(Vec::new(), Vec::new());
+        }
+    }
+
     fn rewrite(&self, expr: &mut Expr) -> Result<()> {
         const WHOLE: CeilFloorKind = CeilFloorKind::DateTimeField(DateTimeField::NoDateTime);
         let rewritten = match expr {

@@ -1,12 +1,13 @@
 //! Small pieces of syntax tree.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident,
     ObjectName, ObjectNamePart, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs,
-    TableWithJoins, Value, Visit, visit_expressions_mut, visit_relations,
+    TableWithJoins, Value, Visit, visit_expressions, visit_expressions_mut, visit_relations,
 };
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Span;
@@ -91,6 +92,28 @@ pub fn is_generated(name: &Ident) -> bool {
 pub fn fields_of(whole: Expr, path: &[Ident]) -> Expr {
     let access_chain = path.iter().map(|name| field(&normalized(name))).collect();
     Expr::CompoundFieldAccess { root: Box::new(Expr::Nested(Box::new(whole))), access_chain }
+}
+
+/// The last part of each name in it.
+pub fn add_names(tree: &impl Visit, names: &mut HashSet<String>) {
+    let _ = visit_expressions(tree, |expr| {
+        match expr {
+            Expr::Identifier(name) => drop(names.insert(normalized(name))),
+            Expr::CompoundIdentifier(parts) => names.extend(parts.last().map(normalized)),
+            _ => {}
+        }
+        ControlFlow::<Infallible>::Continue(())
+    });
+}
+
+pub fn any_part(tree: &impl Visit, test: impl Fn(&Expr) -> bool) -> bool {
+    visit_expressions(tree, |expr| if test(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        .is_break()
+}
+
+/// Whether it is a call that makes one value of a group's rows. `is_aggregate` tells the names of such functions.
+pub fn is_aggregation(expr: &Expr, is_aggregate: &dyn Fn(&str) -> bool) -> bool {
+    matches!(expr, Expr::Function(call) if call.over.is_none() && is_aggregate(&function_name(call)))
 }
 
 pub fn mentions_table(tree: &impl Visit, table: &str) -> bool {

@@ -40,7 +40,11 @@ impl VisitorMut for Check {
     }
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> Visited {
-        stop_at_error(check_bit_operators(expr))
+        stop_at_error(match expr {
+            // DataFusion searches for a regular expression, DuckDB matches one whole, and the standard has `%`.
+            Expr::SimilarTo { .. } => plan_err!("SIMILAR TO is not supported; write LIKE, or regexp_matches"),
+            other => check_bit_operators(other),
+        })
     }
 }
 

@@ -52,3 +52,9 @@ pub fn is_kernel_before(major: u32, minor: u32) -> bool {
 pub fn host_name() -> Option<String> {
     text("/proc/sys/kernel/hostname")
 }
+
+pub fn ignores_signal(number: i32) -> bool {
+    let status = text("/proc/self/status").unwrap_or_default();
+    let ignored = field(&status, "SigIgn").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+    ignored.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
+}

@@ -101,7 +101,10 @@ impl Engine {
         }
         let session = Session::new(options).map_err(|error| error.to_string())?;
         let interrupts = Arc::new(Interrupts::default());
-        for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        // Under nohup, it must stay ignored.
+        let hangup =
+            Some(SignalKind::hangup()).filter(|kind| !perfql_linux::sysfs::ignores_signal(kind.as_raw_value()));
+        for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
             let survives = settings.interactive && kind == SignalKind::interrupt();
             handle_signal(&runtime, kind, survives, Arc::clone(&interrupts), session.handle())
                 .map_err(|error| format!("cannot handle signals: {error}"))?;

@@ -51,6 +51,9 @@ pub fn error_message(error: &DataFusionError) -> String {
 
 /// DataFusion buries what a function says about its arguments' types in a paragraph of its own.
 fn own_words_on_types(message: &str) -> Option<&str> {
+    if message.contains("'array_slice") && message.contains("ArraySignature") {
+        return Some("a slice takes a list; for text, write substr(text, start, length)");
+    }
     let (_, own) = message.split_once("user-defined coercion failed with: Error during planning: ")?;
     own.split(". No function matches").next()
 }

@@ -72,8 +72,10 @@ pub fn of_call(source: &Source, arguments: &Arguments) -> Result<Vec<FileUse>> {
         words.extend(argv.into_iter().skip(1));
     }
     for word in &words {
-        // The path in `--input=PATH` too.
-        for path in [word.as_str()].into_iter().chain(word.split_once('=').map(|(_, value)| value)) {
+        // The path in `--input=PATH` too, and those in the script of `sh -c`.
+        let value = word.split_once('=').map(|(_, value)| value);
+        let parts = word.split(|c: char| c.is_whitespace() || "=<>|&;()'\"".contains(c));
+        for path in parts.chain(value).chain([word.as_str()]) {
             add(launch.cwd.clone().unwrap_or_default().join(path), Kind::Read, "an argument of the program");
         }
     }

@@ -9,6 +9,7 @@ use perfql_base::units::Units;
 use perfql_base::{Cancel, Job, Observer, lock};
 
 use crate::cluster::Cluster;
+use crate::paths::SpoiltTables;
 use crate::units::StoredUnits;
 
 pub struct Host {
@@ -17,6 +18,7 @@ pub struct Host {
     pub(crate) may_run: bool,
     statement: Mutex<Statement>,
     pub(crate) units: Mutex<StoredUnits>,
+    pub(crate) spoilt: Mutex<SpoiltTables>,
     cluster: OnceLock<Arc<dyn Cluster>>,
 }
 
@@ -34,6 +36,7 @@ impl Host {
             may_run,
             statement: Mutex::default(),
             units: Mutex::default(),
+            spoilt: Mutex::default(),
             cluster: OnceLock::new(),
         })
     }

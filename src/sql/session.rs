@@ -74,7 +74,7 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
     paths::open_quoted_paths(&mut statement, &mut state).await?;
     let picture = copy::prepare(&mut statement, &state)?;
     let plan = perfql_dialect::plan(statement, state.clone()).await?;
-    paths::check_order_of_spoilt_columns(&plan)?;
+    lock(&host.spoilt).check_order(&plan)?;
     let writes = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Copy(_) | LogicalPlan::Dml(_));
     if !host.may_run {
         if let LogicalPlan::Statement(Statement::SetVariable(setting)) = &plan

@@ -3,6 +3,7 @@
 //! DataFusion lets a planner take over a table, but not a query. So a query that needs this is wrapped as
 //! `SELECT * FROM "resolve query"((QUERY))`. The planner of that call has every WITH and outer column in sight.
 
+mod aliases;
 mod joins;
 mod keys;
 mod select;

@@ -1,25 +1,19 @@
-//! One SELECT, given the rows of its FROM: its stars, its keys, and the names that perfql gives its columns.
+//! One SELECT, given the rows of its FROM: its stars and its keys.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
-use std::ops::ControlFlow;
 
 use arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, Result, TableReference, internal_err, plan_err};
-use datafusion::logical_expr::{self, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use datafusion::common::{Result, TableReference, internal_err, plan_err};
+use datafusion::logical_expr::{ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use sqlparser::ast::{
-    ExcludeSelectItem, Expr, Ident, ObjectName, OrderBy, OrderByKind, Query, Select, SelectItem,
-    SelectItemQualifiedWildcardKind as Qualifier, SetExpr, TableFactor, TableWithJoins, Visit,
-    WildcardAdditionalOptions, visit_expressions,
+    ExcludeSelectItem, Expr, ObjectName, OrderBy, OrderByKind, Query, Select, SelectItem,
+    SelectItemQualifiedWildcardKind as Qualifier, SetExpr, TableFactor, TableWithJoins, WildcardAdditionalOptions,
 };
 
 use super::joins::{Rows, from_needs_resolving};
 use super::keys::{Joined, key_named, replace_keys};
-use super::{Resolver, unnest};
-use crate::syntax::{self, is_generated, normalized, relation_names};
-
-/// Ends a column's name while that must not be taken for a column of FROM.
-const SET_ASIDE: &str = " (selected)";
+use super::{Resolver, aliases, unnest};
+use crate::syntax::{self, add_names, is_generated, normalized, relation_names};
 
 pub fn needs_resolving(select: &Select, order: Option<&OrderBy>) -> bool {
     let tables = relation_names(select);
@@ -30,33 +24,9 @@ pub fn needs_resolving(select: &Select, order: Option<&OrderBy>) -> bool {
         SelectItem::QualifiedWildcard(Qualifier::Expr(_), _) => true,
         _ => false,
     };
-    let mut used = HashSet::new();
-    add_names(&select.having, &mut used);
-    add_names(&select.qualify, &mut used);
-    add_names(&select.distinct, &mut used);
-    order.inspect(|order| add_names(*order, &mut used));
-    let may_hide_a_column = |item: &SelectItem| generated_name(item).is_some_and(|name| used.contains(&name.value));
     select.from.iter().any(from_needs_resolving)
-        || select.projection.iter().any(|item| is_struct_star(item) || may_hide_a_column(item))
-}
-
-/// The last part of each name in it.
-fn add_names(tree: &impl Visit, names: &mut HashSet<String>) {
-    let _ = visit_expressions(tree, |expr| {
-        match expr {
-            Expr::Identifier(name) => drop(names.insert(normalized(name))),
-            Expr::CompoundIdentifier(parts) => names.extend(parts.last().map(normalized)),
-            _ => {}
-        }
-        ControlFlow::<Infallible>::Continue(())
-    });
-}
-
-fn generated_name(item: &SelectItem) -> Option<&Ident> {
-    match item {
-        SelectItem::ExprWithAlias { alias, .. } if is_generated(alias) => Some(alias),
-        _ => None,
-    }
+        || select.projection.iter().any(is_struct_star)
+        || aliases::may_hide_a_column(select, order)
 }
 
 impl Resolver<'_> {
@@ -75,12 +45,13 @@ impl Resolver<'_> {
             select.projection.extend(expanded);
         }
         crate::column_names::number_repeated_items(select);
-        set_generated_names_aside(select, rows.plan.schema());
+        let is_aggregate = |name: &str| self.context.context_provider().get_aggregate_meta(name).is_some();
+        aliases::set_aside(select, order_by.as_mut(), rows.plan.schema(), &is_aggregate);
         if let Some(order) = order_by {
             resolve_order(order, &select.projection, &rows.columns);
         }
         select.from = vec![TableWithJoins { relation: self.table_for(rows.plan), joins: Vec::new() }];
-        restore_names(self.context.plan(syntax::derived(query))?)
+        aliases::restore(self.context.plan(syntax::derived(query))?)
     }
 
     fn expanded(&mut self, mut item: SelectItem, all: &[SelectItem], rows: &Rows) -> Result<Vec<SelectItem>> {
@@ -206,35 +177,6 @@ fn expand_star(options: &WildcardAdditionalOptions, columns: &[Joined]) -> Resul
     if kept.is_empty() { plan_err!("* stands for no column here") } else { Ok(kept) }
 }
 
-/// DataFusion lets a selected name hide a column of FROM in ORDER BY and HAVING. One that the statement did not write,
-/// such as `cycles` for `s.cycles`, must not.
-fn set_generated_names_aside(select: &mut Select, input: &DFSchema) {
-    for item in &mut select.projection {
-        if let SelectItem::ExprWithAlias { alias, .. } = item
-            && is_generated(alias)
-            && input.has_column_with_unqualified_name(&alias.value)
-        {
-            alias.value += SET_ASIDE;
-        }
-    }
-}
-
-fn restore_names(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let schema = plan.schema().clone();
-    if !schema.fields().iter().any(|field| field.name().ends_with(SET_ASIDE)) {
-        return Ok(plan);
-    }
-    let restored = schema.columns().into_iter().map(|column| match column.name.clone().strip_suffix(SET_ASIDE) {
-        // Beside `t.k`, a bare `k` is not allowed.
-        Some(name) if schema.has_column_with_unqualified_name(name) => {
-            logical_expr::Expr::Column(column).alias_qualified(Some("selected"), name)
-        }
-        Some(name) => logical_expr::Expr::Column(column).alias(name),
-        None => logical_expr::Expr::Column(column),
-    });
-    LogicalPlanBuilder::from(plan).project(restored)?.build()
-}
-
 fn resolve_order(order: &mut OrderBy, items: &[SelectItem], columns: &[Joined]) {
     let named = || {
         items.iter().filter_map(|item| match item {
@@ -242,9 +184,7 @@ fn resolve_order(order: &mut OrderBy, items: &[SelectItem], columns: &[Joined]) 
             _ => None,
         })
     };
-    // A name of the result comes before a key.
-    let is_hidden = |column: &&Joined| named().any(|(_, alias)| normalized(alias) == column.name);
-    replace_keys(order, &columns.iter().filter(|column| !is_hidden(column)).cloned().collect::<Vec<_>>());
+    replace_keys(order, columns);
     // After DISTINCT, DataFusion sorts only by what it finds selected, and it looks for that by name.
     if let OrderByKind::Expressions(keys) = &mut order.kind {
         for key in keys.iter_mut().filter(|key| matches!(key.expr, Expr::Function(_))) {

@@ -82,7 +82,12 @@ impl VisitorMut for FindPaths {
 
 async fn open(path: &str, files: &[PathBuf], state: &SessionState, job: &Job) -> Result<LogicalPlan> {
     let first = &files[0];
-    let extension = first.extension().map(|extension| extension.to_string_lossy().to_lowercase()).unwrap_or_default();
+    let extension_of = |file: &Path| file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_json = |file: &Path| ["json", "jsonl", "ndjson"].contains(&extension_of(file).as_str());
+    if let Some(other) = files.iter().find(|file| is_json(file) != is_json(first)) {
+        return plan_err!("{} and {} are of different formats; read each by itself", first.display(), other.display());
+    }
+    let extension = extension_of(first);
     let table: Arc<dyn TableProvider> = match extension.as_str() {
         _ if first_bytes(first, 4) == b"PAR1" => Arc::new(ListedTable::parquet(path, files, state).await?),
         "csv" | "tsv" | "json" | "jsonl" | "ndjson" if !files.iter().all(|file| file.is_file()) => {

@@ -11,7 +11,7 @@ use perfql_base::access::Access;
 use perfql_dialect::syntax;
 use perfql_tables::dataset::{Dataset, Question, Survey};
 use perfql_tables::format::{Format, Runs, Samples};
-pub use spoilt::check_order_of_spoilt_columns;
+pub use spoilt::SpoiltTables;
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArgOperator, Ident, TableFactor, Value};
 
 use crate::host::Host;

@@ -6,25 +6,45 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion::logical_expr::{BinaryExpr, DdlStatement, Expr, ExprSchemable, LogicalPlan, Operator};
 
 use crate::error::refused;
 use crate::provider::CsvTable;
 
+/// The functions with which people clean such a column, and which leave it text.
+const KEEP_TEXT: [&str; 6] = ["nullif", "coalesce", "nvl", "btrim", "replace", "regexp_replace"];
+
 /// The names that such columns have had so far in a plan, each with its explanation.
 type Spoilt = HashMap<String, String>;
 
-pub fn check_order_of_spoilt_columns(plan: &LogicalPlan) -> Result<()> {
-    let mut spoilt = Spoilt::new();
-    // Only the visit that transforms goes from the tables upwards.
-    plan.clone().transform_up_with_subqueries(|node| {
-        if !spoilt.is_empty() {
-            check_node(&node, &spoilt)?;
+/// Such columns of the tables that results were stored in, by the tables' names.
+#[derive(Default)]
+pub struct SpoiltTables(HashMap<String, Spoilt>);
+
+impl SpoiltTables {
+    /// It also notes what the statement does to tables.
+    pub fn check_order(&mut self, plan: &LogicalPlan) -> Result<()> {
+        let mut spoilt = Spoilt::new();
+        // Only the visit that transforms goes from the tables upwards.
+        plan.clone().transform_up_with_subqueries(|node| {
+            if !spoilt.is_empty() {
+                check_node(&node, &spoilt)?;
+            }
+            if let LogicalPlan::TableScan(scan) = &node {
+                spoilt.extend(self.0.get(scan.table_name.table()).cloned().unwrap_or_default());
+            }
+            add_names(&node, &mut spoilt);
+            Ok(Transformed::no(node))
+        })?;
+        match plan {
+            LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table)) if !table.if_not_exists => {
+                self.0.insert(table.name.table().into(), spoilt);
+            }
+            LogicalPlan::Ddl(DdlStatement::DropTable(table)) => drop(self.0.remove(table.name.table())),
+            _ => {}
         }
-        add_names(&node, &mut spoilt);
-        Ok(Transformed::no(node))
-    })?;
-    Ok(())
+        Ok(())
+    }
 }
 
 fn add_names(node: &LogicalPlan, spoilt: &mut Spoilt) {
@@ -50,6 +70,7 @@ fn add_names(node: &LogicalPlan, spoilt: &mut Spoilt) {
 fn column_of(expr: &Expr) -> Option<&Column> {
     match expr {
         Expr::Alias(alias) => column_of(&alias.expr),
+        Expr::ScalarFunction(call) if KEEP_TEXT.contains(&call.name()) => column_of(call.args.first()?),
         other => other.try_as_col(),
     }
 }

@@ -39,7 +39,7 @@ pub struct CsvStyle {
     pub options: WriterBuilder,
     /// Whether to put an apostrophe before text that a spreadsheet would run. Numbers never get one.
     pub guards_formulas: bool,
-    /// Whether to quote text that would be read back as NULL or as a number. Tools such as `cut` expect no quotes there.
+    /// Whether to quote text that would be read back as NULL, a number or several fields. Tools such as `cut` expect no quotes there.
     pub marks_text: bool,
     /// Applied to text last, as to make it safe for a terminal.
     pub escape: Option<fn(&str) -> Cow<'_, str>>,
@@ -137,7 +137,8 @@ impl Csv {
         }
         let text = self.style.escape.map_or(Cow::from(&*text), |escape| escape(&text));
         let may_quote = !matches!(self.style.options.quote_style(), QuoteStyle::Never);
-        if self.style.marks_text && may_quote && (text.trim().is_empty() || reads_as_number(&text)) {
+        let could_be_misread = || text.trim().is_empty() || reads_as_number(&text) || text.contains([',', ';', '\t']);
+        if self.style.marks_text && may_quote && could_be_misread() {
             self.add_quoted(&text, bytes);
         } else {
             self.add_field(&text, bytes);

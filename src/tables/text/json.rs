@@ -20,7 +20,7 @@ pub fn columns(files: &[PathBuf], job: &Job) -> Result<Columns> {
     for path in files {
         let place = if files.len() > 1 { format!("{}: ", path.display()) } else { String::new() };
         let file = File::open(path).map_err(|error| failure!("{place}{error}"))?;
-        for value in serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter::<Shape>() {
+        for (number, value) in (1..).zip(serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter()) {
             job.check_cancelled()?;
             match value.map_err(|error| failure!("{place}it is not valid JSON: {error}"))? {
                 Shape::List(_) if has_arrays && files.len() == 1 => {
@@ -34,6 +34,12 @@ pub fn columns(files: &[PathBuf], job: &Job) -> Result<Columns> {
                     has_lines = true;
                     row.widen(other);
                 }
+            }
+            if let Some(key) = row.mixed_key() {
+                let from = if has_arrays { String::new() } else { format!(" from row {number} on") };
+                fail!(
+                    "{place}'{key}' has values of several kinds{from}, such as numbers and text; write null for one that is missing"
+                );
             }
         }
     }

@@ -45,6 +45,18 @@ impl Shape {
         }
     }
 
+    /// The keys that lead to its first part that is mixed.
+    pub fn mixed_key(&self) -> Option<String> {
+        match self {
+            Self::List(item) => item.mixed_key(),
+            Self::Struct(fields) => {
+                let (name, field) = fields.iter().find(|(_, field)| field.is_mixed())?;
+                Some(field.mixed_key().map_or(name.clone(), |inner| format!("{name}.{inner}")))
+            }
+            _ => None,
+        }
+    }
+
     /// Makes it hold the values of `other` too.
     pub fn widen(&mut self, other: Self) {
         match (&mut *self, other) {

@@ -92,7 +92,7 @@ fn names_in(header: &Record) -> Vec<String> {
 
 struct Header {
     position: usize,
-    /// How many of the first rows have its width.
+    /// How many of the first rows have its width, and no quote in the middle of a cell.
     rows_alike: usize,
 }
 
@@ -114,7 +114,9 @@ fn find_header(rows: impl Iterator<Item = Record>) -> Option<Header> {
     let (position, header) = &rows[if is_data { 0 } else { at }];
     // Otherwise it is one column, some of whose values hold this character.
     let is_table = at == 0 || is_data || as_wide(width) > 1 && 2 * as_wide(width) > rows.len() - at;
-    (header.width() > 1 && is_table).then(|| Header { position: *position, rows_alike: as_wide(header.width()) })
+    let has_stray_quote = |row: &Record| row.cells().any(|cell| !cell.is_quoted && cell.text.ends_with('"'));
+    let rows_alike = rows.iter().filter(|(_, row)| row.width() == header.width() && !has_stray_quote(row)).count();
+    (header.width() > 1 && is_table).then_some(Header { position: *position, rows_alike })
 }
 
 fn is_number(text: &str) -> bool {

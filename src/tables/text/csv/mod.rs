@@ -114,10 +114,20 @@ pub(super) fn column_names(path: &Path) -> Result<Vec<String>> {
 }
 
 fn explanation(name: &str, cell: &str) -> String {
-    let is_about_commas = cell.split('\'').nth(1).is_some_and(|text| {
-        [Notation::DecimalPoint, Notation::DecimalComma].iter().any(|notation| notation.parse(text).is_some())
-    });
-    if is_about_commas {
+    let text = cell.split('\'').nth(1).unwrap_or_default();
+    let is_number =
+        [Notation::DecimalPoint, Notation::DecimalComma].iter().any(|notation| notation.parse(text).is_some());
+    if numbers::is_spaced_number(text) {
+        format!(
+            "'{name}' stays text, since {cell} could be one number or a list. For the first, write \
+             regexp_replace(\"{name}\", '\\s', '', 'g')::DOUBLE"
+        )
+    } else if is_number && !text.contains(',') {
+        format!(
+            "'{name}' stays text, since the point of {cell} could mark decimals or thousands. For decimals write \
+             \"{name}\"::DOUBLE, and for thousands replace(\"{name}\", '.', '')::DOUBLE"
+        )
+    } else if is_number {
         format!(
             "'{name}' stays text, since the comma of {cell} could mark decimals, thousands or a list. For decimals \
              write replace(\"{name}\", ',', '.')::DOUBLE, and for thousands replace(\"{name}\", ',', '')::DOUBLE"

@@ -42,6 +42,12 @@ impl Notation {
     }
 }
 
+/// As `12 000` is, which may be one number or a list of two.
+pub fn is_spaced_number(text: &str) -> bool {
+    let whole = text.split(['.', ',']).next().unwrap_or_default();
+    [' ', '\u{a0}', '\u{202f}', '\''].into_iter().any(|mark| whole.contains(mark) && is_grouped(whole, mark))
+}
+
 pub fn means_missing(text: &str) -> bool {
     MISSING.iter().any(|mark| text.eq_ignore_ascii_case(mark))
 }
