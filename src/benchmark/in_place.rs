@@ -9,11 +9,11 @@ use perfql_calls::stopwatch::{Call, Cost, Ending};
 use perfql_linux::events::EventKind;
 use perfql_linux::launch::Exit;
 
-use crate::Request;
 use crate::program::Caller;
 use crate::request::Setting;
 use crate::rows::{Sample, Series};
 use crate::target::Target;
+use crate::{Request, placement};
 
 /// By default, the most rows for one thread in one run.
 const ROWS: usize = 100;
@@ -150,6 +150,9 @@ fn run_once(
     let mut total = Cost::default();
     threads.values().flat_map(|stretches| &stretches.all).for_each(|stretch| total.add(&stretch.cost));
     check_nesting(caller, &total)?;
+    if total.helper_nanoseconds > 0.0 && run == 0 && player.is_none() {
+        placement::report_rivals(&caller.target.name, job);
+    }
     let sample = |thread: i32, stretch: Stretch| Sample {
         run,
         thread: Some(thread),

@@ -19,7 +19,7 @@ use crate::harness::program::WholeProgram;
 use crate::harness::{Harness, Recipe};
 use crate::inputs::{Pools, refusal};
 use crate::placement;
-use crate::replay::Replays;
+use crate::replay::{self, Replays};
 use crate::request::{Backend, Mode, Request, Setting};
 use crate::rows::{Sample, Series};
 use crate::target::Target;
@@ -248,6 +248,12 @@ fn series(experiment: &Experiment, prepared: &[Prepared], position: usize, colle
         job.notice(format!(
             "{name} may read about {percent:.0}% high: other work kept its core busy. Measure again when that has ended"
         ));
+    }
+    if recipe.uses_threads {
+        placement::report_rivals(name, job);
+    }
+    if let Some(call) = setting.call {
+        replay::report_other_work(name, call, &samples, request, job);
     }
     Series {
         inputs: recipe.pool.description.clone(),

@@ -1,9 +1,11 @@
 //! `config.cpu`, `numa` and `priority`.
 
-use perfql_base::{Result, fail, failure};
+use std::time::Duration;
+
+use perfql_base::{Job, Result, fail, failure};
 use perfql_inject::Process;
 use perfql_linux::placement::{THIS_THREAD, allowed_cpus, current_cpu, set_cpus, set_nice};
-use perfql_linux::{Errno, Pid, sysfs};
+use perfql_linux::{Errno, Pid, sysfs, topology};
 
 use crate::State;
 
@@ -81,4 +83,26 @@ pub fn apply(state: &State, process: &mut Process) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The time for which one thread was preempted can be taken off. The time for which it waited for others that were
+/// preempted cannot, so this says if the machine is busy. It is for a moment when no target runs.
+pub fn report_rivals(name: &str, job: &Job) {
+    const LOOKS: usize = 5;
+    const NOTABLE_SHARE: f64 = 0.25;
+    let look = |_| {
+        std::thread::sleep(Duration::from_millis(1));
+        let load = sysfs::text("/proc/loadavg")?;
+        // This thread is one of those that want a CPU.
+        load.split(' ').nth(3)?.split_once('/')?.0.parse::<usize>().ok()?.checked_sub(1)
+    };
+    let (rivals, cpus) = ((0..LOOKS).filter_map(look).min().unwrap_or(0), topology::online_cpus().len());
+    let share = rivals as f64 / cpus as f64;
+    if share >= NOTABLE_SHARE {
+        job.notice(format!(
+            "{name} uses threads, and other work wants {rivals} of the {cpus} CPUs, so its duration_time may read {:.0}% \
+             high. Measure again when that has ended",
+            100.0 * share
+        ));
+    }
 }

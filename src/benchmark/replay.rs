@@ -13,6 +13,7 @@ use perfql_binary::RuntimeAddress;
 use perfql_calls::stopwatch::Capture;
 use perfql_code::inputs::{Assignment, Key};
 use perfql_inject::Process;
+use perfql_linux::events::{Basic, Event, EventKind};
 use perfql_linux::placement::THIS_THREAD;
 use perfql_linux::sysfs;
 use perfql_linux::tracee::{End, Registers, TraceError};
@@ -29,6 +30,7 @@ use crate::measure::Experiment;
 use crate::program::Caller;
 use crate::ranges::{Ranges, without};
 use crate::request::Setting;
+use crate::rows::Sample;
 use crate::target::{Form, Target};
 use crate::{Request, placement};
 
@@ -131,6 +133,31 @@ fn time_in_place(caller: &Caller, replays: &mut [Replay], request: &Request, job
         job.notice(format!("in_place is NULL for call {} of {}: {why}", replay.number, caller.target.name));
     }
     Ok(())
+}
+
+/// Says if a call's cost in place and replayed are further apart than caches and predictors can make them.
+pub fn report_other_work(name: &str, number: u64, samples: &[Sample], request: &Request, job: &Job) {
+    const FACTOR: f64 = 20.0;
+    const COLD_START_NANOSECONDS: f64 = 10_000.0;
+    let is_time = |event: &Event| event.kind == EventKind::Tool || event.basic == Some(Basic::Cycles);
+    let Some(column) = request.events.shown.iter().position(is_time) else { return };
+    let nanoseconds = |sample: &Sample, value: f64| match request.events.shown[column].kind {
+        EventKind::Tool => value,
+        _ => value / sample.ghz,
+    };
+    let least = |cost: &dyn Fn(&Sample) -> Option<f64>| {
+        samples.iter().filter_map(|sample| Some(nanoseconds(sample, cost(sample)?))).min_by(f64::total_cmp)
+    };
+    if let Some(replayed) = least(&|sample| Some(sample.values[column]? / sample.operations as f64))
+        && let Some(in_place) = least(&|sample| *sample.in_place.get(column)?)
+        && replayed.max(in_place) > FACTOR * replayed.min(in_place) + COLD_START_NANOSECONDS
+    {
+        job.notice(format!(
+            "call {number} of {name} took {in_place:.0} ns in its program and {replayed:.0} ns replayed, so the two did \
+             other work. Page faults do that, and so does code that depends on the clock, its pid, shared memory or an \
+             earlier run. call => 'all' gives its cost in the program"
+        ));
+    }
 }
 
 impl Replay {

@@ -18,6 +18,9 @@ fn explored_inputs_are_used_unasked_only_where_they_cover_the_function() {
     let sandbox = with_defaults();
     sandbox.fails("FROM benchmark('d:sum_bytes')", &THREE_WAYS);
     sandbox.fails("FROM benchmark('libc.so.6:strlen')", &THREE_WAYS);
+    sandbox.fails("FROM benchmark('d:naps')", &["decides how much work"]);
+    sandbox.fails("FROM benchmark('d:sums_what_main_set')", &["the variable count"]);
+    sandbox.fails("FROM benchmark('d:calls_what_main_set')", &["the variable hook"]);
     with_objects().fails("FROM benchmark('objects:sort_numbers')", &THREE_WAYS);
     let inputs = |arguments: &str| {
         let row = sandbox.row(&format!("SELECT DISTINCT inputs FROM benchmark({arguments}, {FEW})"));
@@ -38,6 +41,7 @@ fn inputs_that_perfql_chose_cannot_change_a_file() {
     assert!(ran.stderr.contains("are left out") && ran.stderr.contains("unlink"), "{ran:?}");
     let inputs = ran.rows()[0]["inputs"].to_string();
     assert!(!inputs.contains('7') && !inputs.contains('9'), "{inputs}");
+    sandbox.fails("FROM benchmark('d:discards')", &["no usable input", "unlink"]);
     assert_eq!(sandbox.sh("cat precious"), "kept");
 }
 
@@ -155,5 +159,11 @@ fn a_large_input_takes_memory_near_its_size() {
         let row = sandbox
             .row(&format!("SELECT max_rss, exit_code FROM counting('{PERFQL} large.sql', events => 'task-clock')"));
         assert!(row["exit_code"] == 0 && number(&row["max_rss"]) < 150e6 + 6.0 * SIZE as f64, "{value}: {row}");
+    }
+    let call = format!(
+        "benchmark('libc.so.6:strlen', data => {{arg0: repeat('a', {SIZE})}}, mode => 'latency', samples => 60, runs => 1"
+    );
+    for statement in [format!("COPY (FROM {call})) TO 'x.parquet'"), format!("SELECT 1 FROM {call}, save => 'runs')")] {
+        sandbox.fails(&statement, &["would take", "{file: 'PATH'}"]);
     }
 }

@@ -175,10 +175,13 @@ fn emit_random_branches(code: &mut Emitter) -> Result<()> {
     Ok(())
 }
 
+/// As an argument that `mprotect` ignores, it tells the sandbox that the call is the harness's. Any rare number would do.
+pub const OWN_CALL_MARK: u32 = 0x7066_716c;
+
 /// Makes pages writable and then read-only again. They stay executable throughout, since a region shares its last one with the harness.
 fn emit_toggles(code: &mut Emitter, pages: Lines) -> Result<()> {
     let [mut range, mut done] = [(); 2].map(|()| code.create_label());
-    emit!(code; mov(rax, word(pages.0)); lea(rsp, ptr(rsp - 256)));
+    emit!(code; mov(rax, word(pages.0)); lea(rsp, ptr(rsp - 256)); push(r10); mov(r10d, OWN_CALL_MARK));
     code.set_label(&mut range)?;
     emit!(code; mov(rdi, qword_ptr(rax)); imul_3(rsi, qword_ptr(rax + 8), CACHE_LINE as i32); test(rsi, rsi); jz(done); push(rax));
     for protection in [libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC, libc::PROT_READ | libc::PROT_EXEC] {
@@ -186,7 +189,8 @@ fn emit_toggles(code: &mut Emitter, pages: Lines) -> Result<()> {
     }
     emit!(code; pop(rax); add(rax, 16); jmp(range));
     code.set_label(&mut done)?;
-    Ok(code.lea(rsp, ptr(rsp + 256))?)
+    emit!(code; pop(r10); lea(rsp, ptr(rsp + 256)));
+    Ok(())
 }
 
 fn emit_reads(code: &mut Emitter, start: u64, count: u64, stride: u64) -> Result<()> {

@@ -12,6 +12,8 @@ use perfql_linux::launch::Exit;
 use perfql_linux::sysfs;
 use perfql_linux::tracee::End;
 
+use crate::codegen::state::OWN_CALL_MARK;
+
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const STANDARD_STREAMS: [u32; 2] = [1, 2];
 /// The bits of a futex operation that say which one it is.
@@ -169,9 +171,12 @@ impl Policy {
         {
             rules.push(vec![is(libc::SYS_madvise), has_bits(2, -1, advice)]);
         }
-        // Where there is shared memory, only code may be made writable, which the harness does for a cold `itlb`.
-        let executable = if self.has_shared_memory { libc::PROT_EXEC } else { 0 };
-        rules.push(vec![is(libc::SYS_mprotect), has_bits(2, executable, executable)]);
+        // Where there is shared memory, only the harness may make anything writable, which it does for a cold `itlb`.
+        rules.push(vec![
+            is(libc::SYS_mprotect),
+            has_bits(2, if self.has_shared_memory { libc::PROT_WRITE } else { 0 }, 0),
+        ]);
+        rules.push(vec![is(libc::SYS_mprotect), Test::equal(argument(3), OWN_CALL_MARK)]);
         for (stream, _) in STANDARD_STREAMS.into_iter().zip(self.may_print).filter(|(_, may_print)| *may_print) {
             let is_stream = Test::equal(argument(0), stream);
             rules.extend(

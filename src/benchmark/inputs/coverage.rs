@@ -2,10 +2,11 @@
 //! much work there is. It is judged from the real calls, so it sees into libraries, which exploration does not.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use perfql_base::{Error, Result};
-use perfql_binary::{ElfAddress, Image, RuntimeAddress};
+use perfql_binary::{Elf, ElfAddress, Image, RuntimeAddress, Symbol};
 use perfql_code::analysis::Explored;
 use perfql_code::inputs::ARGUMENT_REGISTERS;
 use perfql_inject::{Module, Process};
@@ -61,6 +62,10 @@ pub struct Coverage<'a> {
     /// The variables that have a label, and those that the function itself has written.
     variables: Vec<ElfAddress>,
     written: HashSet<ElfAddress>,
+    /// Those that are still zero after the program's constructors.
+    zero: HashSet<ElfAddress>,
+    /// The section of variables with first values.
+    initialized: Range<u64>,
     gap: Option<Gap>,
 }
 
@@ -87,7 +92,9 @@ impl Observer<'_, '_> {
         let address = self.module.bias.to_elf(RuntimeAddress(address));
         let is_variable = self.module.elf().segment_at(address).is_some_and(|segment| segment.writable);
         // What the loader fills in, such as the address of a library's function, is as it would be in the program.
-        (is_variable && self.coverage.image.relocation_over(address, 1).is_none()).then_some(address)
+        let is_loaders = self.coverage.image.relocation_over(address, 1).is_some()
+            && !self.coverage.initialized.contains(&address.0);
+        (is_variable && !is_loaders).then_some(address)
     }
 
     /// The symbol that a call or jump in the measured binary leads to.
@@ -102,12 +109,25 @@ impl Observer<'_, '_> {
         image.imported_callee(&in_file).or_else(|| Some(own()?.name.as_str()))
     }
 
+    fn note_zeros(&mut self, process: &Process) {
+        const WORD: u64 = 8;
+        for &variable in &self.coverage.variables {
+            let end = symbol_of(self.module.elf(), variable).map_or(u64::MAX, |symbol| symbol.address.0 + symbol.size);
+            let bytes = process.read_some(process.runtime(variable), WORD.min(end - variable.0) as usize);
+            if bytes.iter().all(|byte| *byte == 0) {
+                self.coverage.zero.insert(variable);
+            }
+        }
+    }
+
     fn note_branch(&mut self, process: &Process, step: &Step) {
         let (at, labels) = (step.instruction.ip(), step.dependence.branch);
         let place = self.branches.entry(at).or_insert_with(|| process.at(RuntimeAddress(at))).clone();
         let runs = self.runs.entry((at, step.return_address)).or_default();
         *runs += 1;
-        if (*runs > 1 || step.instruction.is_string_instruction()) && labels & ARGUMENTS != 0 {
+        if (*runs > 1 || step.instruction.is_string_instruction() || step.instruction.mnemonic() == Mnemonic::Syscall)
+            && labels & ARGUMENTS != 0
+        {
             self.gap = Some(Gap::Loop(labels & ARGUMENTS, place.clone()));
         }
         let branch = self.coverage.branches.entry(place.clone()).or_insert_with(|| Branch {
@@ -171,8 +191,12 @@ impl Visitor for Observer<'_, '_> {
 
 impl<'a> Coverage<'a> {
     pub fn new(image: Image<'a>, is_go: bool, has_setup: bool) -> Self {
-        let (branches, variables, written) = Default::default();
+        let (branches, variables, written, zero) = Default::default();
+        let data =
+            image.elf().and_then(|elf| Some((elf.section_address(".data")?.0, elf.section(".data")?.len() as u64)));
         Self {
+            initialized: data.map_or(0..0, |(start, size)| start..start + size),
+            zero,
             image,
             arguments: Argument::all(is_go),
             trusts_variables: has_setup,
@@ -212,6 +236,7 @@ impl<'a> Coverage<'a> {
                 }
             }
             let walked = walked?;
+            observer.note_zeros(&harness.process);
             harness.finish_target(watched, &mut Activity::default())?;
             harness.run_teardown().map(|()| walked)
         };
@@ -248,27 +273,47 @@ impl<'a> Coverage<'a> {
                 && possible.is_some_and(|ways| ways.iter().all(|way| branch.destinations.contains(way)));
             branch.is_conditional && branch.destinations.len() > 1 || is_all_there_is && branch.labels & ARGUMENTS != 0
         };
-        let untried = self.branches.values().filter(|branch| !has_gone_every_way(branch)).find_map(|branch| {
-            if branch.labels & ARGUMENTS != 0 {
-                return Some(Gap::Untried(branch.labels & ARGUMENTS, branch.place.clone()));
-            } else if self.trusts_variables {
-                return None;
-            }
-            // A variable that the function writes is its own state, and moves on as it is called.
-            let labelled = (FIRST_GLOBAL..)
-                .zip(&self.variables)
-                .filter(|(bit, _)| branch.labels >> bit.min(&(Labels::BITS - 1)) & 1 == 1);
-            let variable = labelled.map(|(_, variable)| *variable).find(|variable| !self.written.contains(variable))?;
-            let symbols = self.image.elf()?.symbols();
-            let symbol =
-                symbols.iter().find(|symbol| (symbol.address.0..symbol.address.0 + symbol.size).contains(&variable.0));
-            Some(Gap::Variable(
-                symbol.map_or(format!("at {variable}"), |symbol| symbol.readable_name().into()),
-                branch.place.clone(),
-            ))
-        });
+        let untried =
+            self.branches.values().filter(|branch| !has_gone_every_way(branch)).find_map(|branch| {
+                match branch.labels & ARGUMENTS {
+                    0 => self.variable_behind(branch, |_| true),
+                    arguments => Some(Gap::Untried(arguments, branch.place.clone())),
+                }
+            });
         self.gap.take().or(untried)
     }
+
+    /// For a function without arguments, whose variables are usually its test data: one that is still zero, though the
+    /// program has code to set it.
+    pub fn unset_variable(&self) -> Option<Gap> {
+        let is_unset = |variable| self.zero.contains(&variable) && is_ever_stored(&self.image, variable);
+        self.branches.values().find_map(|branch| self.variable_behind(branch, is_unset))
+    }
+
+    fn variable_behind(&self, branch: &Branch, matters: impl Fn(ElfAddress) -> bool) -> Option<Gap> {
+        let has_label = |(bit, _): &(u32, _)| branch.labels >> bit.min(&(Labels::BITS - 1)) & 1 == 1;
+        let mut variables = (FIRST_GLOBAL..).zip(&self.variables).filter(has_label).map(|(_, variable)| *variable);
+        // A variable that the function writes is its own state, and moves on as it is called.
+        let variable = variables
+            .find(|variable| !self.trusts_variables && !self.written.contains(variable) && matters(*variable))?;
+        let name = symbol_of(self.image.elf()?, variable).map(|symbol| symbol.readable_name().into());
+        Some(Gap::Variable(name.unwrap_or(format!("at {variable}")), branch.place.clone()))
+    }
+}
+
+fn symbol_of(elf: &Elf, variable: ElfAddress) -> Option<&Symbol> {
+    elf.symbols().iter().find(|symbol| (symbol.address.0..symbol.address.0 + symbol.size).contains(&variable.0))
+}
+
+/// Whether an instruction of the binary moves a value straight to this address.
+fn is_ever_stored(image: &Image, variable: ElfAddress) -> bool {
+    let text = image.elf().and_then(|elf| Some((elf.section_address(".text")?, elf.section(".text")?)));
+    let Some((start, code)) = text else { return false };
+    Decoder::with_ip(64, &code, start.0, DecoderOptions::NONE).into_iter().any(|instruction| {
+        instruction.memory_displacement64() == variable.0
+            && instruction.op0_kind() == OpKind::Memory
+            && ![Mnemonic::Cmp, Mnemonic::Test].contains(&instruction.mnemonic())
+    })
 }
 
 /// How a call ended, if the code meant that: it refused its input, or perfql refused what it did.

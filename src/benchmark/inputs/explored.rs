@@ -58,21 +58,20 @@ pub fn pool(
     let Some(mut tried) = try_inputs(experiment, target, form, binary, found, is_asked_for)? else {
         return no_inputs();
     };
-    // With no arguments, perfql has chosen nothing: the call is the user's own, and is not confined.
-    if !tried.coverage.has_arguments {
-        return no_inputs();
-    }
+    // A register that is merely passed on to the kernel looks like an argument, and one that is unused does not. Reading
+    // the DWARF that tells takes time, so it waits until it matters.
     let gap = tried.coverage.gap(&explored);
-    if gap.is_some() || !tried.dropped.is_empty() {
-        // A register that is merely passed on to the kernel looks like an argument, until the DWARF says otherwise.
-        let signature = Signature::of(&binary.elf, function);
-        if signature.as_ref().is_some_and(Signature::is_empty) {
-            return no_inputs();
-        } else if let Some(gap) = gap
-            && !is_asked_for
-        {
-            return Err(refusal(target, &describe_gap(&gap, &tried.coverage, binary, signature.as_ref()), true));
-        }
+    let signature =
+        if gap.is_some() || !tried.dropped.is_empty() { Signature::of(&binary.elf, function) } else { None };
+    let takes_arguments = signature.as_ref().map_or(tried.coverage.has_arguments, |signature| !signature.is_empty());
+    // With no arguments, perfql has chosen nothing: the call is the user's own, and is not confined.
+    let is_own_call = !takes_arguments || !tried.coverage.has_arguments && tried.dropped.is_empty();
+    if let Some(gap) = if is_own_call { tried.coverage.unset_variable() } else { gap }
+        && !is_asked_for
+    {
+        return Err(refusal(target, &describe_gap(&gap, &tried.coverage, binary, signature.as_ref()), true));
+    } else if is_own_call {
+        return no_inputs();
     }
     report_dropped(experiment, target, &tried)?;
     if let Some(shared) = shared
@@ -86,7 +85,7 @@ pub fn pool(
 }
 
 /// Calls the target, confined, with each input; or without `tries_all`, until one shows that they cannot cover it.
-/// It gives `None` without a call if the code plainly takes no argument.
+/// It gives `None` without a call if the target is a whole program.
 fn try_inputs<'a>(
     experiment: &Experiment,
     target: &Target,
@@ -101,9 +100,7 @@ fn try_inputs<'a>(
     let mut alive = None;
     for (number, input) in recipe.pool.inputs.iter().enumerate() {
         let mut harness = alive.take().map_or_else(|| Harness::start(experiment, &recipe, 0), Ok)?;
-        if harness.is_whole_program
-            || !binary.is_go() && harness.reads().is_empty() && input.is_empty() && recipe.pool.inputs.len() == 1
-        {
+        if harness.is_whole_program {
             return Ok(None);
         }
         if target.setup.is_none() && experiment.request.launch.timeout.is_none() {

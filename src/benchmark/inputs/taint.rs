@@ -13,7 +13,7 @@ pub type Labels = u128;
 /// What one instruction depends on.
 #[derive(Clone, Copy, Default)]
 pub struct Dependence {
-    /// Where it goes next, or how often it repeats.
+    /// Where it goes next, how often it repeats, or how much it asks of the kernel.
     pub branch: Labels,
     /// The addresses that it reads or writes.
     pub address: Labels,
@@ -118,6 +118,21 @@ impl Taint {
         bytes.for_each(|address| self.set(Location::Memory(address), labels));
     }
 
+    /// What decides how long the system call that is about to be made sleeps, or how much it reads.
+    fn of_system_calls_size(&self, registers: &Registers) -> Labels {
+        let of_time = |start: u64| {
+            let bytes = start..start.saturating_add(size_of::<libc::timespec>() as u64);
+            bytes.fold(0, |labels, byte| labels | self.at(Location::Memory(byte)))
+        };
+        match registers.rax as i64 {
+            libc::SYS_read | libc::SYS_pread64 => self.of_register(Register::RDX),
+            libc::SYS_getrandom => self.of_register(Register::RSI),
+            libc::SYS_nanosleep => of_time(registers.rdi),
+            libc::SYS_clock_nanosleep => of_time(registers.rdx),
+            _ => 0,
+        }
+    }
+
     /// Applies an instruction that is about to run.
     pub fn step(&mut self, instruction: &Instruction, registers: &Registers, memory: &mut dyn Memory) -> Dependence {
         let info = self.factory.info(instruction).clone();
@@ -159,6 +174,7 @@ impl Taint {
             FlowControl::ConditionalBranch | FlowControl::IndirectBranch | FlowControl::IndirectCall => {
                 data | condition
             }
+            _ if instruction.mnemonic() == Mnemonic::Syscall => self.of_system_calls_size(registers),
             _ if is_repeated => self.of_register(Register::RCX),
             _ => 0,
         };

@@ -50,7 +50,8 @@ pub struct Cost {
     pub blocked_nanoseconds: f64,
     /// From the time on the CPU, with that of the threads that the calls started and that ended within them.
     pub cycles: f64,
-    helper_nanoseconds: f64,
+    /// The time on a CPU of those threads.
+    pub helper_nanoseconds: f64,
     counts: Vec<f64>,
 }
 

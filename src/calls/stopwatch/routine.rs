@@ -44,6 +44,8 @@ const REFERENCE_DUE: u64 = OWN_VARIABLES + 72;
 pub const LOST: u64 = OWN_VARIABLES + 80;
 /// How often perfql has stopped the thread. The kernel counts each stop as a voluntary context switch.
 pub const TRACER_STOPS: u64 = OWN_VARIABLES + 88;
+/// How many checkpoints have come before calls.
+const CHECKPOINTS: u64 = OWN_VARIABLES + 96;
 
 // The whole program's variables, in the first slot.
 /// How many calls have started.
@@ -75,6 +77,9 @@ pub const REFERENCE: i32 = -3;
 /// The first baseline of a checkpoint warms the code up, and is not recorded as one.
 pub const WARM_UP: i32 = -4;
 const BASELINES_PER_CHECKPOINT: usize = 3;
+/// The first baselines of a thread are slow, since their code is new to the CPU. After so many checkpoints the reader
+/// has forgotten those.
+const FIRST_CHECKPOINTS: i32 = 24;
 
 /// A call this long may have lost the CPU, so a checkpoint follows it.
 const LONG_CALL_NANOSECONDS: f64 = 10_000.0;
@@ -376,7 +381,7 @@ impl Writer {
         let entry = self.code.pad_to(64, 0)?;
         self.save_first()?;
         self.save_later()?;
-        let [mut none_open, mut is_recent] = [(); 2].map(|()| self.code.create_label());
+        let [mut none_open, mut again, mut is_recent] = [(); 3].map(|()| self.code.create_label());
         // The start of a region has no guard. A loop's back edge may come by it again, at the same stack pointer.
         emit!(self.code;
             lea(rax, ptr(rsp + PROGRAM_STACK));
@@ -390,7 +395,9 @@ impl Writer {
         self.code.set_label(&mut none_open)?;
         emit!(self.code; mov(own(OPEN_AT), rax); mov(own(CLOSE_AT), rax));
         self.roughly_now()?;
-        emit!(self.code; cmp(rax, own(CHECKPOINT_DUE)); jb(is_recent); call(checkpoint.0));
+        emit!(self.code; cmp(rax, own(CHECKPOINT_DUE)); jb(is_recent));
+        self.code.set_label(&mut again)?;
+        emit!(self.code; call(checkpoint.0); inc(own(CHECKPOINTS)); cmp(own(CHECKPOINTS), FIRST_CHECKPOINTS); jb(again));
         self.code.set_label(&mut is_recent)?;
         emit!(self.code; mov(own(NESTED), 0); mov(own(LEFT_FOR), 0); mov(own(HELPER_TIME), 0); mov(rdx, first_slot.0); mov(eax, 1));
         self.code.lock().xadd(qword_ptr(rdx + CALLS), rax)?;

@@ -180,6 +180,7 @@ fn is_text(data_type: &DataType) -> bool {
 
 impl Encoder for Csv {
     fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()> {
+        super::check_size(batch)?;
         let mut bytes = Vec::new();
         self.add_header(&mut bytes);
         self.add_rows(batch, &mut bytes).map_err(io::Error::other)?;

@@ -45,6 +45,7 @@ pub(super) fn json_texts(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
 
 impl Encoder for Json {
     fn write(&mut self, batch: &RecordBatch, out: &mut dyn Write) -> io::Result<()> {
+        super::check_size(batch)?;
         let options = EncoderOptions::default().with_explicit_nulls(true);
         let fields: Vec<FieldRef> = batch.columns().iter().map(field_of).collect();
         let encoders = fields.iter().zip(batch.columns()).map(|(field, column)| make_encoder(field, column, &options));

@@ -10,8 +10,8 @@ mod portable;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
 pub use csv::{Csv, CsvStyle, unguarded};
 pub use folder::FolderWriter;
 pub use ipc::Ipc;
@@ -46,4 +46,34 @@ pub fn distinct_names(schema: &Schema) -> Vec<String> {
 /// Moves the bytes that a library's writer has produced so far.
 fn drain(buffer: &mut Vec<u8>, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(&std::mem::take(buffer))
+}
+
+/// Rows can share one long value, as those of a benchmark do its input, but a file has a copy for each.
+pub(crate) fn check_size(batch: &RecordBatch) -> io::Result<()> {
+    const MAX_COLUMN_BYTES: usize = 1 << 30;
+    fn largest(name: &str, column: &dyn Array) -> Option<(usize, String)> {
+        let views = match column.data_type() {
+            DataType::Utf8View => column.as_string_view().views(),
+            DataType::BinaryView => column.as_binary_view().views(),
+            DataType::Struct(fields) => {
+                let members = fields.iter().zip(column.as_struct().columns());
+                return members
+                    .filter_map(|(field, member)| largest(&format!("{name}.{}", field.name()), member))
+                    .max();
+            }
+            _ => return None,
+        };
+        // A view starts with its length.
+        Some((views.iter().map(|view| *view as u32 as usize).sum(), name.to_owned()))
+    }
+    let columns = batch.schema_ref().fields().iter().zip(batch.columns());
+    match columns.filter_map(|(field, column)| largest(field.name(), column)).max() {
+        Some((bytes, name)) if bytes > MAX_COLUMN_BYTES => Err(io::Error::other(format!(
+            "{name} would take {} MB for {} rows. Leave that column out; or give a large input as {{file: 'PATH'}}, of \
+             which the rows hold only the path",
+            bytes / 1_000_000,
+            batch.num_rows()
+        ))),
+        _ => Ok(()),
+    }
 }

@@ -24,6 +24,7 @@ impl Portable {
     }
 
     pub fn convert(&self, batch: &RecordBatch) -> io::Result<RecordBatch> {
+        super::check_size(batch)?;
         let columns = batch.columns().iter().zip(self.0.fields());
         let columns = columns.map(|(column, field)| conformed_column(column, field.data_type()));
         let columns = columns.collect::<Result<_, _>>().map_err(io::Error::other)?;

@@ -34,6 +34,7 @@ impl Output for ToFile<'_> {
     }
 
     fn emit(&mut self, batch: RecordBatch) -> Result<()> {
+        crate::export::check_size(&batch).map_err(|error| self.saving.failed(error))?;
         self.writer.write(&batch).map_err(|error| self.saving.failed(error))
     }
 }
