@@ -8,15 +8,21 @@
 
 SELECT $old_command AS old, $new_command AS new, $runs AS runs, $lockstep AS lockstep;
 
-CREATE OR REPLACE TABLE programs AS
-FROM compare(counting([$old_command, $new_command], name => ['old', 'new'], events => $event, runs => $runs, lockstep => $lockstep),
-    events => string_split($event, ','));
+CREATE OR REPLACE TABLE counted AS
+FROM counting([$old_command, $new_command], name => ['old', 'new'], events => $event, runs => $runs, lockstep => $lockstep);
+
+CREATE OR REPLACE TABLE programs AS FROM compare(counted, events => string_split($event, ','));
+
+-- Lockstep cannot time a program that sleeps or waits.
+CREATE OR REPLACE TABLE waiters AS SELECT name FROM counted GROUP BY name HAVING count(duration_time) = 0;
 
 -- The whole programs. change: 0.05 is 5% more in the new one, with its 95% interval. Times are in nanoseconds.
-SELECT asked.event, round(baseline_value) AS old, round(candidate_value) AS new, change, ci_low, ci_high,
-    coalesce(verdict, 'not compared') AS verdict
+SELECT asked.event, round(baseline_value)::BIGINT AS old, round(candidate_value)::BIGINT AS new,
+    round(change, 4) AS change, round(ci_low, 4) AS ci_low, round(ci_high, 4) AS ci_high,
+    coalesce(verdict, concat('not compared', ': ' || waiting || ' slept or waited')) AS verdict
 FROM unnest(string_split($event, ',')) WITH ORDINALITY asked(event, place)
 LEFT JOIN programs ON programs.event = regexp_replace(lower(trim(asked.event)), '[^a-z0-9]+', '_', 'g')
+LEFT JOIN (SELECT string_agg(name, ' and ' ORDER BY name DESC) AS waiting FROM waiters) ON trim(asked.event) = 'duration_time'
 ORDER BY place;
 
 CREATE OR REPLACE TABLE changed_functions AS
@@ -26,6 +32,6 @@ WHERE significant;
 
 -- The functions whose CPU time changed, in nanoseconds for one run. With the same code, a function is called more, or
 -- on other data.
-SELECT symbol AS function, cost, round(baseline_value) AS old, round(candidate_value) AS new, change, ci_low, ci_high,
-    verdict, code_changed
+SELECT symbol AS function, cost, round(baseline_value)::BIGINT AS old, round(candidate_value)::BIGINT AS new,
+    round(change, 4) AS change, round(ci_low, 4) AS ci_low, round(ci_high, 4) AS ci_high, verdict, code_changed
 FROM changed_functions ORDER BY abs(candidate_value - baseline_value) DESC, cost LIMIT 20;

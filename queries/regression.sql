@@ -29,7 +29,9 @@ WITH judged AS (
     SELECT concat(symbol || ' ', mode, ' ', event) AS what, baseline_value, candidate_value,
         verdict = 'higher' AND coalesce(change > $tolerance, true) AS is_slower,
         verdict = 'inconclusive' AND NOT coalesce(method = 'paired' AND n_candidate >= 3
-                                                  AND ci_high <= greatest($tolerance, 0.04), false) AS is_unsure
+                                                  AND ci_high <= greatest($tolerance, 0.04), false)
+            -- The same code cannot be slower on the same inputs.
+            AND (code_changed IS NOT FALSE OR $call::text <> '' OR $setup <> '') AS is_unsure
     FROM comparison)
 SELECT assert(count(*) > 0, 'nothing could be compared')
     AND assert(count_if(is_slower) = 0, 'regression: ' || string_agg(

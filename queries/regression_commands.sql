@@ -19,5 +19,8 @@ blamed AS (
     FROM changed_functions WHERE verdict = 'higher' AND cost = 'self')
 SELECT assert(coalesce(count_if(is_slower), 0) = 0, concat('regression: ',
         string_agg(concat(event, ' rose by ', round(100 * change, 1), '%'), ', ') FILTER (WHERE is_slower), '; most in ' || max(names)))
-    AND assert(coalesce(bool_or(is_sure), false), 'inconclusive: a regression cannot be ruled out. Set lockstep=true, or more runs') AS passed
+    AND assert($event NOT LIKE '%duration_time%' OR (SELECT string_agg(name, ',') FROM waiters) IS DISTINCT FROM 'new',
+        'regression: the new command sleeps or waits, and the old does not. Set lockstep=false to time it')
+    AND assert(coalesce(bool_or(is_sure), false), 'inconclusive: a regression cannot be ruled out. ' || CASE
+        WHEN count(event) = 0 THEN 'Nothing could be compared' WHEN $lockstep THEN 'Set more runs' ELSE 'Set lockstep=true, or more runs' END) AS passed
 FROM judged, blamed;

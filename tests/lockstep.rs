@@ -75,6 +75,21 @@ fn the_wall_time_of_a_program_that_sleeps_gets_no_verdict() {
 }
 
 #[test]
+fn a_sleep_beside_a_busy_process_is_seen() {
+    let Some(sandbox) = with_builds() else { return };
+    let both = "counting(['./old', 'sh -c \"./old & sleep 0.05; wait\"'], runs => 2, lockstep => true)";
+    assert_eq!(sandbox.number(&format!("SELECT count(duration_time) FROM {both} WHERE name LIKE 'sh%'")), 0.0);
+}
+
+#[test]
+fn a_shell_with_job_control_does_not_see_its_job_stop() {
+    let Some(sandbox) = with_builds() else { return };
+    let command = "'bash -c \"set -m; ./old && true\"'";
+    let both = format!("counting([{command}, {command}], runs => 8, lockstep => true)");
+    assert_eq!(sandbox.number(&format!("SELECT count(*) FROM {both} WHERE exit_code = 0")), 16.0);
+}
+
+#[test]
 fn a_failure_names_the_likely_collision() {
     let Some(sandbox) = with_builds() else { return };
     let locker = "sh -c \"mkdir lock && ./old && rmdir lock\"";
@@ -195,4 +210,9 @@ fn the_regression_report_takes_commands_and_names_the_functions() {
     }
     let faster = report("./new", "./old");
     assert_eq!(faster.status, Some(0), "{faster:?}");
+    let sleepier = report("./new 1", "./old 1 50");
+    assert!(
+        sleepier.status == Some(1) && sleepier.stdout.contains("not compared: new slept or waited"),
+        "{sleepier:?}"
+    );
 }

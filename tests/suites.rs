@@ -47,6 +47,18 @@ fn two_suites_pair_by_name_and_a_changed_callee_is_changed_code() {
 }
 
 #[test]
+fn code_that_reads_another_literal_is_not_called_unchanged() {
+    let sandbox = Sandbox::new();
+    sandbox.write("s.c", "long bench_text(void) { const char *volatile text = TEXT; return *text; } int main(void) {}");
+    sandbox
+        .sh(r#"cc -O2 -DTEXT='"ab"' s.c -o old; cc -O2 -DTEXT='"cd"' s.c -o new; cc -O2 -DTEXT='"\1\2"' s.c -o table"#);
+    for (new, expected) in [("old", json!(false)), ("new", json!(true)), ("table", json!(null))] {
+        let both = format!("benchmark(['old:bench_*', '{new}:bench_*'], mode => 'latency', events => 'cycles')");
+        assert_eq!(sandbox.value(&format!("SELECT code_changed FROM compare({both})")), expected, "{new}");
+    }
+}
+
+#[test]
 fn a_suite_has_one_exit_status() {
     let sandbox = with_suites();
     let report = |old: &str, new: &str| sandbox.perfql(&["report", "regression", "--set", old, "--set", new]);

@@ -13,6 +13,9 @@ use crate::{Disassembler, Elf, ElfAddress, FileKind, Image, Listing, Machine, Re
 /// A deep hash is given up beyond so many functions, and takes so much of each variable.
 const MAX_FUNCTIONS: usize = 2000;
 const MAX_VARIABLE_BYTES: u64 = 1 << 20;
+const MAX_TEXT_BYTES: usize = 256;
+/// A number further than this into a variable is more likely a bound or a mask than its address.
+const MAX_LIKELY_OFFSET: u64 = 4096;
 /// Two builds of a program are taken to share these libraries.
 const SYSTEM_LIBRARIES: [&str; 7] =
     ["libc.so", "libm.so", "libstdc++.so", "libgcc_s.so", "libpthread.so", "libdl.so", "ld-linux"];
@@ -26,7 +29,7 @@ impl Disassembler<'_> {
     }
 
     /// Of a function, all that it calls, and the first values of their variables. `None` where that cannot all be seen,
-    /// as past a call through a pointer.
+    /// as past a call through a pointer, or in a table that has no symbol to give its size.
     pub fn deep_code_hash(&self, start: ElfAddress) -> Option<u64> {
         let mut hash = CodeHash::new(self.image)?;
         let (mut seen, mut pending) = (FxHashSet::from_iter([start]), vec![start]);
@@ -34,6 +37,9 @@ impl Disassembler<'_> {
             hash.add_function(&self.function(function));
             if hash.has_unknown_callee || seen.len() > MAX_FUNCTIONS {
                 return None;
+            }
+            for address in std::mem::take(&mut hash.unnamed_data) {
+                hash.text_at(address)?.hash(&mut hash.state);
             }
             pending.extend(hash.functions.drain(..).filter(|function| seen.insert(*function)));
             for variable in hash.variables.drain(..).filter(|variable| seen.insert(variable.address)) {
@@ -61,6 +67,7 @@ struct CodeHash<'a> {
     /// What the code so far refers to.
     functions: Vec<ElfAddress>,
     variables: Vec<&'a Symbol>,
+    unnamed_data: Vec<ElfAddress>,
     has_imports: bool,
     has_unknown_callee: bool,
 }
@@ -68,12 +75,36 @@ struct CodeHash<'a> {
 impl<'a> CodeHash<'a> {
     fn new(image: &'a Image<'a>) -> Option<Self> {
         let elf = image.elf().filter(|elf| elf.machine == Machine::X86_64 && elf.kind != FileKind::Object)?;
-        let (state, positions, functions, variables) = Default::default();
-        Some(Self { image, elf, state, positions, functions, variables, has_imports: false, has_unknown_callee: false })
+        let (state, positions, functions, variables, unnamed_data) = Default::default();
+        Some(Self {
+            image,
+            elf,
+            state,
+            positions,
+            functions,
+            variables,
+            unnamed_data,
+            has_imports: false,
+            has_unknown_callee: false,
+        })
     }
 
     fn add(&mut self, value: impl Hash) {
         value.hash(&mut self.state);
+    }
+
+    /// The string literal at an address, if that is what is there.
+    fn text_at(&self, address: ElfAddress) -> Option<&'a [u8]> {
+        let text = self.elf.bytes_at(address)?.split(|byte| *byte == 0).next()?;
+        let is_text = text.len() > 1 && text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+        is_text.then(|| &text[..text.len().min(MAX_TEXT_BYTES)])
+    }
+
+    /// Whether the first entry there, as a distance or as an address, leads into the current function.
+    fn is_jump_table(&self, address: ElfAddress) -> bool {
+        let Some(entry) = self.elf.bytes_at(address).and_then(<[u8]>::first_chunk) else { return false };
+        let entry = i32::from_le_bytes(*entry).into();
+        [address.0.wrapping_add_signed(entry), entry as u64].iter().any(|case| self.positions.contains_key(case))
     }
 
     fn add_function(&mut self, listing: &Listing) {
@@ -112,6 +143,7 @@ impl<'a> CodeHash<'a> {
             match (instruction.op_kind(operand), instruction.try_immediate(operand)) {
                 (OpKind::Register, _) => self.add(instruction.op_register(operand)),
                 (OpKind::Memory, _) => self.add_memory(instruction),
+                (_, Ok(number)) if self.is_deep_in_variable(ElfAddress(number)) => self.add(number),
                 (_, Ok(number)) => self.add_number(number),
                 (kind, _) => self.add(kind),
             }
@@ -123,8 +155,13 @@ impl<'a> CodeHash<'a> {
         self.add((instruction.memory_size(), instruction.memory_segment()));
         let displacement = instruction.memory_displacement64();
         if instruction.is_ip_rel_memory_operand() {
-            self.add_address(displacement);
-            self.add_constant(ElfAddress(displacement), instruction.memory_size().size());
+            match instruction.memory_size().size() {
+                0 => self.add_pointer(displacement),
+                size => {
+                    self.add_address(displacement);
+                    self.add_constant(ElfAddress(displacement), size);
+                }
+            }
         } else if instruction.memory_segment() != Register::FS {
             // In that segment it would be the place of a thread's variable.
             self.add_number(displacement);
@@ -135,7 +172,6 @@ impl<'a> CodeHash<'a> {
     fn add_constant(&mut self, address: ElfAddress, size: usize) {
         let (image, elf) = (self.image, self.elf);
         match image.relocation_over(address, size as u64) {
-            _ if size == 0 => {}
             Some((_, Relocation::Address(target))) => self.add_address(target.0),
             Some((_, Relocation::Import(import) | Relocation::ThreadLocalImport(import))) => {
                 self.add(image.import(*import))
@@ -153,9 +189,35 @@ impl<'a> CodeHash<'a> {
         let is_data = self.elf.segment_at(address).is_some() && self.image.code_at(address).is_none();
         let is_function = || self.elf.function_at(address).is_some_and(|function| function.address == address);
         if !self.image.is_position_independent() && (is_data || is_function()) {
-            self.add_address(number);
+            self.add_pointer(number);
         } else {
             self.add(number);
+        }
+    }
+
+    fn is_deep_in_variable(&self, address: ElfAddress) -> bool {
+        let is_deep = |variable: &Symbol| address.0 - variable.address.0 > MAX_LIKELY_OFFSET;
+        self.elf.segment_at(address).is_some() && self.variable_at(address).is_some_and(is_deep)
+    }
+
+    fn variable_at(&self, address: ElfAddress) -> Option<&'a Symbol> {
+        let symbols = self.elf.symbols();
+        let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
+        let last_variable = before.iter().rfind(|symbol| !symbol.is_code() && symbol.size > 0);
+        last_variable.filter(|variable| address.0 - variable.address.0 < variable.size)
+    }
+
+    /// An address from which any amount may be read.
+    fn add_pointer(&mut self, address: u64) {
+        self.add_address(address);
+        let address = ElfAddress(address);
+        let is_constant = self.elf.segment_at(address).is_some_and(|segment| !segment.writable);
+        if is_constant
+            && self.image.code_at(address).is_none()
+            && self.variable_at(address).is_none()
+            && !self.is_jump_table(address)
+        {
+            self.unnamed_data.push(address);
         }
     }
 
@@ -168,9 +230,7 @@ impl<'a> CodeHash<'a> {
             self.functions.push(function.address);
             return self.add(without_serial_numbers(&function.readable_name()));
         }
-        let before = &elf.symbols()[..elf.symbols().partition_point(|symbol| symbol.address <= address)];
-        let last_variable = before.iter().rfind(|symbol| !symbol.is_code() && symbol.size > 0);
-        if let Some(variable) = last_variable.filter(|variable| address.0 - variable.address.0 < variable.size) {
+        if let Some(variable) = self.variable_at(address) {
             self.variables.push(variable);
             self.add((without_serial_numbers(&variable.readable_name()), address.0 - variable.address.0));
         }

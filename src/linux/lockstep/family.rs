@@ -92,34 +92,47 @@ impl Family {
         self.threads.iter().any(|thread| thread.state == state)
     }
 
-    /// Whether all its threads are asleep.
+    /// Whether all its threads are asleep, or a process's main thread sleeps for a set time. Other threads often do that
+    /// in the background, and hold nothing up.
     pub fn is_idle(&mut self) -> bool {
         self.look();
         let has_ended = self.threads.iter().all(|thread| thread.process != self.leader || thread.state == State::Ended);
-        !(has_ended || self.has(State::Running) || self.has(State::Held))
+        let naps = |thread: &Thread| {
+            thread.id == thread.process
+                && thread.state == State::Asleep
+                && sysfs::text(format!("/proc/{}/wchan", thread.id)).is_some_and(|place| place.contains("nanosleep"))
+        };
+        !(has_ended || self.has(State::Running) || self.has(State::Held)) || self.threads.iter().any(naps)
     }
 
-    fn signal_groups(&self, signal: Signal) {
-        for group in self.other_groups.keys().chain([&self.leader]) {
-            let _ = killpg(*group, signal);
-        }
+    /// Oldest first.
+    fn groups(&self) -> Vec<Pid> {
+        [self.leader].into_iter().chain(self.other_groups.keys().copied()).collect()
     }
 
     /// Gives the moment by which no thread was running any more.
     pub fn stop(&mut self) -> Instant {
-        let started = Instant::now();
+        let (started, mut signalled) = (Instant::now(), BTreeSet::new());
         loop {
             if self.is_traced {
                 // A tracer sees a signal to a process in one thread only.
                 let is_free = |thread: &&Thread| matches!(thread.state, State::Running | State::Asleep);
                 self.threads.iter().filter(is_free).for_each(stop_thread);
             } else {
-                self.signal_groups(Signal::SIGSTOP);
+                // A shell that saw its job stop would go on without it, so each group waits for those before it.
+                for group in self.groups() {
+                    let _ = killpg(group, Signal::SIGSTOP);
+                    let is_under_way = |thread: &Thread| thread.group == group && thread.state == State::Running;
+                    if signalled.insert(group) || self.threads.iter().any(is_under_way) {
+                        break;
+                    }
+                }
             }
             std::thread::sleep(STOP_POLL);
             let now = Instant::now();
             self.look();
-            if !self.has(State::Running) || now - started > LONGEST_STOP {
+            let has_reached_all = self.is_traced || self.groups().iter().all(|group| signalled.contains(group));
+            if has_reached_all && !self.has(State::Running) || now - started > LONGEST_STOP {
                 return now;
             }
         }
@@ -127,7 +140,7 @@ impl Family {
 
     pub fn resume(&mut self) {
         if !self.is_traced {
-            return self.signal_groups(Signal::SIGCONT);
+            return self.groups().into_iter().rev().for_each(|group| _ = killpg(group, Signal::SIGCONT));
         }
         // SIGCONT would discard the SIGSTOP with which a tracer meets a new thread. So only what is not traced gets it.
         self.look();

@@ -13,6 +13,9 @@ const SHORTEST_TURN: Duration = Duration::from_millis(3);
 /// Stopping and continuing wakes every thread, so a program with many gets longer turns, and the others with it.
 const TURN_FOR_EACH_THREAD: Duration = Duration::from_micros(200);
 const LONGEST_TURN: Duration = Duration::from_millis(25);
+/// That takes up to 20 µs of a thread's CPU time. Where one program has more threads than another, it would seem slower
+/// by that, so this much is added for each, which keeps the error under half a percent.
+const TURN_FOR_EACH_EXTRA_THREAD: Duration = Duration::from_millis(4);
 /// A program counts as one that waits if more than one turn in this many finds it asleep.
 const TURNS_FOR_ONE_IDLE: u64 = 50;
 
@@ -29,6 +32,13 @@ pub fn in_turns<I: Send, T: Send>(items: Vec<I>, run: impl Fn(I, &Player) -> T +
         let results = threads.into_iter().map(|thread| thread.join());
         results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
     })
+}
+
+/// `threads` has the most that each program has had.
+fn turn_length(threads: &[usize]) -> Duration {
+    let [fewest, most] =
+        [threads.iter().min(), threads.iter().max()].map(|count| count.map_or(1, |count| *count as u32));
+    (SHORTEST_TURN + TURN_FOR_EACH_THREAD * (most - 1)).min(LONGEST_TURN) + TURN_FOR_EACH_EXTRA_THREAD * (most - fewest)
 }
 
 struct Table {
@@ -56,7 +66,7 @@ struct Seat {
     turns: Vec<Range<Instant>>,
     /// The sum of those.
     played: Duration,
-    /// The turns at whose end none of its threads wanted a CPU.
+    /// The turns at whose end it was idle.
     idle_turns: u64,
 }
 
@@ -74,9 +84,12 @@ impl Table {
         let mut state = self.wait_while(|state| state.seats.iter().any(is_missing));
         let mut families: Vec<Option<Family>> = state.seats.iter_mut().map(|seat| seat.family.take()).collect();
         drop(state);
+        let mut most_threads = vec![1; families.len()];
         while families.iter().any(Option::is_some) {
-            let threads = families.iter().flatten().map(Family::thread_count).max().unwrap_or(1);
-            let length = (SHORTEST_TURN + TURN_FOR_EACH_THREAD * threads.saturating_sub(1) as u32).min(LONGEST_TURN);
+            for (most, family) in most_threads.iter_mut().zip(&families) {
+                *most = family.as_ref().map_or(0, Family::thread_count).max(*most);
+            }
+            let length = turn_length(&most_threads);
             for (seat, family) in families.iter_mut().enumerate() {
                 // The last program goes on being stopped, since that has a cost which the others have paid.
                 family.take_if(|family| !self.give_turn(seat, family, length));

@@ -29,6 +29,9 @@ const DETAILED_EVENTS: [&str; 3] = [
     "L1-dcache-prefetches,L1-dcache-prefetch-misses",
 ];
 
+/// Any program waits in a run now and then, as for a file that is not yet cached.
+const MAX_SHARE_OF_RUNS_WITH_WAITS: f64 = 0.2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
     Thread,
@@ -202,24 +205,31 @@ impl Counting {
     fn run_list(&self, programs: &[Option<Program>], run: u64, job: &Job) -> Result<Vec<Vec<Row<'_>>>> {
         let subject = &self.request.subject;
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
-        let mut all = subject.repetition.run_each(programs.len(), prepare, |position, ready, player| {
+        subject.repetition.run_each(programs.len(), prepare, |position, ready, player| {
             let mut all = Vec::new();
             self.run_once((ready, player), (&self.names[position], run), job, &mut |rows| {
                 all.extend(rows);
                 Ok(())
             })?;
             Ok(all)
-        })?;
-        // The turns of the others would be a time with nothing to set it against.
-        if let Some(waiting) = all.iter().flatten().find(|row| row.times.is_none()) {
-            job.notice(format!(
-                "duration_time is NULL in the runs in which {} slept or waited, since that goes on during the turns of \
-                 the others. Compare task-clock, or leave lockstep out",
-                waiting.name
-            ));
-            all.iter_mut().flatten().for_each(|row| row.times = None);
+        })
+    }
+
+    /// The runs in which a program's waits went unseen, or were short, are no fair sample of its elapsed time.
+    fn drop_times_of_waiters(&self, rows: &mut [Row], job: &Job) {
+        for name in &self.names {
+            let own = || rows.iter().filter(|row| row.name == name);
+            let waits = own().filter(|row| row.times.is_none()).count();
+            let is_habit = waits as f64 > MAX_SHARE_OF_RUNS_WITH_WAITS * own().count() as f64;
+            if waits > 0 {
+                job.notice(format!(
+                    "duration_time is NULL {} {name} slept or waited, since that goes on during the turns of the others. \
+                     Compare task-clock, or leave lockstep out",
+                    if is_habit { "because" } else { "in the few runs in which" }
+                ));
+            }
+            rows.iter_mut().filter(|row| is_habit && row.name == name).for_each(|row| row.times = None);
         }
-        Ok(all)
     }
 
     /// Notes what `precision` applies to: the events that were asked for, or else the times.
@@ -255,6 +265,7 @@ impl Measurement for Counting {
         }
         let mut emit = |rows: Vec<Row>| output.emit(self.columns(&rows, &provenance).into_batch()?);
         let mut runs = Runs::new(subject.repetition, self.request.runs, subject.launch.timeout);
+        let mut held = Vec::new();
         while let Some(run) = runs.next(job) {
             if let [program] = &programs[..] {
                 self.run_once((Ready::new(subject, program.as_ref())?, None), (&self.names[0], run), job, &mut emit)?;
@@ -262,9 +273,10 @@ impl Measurement for Counting {
             }
             for (position, rows) in self.run_list(&programs, run, job)?.into_iter().enumerate() {
                 self.record_costs(position, &rows, &mut runs);
-                emit(rows)?;
+                if subject.repetition.lockstep { held.extend(rows) } else { emit(rows)? }
             }
         }
-        Ok(())
+        self.drop_times_of_waiters(&mut held, job);
+        if held.is_empty() { Ok(()) } else { emit(held) }
     }
 }
