@@ -116,6 +116,11 @@ fn quoted_numbers_are_numbers_or_are_not_ordered_as_text() {
 }
 
 #[test]
+fn a_slice_of_text_names_substr() {
+    Sandbox::new().fails("SELECT t[1:3] FROM (SELECT 'text' AS t)", &["a slice takes a list; for text, write substr"]);
+}
+
+#[test]
 fn a_view_of_a_pattern_sees_the_files_that_come_later() {
     for (pattern, format) in
         [("d/*/*.csv", "csv"), ("d/*/*.json", "json"), ("d/**/*.parquet", "parquet"), ("d", "parquet")]

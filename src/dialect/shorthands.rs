@@ -101,7 +101,11 @@ impl Expand<'_> {
     /// In `SELECT 'all', count(*) ... GROUP BY ALL`, DataFusion 55 groups by the constant, and so gives no row for none.
     fn group_by_no_constant(&self, select: &mut Select) {
         let is_aggregate = |name: &str| self.state.aggregate_functions().contains_key(name);
-        let aggregates = |item: &SelectItem| any_part(item, |expr| is_aggregation(expr, &is_aggregate));
+        let is_subquery =
+            |expr: &Expr| matches!(expr, Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. });
+        let aggregates = |item: &SelectItem| {
+            any_part(item, |expr| is_aggregation(expr, &is_aggregate)) && !any_part(item, is_subquery)
+        };
         let varies = |expr: &Expr| match expr {
             Expr::Function(call) => {
                 let function = self.state.scalar_functions().get(&syntax::function_name(call));
@@ -114,7 +118,7 @@ impl Expand<'_> {
         };
         let items = || select.projection.iter();
         if matches!(select.group_by, GroupByExpr::All(_))
-            && items().any(|item| aggregates(item) && !any_part(item, |expr| matches!(expr, Expr::Subquery(_))))
+            && items().any(aggregates)
             && items().all(|item| aggregates(item) || is_constant(item))
         {
             select.group_by = GroupByExpr::Expressions(Vec::new(), Vec::new());

@@ -18,7 +18,7 @@ use perfql_tables::dataset::plain_files;
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Effect, Source};
 use crate::error::external;
-use crate::provider::{CsvTable, DerivedTable, FilesTable, ListedTable, MeasuredTable};
+use crate::provider::{CsvTable, DerivedTable, FilesTable, ListedTable, MeasuredTable, TwoPlans};
 use crate::sources::common::launch;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -156,6 +156,8 @@ impl Found {
                 }
             } else if let Some(derived) = table.downcast_ref::<DerivedTable>() {
                 self.search(derived.input())?;
+            } else if let Some(TwoPlans { full, .. }) = table.downcast_ref() {
+                self.search(full.input())?;
             } else if let Some(files) = table.downcast_ref::<FilesTable>() {
                 self.file_tables.push(files.clone());
             } else if let Some(csv) = table.downcast_ref::<CsvTable>() {

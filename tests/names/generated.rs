@@ -78,10 +78,12 @@ fn a_map_without_times_names_no_address_that_was_reused_and_another_processes_ma
     let map = sandbox.commonest("file", "'perf.data'");
     let map = map.as_str().filter(|map| map.starts_with("/tmp/perf-")).unwrap();
     let named = || sandbox.run("SELECT count(symbol) AS n FROM 'perf.data' WHERE dso LIKE 'perf-%'");
-    sandbox.sh(&format!("cp -p {map} first; sleep 0.1; touch {map}"));
+    sandbox.sh(&format!("cp {map} first; sleep 0.1; touch {map}"));
     assert_eq!(named().says("no such map file of its process").rows()[0]["n"], 0);
-    sandbox.sh(&format!("sed 's/generated/later/' first >> {map}; touch -r first {map}"));
-    assert_eq!(named().says("several functions were at one address").rows()[0]["n"], 0);
+    sandbox.sh(&format!("mkdir -p root/tmp; (cat first; sed 's/generated/later/' first) > root{map}"));
+    let supplied =
+        sandbox.run("SELECT count(symbol) AS n FROM samples('perf.data', symfs => 'root') WHERE dso LIKE 'perf-%'");
+    assert_eq!(supplied.says("several functions were at one address").rows()[0]["n"], 0);
     sandbox.sh(&format!("cp first {map}; touch -d '5 seconds ago' {map}"));
     assert_eq!(named().says("no such map file of its process").rows()[0]["n"], 0);
     std::fs::remove_file(map).unwrap();

@@ -1,6 +1,7 @@
 //! A UNION of structs with different fields has them all, NULL where a side lacks one.
 //!
-//! DataFusion 55 keeps the first side's fields. It also shows the first side's types to the query around the UNION.
+//! DataFusion 55 keeps the first side's fields. It also shows the first side's types to the query around the UNION,
+//! and looks for the first side's names in one that ends in a LIMIT.
 
 use std::sync::Arc;
 
@@ -27,10 +28,14 @@ pub fn widen(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let widest = |column| types(column).try_fold(DataType::Null, |all, own| united(&all, &own));
     let widest = (0..union.schema.fields().len()).map(widest).collect::<Result<Vec<_>>>()?;
     let differs = |(column, all): (usize, &DataType)| types(column).any(|own| own != *all);
-    if !below.transformed && !widest.iter().enumerate().any(differs) {
+    let names: Vec<&String> = union.schema.fields().iter().map(|field| field.name()).collect();
+    let keeps_other_names = |input: &LogicalPlan| {
+        !matches!(input, LogicalPlan::Projection(_))
+            && !input.schema().fields().iter().map(|field| field.name()).eq(names.iter().copied())
+    };
+    if !below.transformed && !widest.iter().enumerate().any(differs) && !inputs.iter().any(keeps_other_names) {
         return Ok(below);
     }
-    let names: Vec<&String> = union.schema.fields().iter().map(|field| field.name()).collect();
     let mut widened = Vec::new();
     for input in inputs {
         let mut columns = Vec::new();

@@ -221,7 +221,7 @@ impl Builds {
     /// Whether the last change to a file's inode was the hard link that perf made to it, under the build id that it has.
     fn was_last_linked_by_perf(&self, path: &Path, file: &Metadata) -> bool {
         let is_that_link = |link: &PathBuf| {
-            let made = link.parent().and_then(|folder| self.places.metadata(folder).ok()?.modified().ok());
+            let made = link.parent().and_then(|folder| folder.metadata().ok()?.modified().ok());
             self.places.metadata(link).is_ok_and(|link| (link.dev(), link.ino()) == (file.dev(), file.ino()))
                 && made.is_some_and(|made| inode_time(file) <= made + TICK)
         };

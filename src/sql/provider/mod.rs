@@ -7,6 +7,7 @@ mod listed;
 mod measured;
 mod pushdown;
 mod run;
+mod two_plans;
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ pub use listed::ListedTable;
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
 pub use pushdown::with_frame_detail;
+pub use two_plans::TwoPlans;
 
 use crate::error::external;
 

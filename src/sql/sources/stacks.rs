@@ -3,13 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, ScalarValue, plan_err};
 use datafusion::functions_aggregate::expr_fn::min;
-use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, TableType, ident, lit};
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use perfql_base::Job;
 use perfql_base::columns::LIST_POSITION;
 use perfql_base::stacks::stack_columns;
@@ -23,7 +19,7 @@ use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
 use crate::functions::summary::aggregate;
-use crate::provider::{DerivedTable, with_frame_detail};
+use crate::provider::{DerivedTable, TwoPlans, with_frame_detail};
 
 const ROWS: Parameter =
     Parameter::required("rows", "Samples: a table's name, a subquery, a source call or a path.").rows();
@@ -325,37 +321,4 @@ fn stack_columns_to_read(rows: &LogicalPlan) -> Vec<&'static str> {
 /// Whether a column holds stacks that the reader will take from another.
 pub fn is_spare_stack_column(rows: &LogicalPlan, name: &str) -> bool {
     stack_columns(rows.schema().as_arrow()).contains(&name) && !stack_columns_to_read(rows).contains(&name)
-}
-
-/// A table some of whose columns take far more work, which is done only for a query that reads them.
-#[derive(Debug)]
-struct TwoPlans {
-    full: DerivedTable,
-    lean: DerivedTable,
-    costly_columns: &'static [&'static str],
-}
-
-#[async_trait]
-impl TableProvider for TwoPlans {
-    fn schema(&self) -> SchemaRef {
-        self.full.schema()
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Temporary
-    }
-
-    async fn scan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        filters: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let schema = self.schema();
-        let is_costly = |column: &usize| self.costly_columns.contains(&schema.field(*column).name().as_str());
-        let table =
-            if projection.is_none_or(|columns| columns.iter().any(is_costly)) { &self.full } else { &self.lean };
-        table.scan(session, projection, filters, limit).await
-    }
 }
