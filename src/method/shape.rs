@@ -39,6 +39,7 @@ pub(crate) struct Shaper {
     looped: u64,
     unrolled: u64,
     inputs: u64,
+    has_setup: bool,
     /// What calls showed when they were timed alone.
     single: Trial,
 }
@@ -51,7 +52,7 @@ impl Shaper {
             }
             _ => (1, UNROLLED_CALLS),
         };
-        Self { method, is_unrolled, looped, unrolled, inputs: traits.inputs, single }
+        Self { method, is_unrolled, looped, unrolled, inputs: traits.inputs, has_setup: traits.has_setup, single }
     }
 
     fn attempt(&self, sampler: &mut dyn Sampler, shape: Shape, samples: usize) -> Result<Trial> {
@@ -89,7 +90,9 @@ impl Shaper {
             // When the spread is the machine's, short samples have the better chance of a quiet moment.
             let is_precise = !trial.is_calm || trial.spread <= TARGET_SPREAD * trial.cycles;
             let may_double = 2.0 * window <= MAX_GROWTH as f64 * WINDOW_CYCLES;
-            if window >= WINDOW_CYCLES && (is_precise || !may_double) {
+            // On a busy CPU, a preemption beside a long window may have been taken off it. A sample's CPU time is sure.
+            let is_long = !self.has_setup && trial.sample_time > SAMPLE_TIME;
+            if is_long || window >= WINDOW_CYCLES && (is_precise || !may_double) {
                 return Ok((shape, trial.sample_time));
             }
             shape.trips *= ((WINDOW_CYCLES / window.max(1.0)) as u64).next_power_of_two().clamp(2, 64);
