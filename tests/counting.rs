@@ -205,3 +205,10 @@ fn a_parent_that_ignores_its_children_does_not_hide_ours() {
     let script = format!("env --ignore-signal=CHLD {} --format csv -c \"{sql}\"", crate::support::PERFQL);
     assert_eq!(Sandbox::new().sh(&script), "exit_code\n1\n");
 }
+
+#[test]
+fn a_group_is_read_while_children_come_and_go() {
+    let Some(sandbox) = with_programs() else { return };
+    let call = "counting('sh -c \"while :; do /bin/true; done\"', events => '{task-clock,page-faults}', interval => '1ms', duration => '1s')";
+    assert!(sandbox.number(&format!("SELECT sum(page_faults) FROM {call}")) > 1000.0);
+}

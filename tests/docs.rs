@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use crate::support::{PERFQL, Sandbox, has_program, in_repository, skip_on_this_machine};
+use crate::support::{PERFQL, Sandbox, has_program, in_repository, may_trace, skip_on_this_machine};
 
 #[test]
 fn the_reference_page_is_current() {
@@ -87,6 +87,8 @@ fn every_example_runs() {
         for example in examples(&text) {
             if example.contains("events => 'topdown-*'") && !has_top_down {
                 skip_on_this_machine(&format!("an example of {} needs top-down counters", page.display()));
+            } else if ["sched:", "syscalls"].iter().any(|word| example.contains(word)) && !may_trace() {
+                continue;
             } else if !example.contains("| llvm-mca") || has_program("llvm-mca") {
                 sandbox.sh(&format!("{path} PID={}\n# {}\n{example}", idle.id(), page.display()));
                 count += 1;

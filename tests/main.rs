@@ -49,4 +49,6 @@ mod suites;
 mod support;
 mod symbolization;
 mod terminal;
+mod tracepoints;
 mod upstream;
+mod wall_clock;

@@ -424,7 +424,10 @@ fn csv_guards_text_but_never_numbers() {
     let sandbox = Sandbox::new();
     let rows = "(SELECT '=1+1' AS \"@a\", -1 AS b, {c: '-x', d: -0.5} AS s, ['+y'] AS l, 'q,\"r' AS t, chr(9) AS u)";
     sandbox.rows(&format!("COPY {rows} TO 'a:b.csv'; COPY {rows} TO 'raw.tsv' OPTIONS (guard_formulas FALSE)"));
-    assert_eq!(read(&sandbox, "a:b.csv"), "'@a,b,s.c,s.d,l,t,u\n'=1+1,-1,'-x,-0.5,\"[\"\"+y\"\"]\",\"q,\"\"r\",\"'\t\"\n");
+    assert_eq!(
+        read(&sandbox, "a:b.csv"),
+        "'@a,b,s.c,s.d,l,t,u\n'=1+1,-1,'-x,-0.5,\"[\"\"+y\"\"]\",\"q,\"\"r\",\"'\t\"\n"
+    );
     assert!(read(&sandbox, "raw.tsv").starts_with("@a\tb\ts.c\ts.d\tl\tt\tu\n=1+1\t-1\t-x\t"));
     sandbox.rows(
         "SET datafusion.execution.batch_size = 50;

@@ -163,6 +163,11 @@ impl EventSet {
 pub fn find_events(catalog: &Catalog, lists: &[impl AsRef<str>]) -> Result<Vec<Event>> {
     catalog.resolve(lists).map_err(|error| {
         let EventError::Unknown(name) = &error else { return error.into() };
+        if name.eq_ignore_ascii_case("wall-clock") {
+            return failure!(
+                "wall-clock is for sampling, where it takes no modifiers; the elapsed time is duration_time"
+            );
+        }
         let nearest = nearest_names(name, catalog.list().into_iter().map(|event| event.name)).join(", ");
         let hint = if nearest.is_empty() { nearest } else { format!(" (nearest names: {nearest})") };
         failure!("{error}{hint}; events() lists them all")

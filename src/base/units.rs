@@ -31,7 +31,19 @@ pub enum Unit {
 
 /// The events that do not simply count, by their columns.
 const EVENTS: [(Unit, &[&str]); 4] = [
-    (Unit::Nanoseconds, &["duration_time", "user_time", "system_time", "cpu_time", "task_clock", "cpu_clock"]),
+    (
+        Unit::Nanoseconds,
+        &[
+            "duration_time",
+            "user_time",
+            "system_time",
+            "cpu_time",
+            "task_clock",
+            "cpu_clock",
+            "wall_clock",
+            "offcpu_time",
+        ],
+    ),
     (Unit::Bytes, &["max_rss"]),
     (
         Unit::Cycles,

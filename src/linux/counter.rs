@@ -45,7 +45,16 @@ impl Counter {
     /// The words that its `read_format` asks for. There are none if it is pinned and found no free counter.
     pub fn read(&self) -> io::Result<Vec<u64>> {
         let mut bytes = [0; 4096];
-        let length = (&self.0).read(&mut bytes)?;
+        // A group cannot be read for the moment in which a child that inherited it is being taken apart.
+        const MOST_TRIES: usize = 10_000;
+        let mut tries = 0;
+        let length = loop {
+            match (&self.0).read(&mut bytes) {
+                Err(error) if error.raw_os_error() == Some(libc::ECHILD) && tries < MOST_TRIES => tries += 1,
+                result => break result?,
+            }
+            std::thread::sleep(std::time::Duration::from_micros(50));
+        };
         Ok(bytes[..length].as_chunks::<8>().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
     }
 }

@@ -21,6 +21,7 @@ pub mod ring;
 pub mod shared;
 pub mod sysfs;
 pub mod terminal;
+pub mod threads;
 pub mod topology;
 #[cfg(target_arch = "x86_64")]
 pub mod tracee;
@@ -32,3 +33,8 @@ mod watchdog;
 pub use nix::errno::Errno;
 pub use nix::sys::signal::Signal;
 pub use nix::unistd::Pid;
+
+/// On this machine's architecture.
+pub fn system_call_name(number: i64) -> Option<&'static str> {
+    Some(syscalls::Sysno::new(number.try_into().ok()?)?.name())
+}

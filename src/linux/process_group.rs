@@ -42,7 +42,7 @@ pub(crate) fn children_of_thread(thread: &Path) -> Vec<Pid> {
     list.split_whitespace().filter_map(|id| id.parse().ok().map(Pid::from_raw)).collect()
 }
 
-fn children_of(process: Pid) -> Vec<Pid> {
+pub(crate) fn children_of(process: Pid) -> Vec<Pid> {
     sysfs::entries(format!("/proc/{process}/task")).iter().flat_map(|(_, thread)| children_of_thread(thread)).collect()
 }
 

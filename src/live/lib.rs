@@ -2,5 +2,6 @@
 
 pub mod counting;
 pub mod inventory;
+mod left_out;
 pub mod sampling;
 pub mod subject;

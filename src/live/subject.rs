@@ -1,4 +1,4 @@
-//! What `counting` and `sampling` observe: a command, a running process or every CPU, from start to end.
+//! What `counting` and `sampling` observe: a command, running processes or every CPU, from start to end.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -10,8 +10,11 @@ use perfql_linux::counter::{self, Attr};
 use perfql_linux::events::explain_refusal;
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
 use perfql_linux::limits;
+use perfql_linux::threads::{descendants_of, process_of, threads_of};
 use perfql_linux::wait::{Watched, wait};
 use perfql_linux::{Errno, Pid, sysfs};
+
+use crate::left_out::LeftOut;
 
 /// How soon a request to stop is noticed.
 const CANCEL_PERIOD: Duration = Duration::from_millis(25);
@@ -20,7 +23,9 @@ const CANCEL_PERIOD: Duration = Duration::from_millis(25);
 pub struct Subject {
     pub commands: Vec<String>,
     pub launch: Launch,
-    pub pid: Option<i32>,
+    pub pids: Vec<i32>,
+    /// Whether the processes that those have already started are observed too.
+    pub has_children: bool,
     pub all_cpus: bool,
     /// When to stop, if nothing has ended by then.
     pub duration: Option<Duration>,
@@ -35,7 +40,7 @@ impl Subject {
         if self.repetition.lockstep && self.all_cpus {
             fail!("all_cpus would count each program of a lockstep for the others too; leave one of them out");
         }
-        match (self.commands.is_empty(), self.pid, self.all_cpus) {
+        match (self.commands.is_empty(), self.pids.first(), self.all_cpus) {
             (true, None, false) => fail!("give a command, or pid, or all_cpus => true"),
             (false, Some(_), _) | (_, Some(_), true) => fail!("pid goes with neither a command nor all_cpus"),
             _ => Ok(()),
@@ -74,11 +79,15 @@ impl Subject {
             let arguments = self.launch.args.iter().flatten();
             arguments.fold(command.clone(), |line, argument| format!("{line} {argument}"))
         };
-        match self.pid {
-            Some(pid) => vec![format!("pid {pid}")],
-            None if self.commands.is_empty() => vec!["all CPUs".into()],
-            None => self.commands.iter().map(with_arguments).collect(),
+        match (self.pids.is_empty(), self.commands.is_empty()) {
+            (false, _) => vec![format!("pid {}", self.pid_list())],
+            (true, true) => vec!["all CPUs".into()],
+            (true, false) => self.commands.iter().map(with_arguments).collect(),
         }
+    }
+
+    fn pid_list(&self) -> String {
+        self.pids.iter().map(i32::to_string).collect::<Vec<_>>().join(", ")
     }
 
     /// Why the kernel refused an event, and the remedy. `Err` where no event at all can be had.
@@ -89,7 +98,7 @@ impl Subject {
             harmless.set_disabled(1);
             counter::Counter::open(&harmless, Some(Pid::from_raw(0)), None, None).is_ok()
         };
-        match (errno, self.pid) {
+        match (errno, self.pids.first()) {
             (Errno::EMFILE | Errno::ENFILE, _) => fail!(
                 "each event takes a file for every CPU or thread, and the limit of {} open files was reached. Raise it \
                  with `ulimit -n`, or ask for fewer events",
@@ -98,8 +107,12 @@ impl Subject {
             (Errno::EACCES, _) if self.all_cpus && level > 0 => {
                 fail!("all_cpus needs the capability PERFMON, or `sysctl kernel.perf_event_paranoid=0` (it is {level})")
             }
-            (Errno::EACCES, Some(pid)) if attr.exclude_kernel() == 1 && may_measure_itself() => fail!(
-                "process {pid} belongs to another user, or may not be traced. Run as its owner, or with the capability PERFMON"
+            (Errno::EACCES, Some(_)) if attr.exclude_kernel() == 1 && may_measure_itself() => fail!(
+                "{} belongs to another user, or may not be traced. Run as its owner, or with the capability PERFMON",
+                match (&self.pids[..], self.has_children) {
+                    ([pid], false) => format!("process {pid}"),
+                    _ => "one of the processes".into(),
+                }
             ),
             _ => Ok(explain_refusal(errno, attr)),
         }
@@ -116,35 +129,39 @@ pub(crate) fn dummy_attr() -> Attr {
     attr
 }
 
-pub(crate) fn threads_of(pid: i32) -> Vec<Pid> {
-    let tasks = sysfs::entries(format!("/proc/{pid}/task"));
-    tasks.iter().filter_map(|(name, _)| name.parse().ok().map(Pid::from_raw)).collect()
-}
-
-/// The process that a thread belongs to.
-pub(crate) fn process_of(thread: i32) -> Option<i32> {
-    sysfs::field(&sysfs::text(format!("/proc/{thread}/status"))?, "Tgid")?.parse().ok()
-}
-
 /// A subject on which events can be opened. A command is held just before its `exec`.
 pub(crate) struct Ready<'a> {
     pub subject: &'a Subject,
     /// `None` stands for every thread of a CPU.
     pub threads: Vec<Option<Pid>>,
+    /// Those that were running already.
+    pub processes: Vec<i32>,
     held: Option<HeldChild>,
-    watched: Option<Watched>,
+    watched: Vec<Watched>,
+    left_out: Option<LeftOut>,
 }
 
 impl<'a> Ready<'a> {
     pub fn new(subject: &'a Subject, program: Option<&Program>) -> Result<Self> {
         let held = program.map(Program::start_held).transpose()?;
-        let process = |pid| process_of(pid).map(Pid::from_raw).ok_or_else(|| failure!("there is no process {pid}"));
-        let process = subject.pid.map(process).transpose()?.or(held.as_ref().map(HeldChild::pid));
-        let threads = match subject.pid {
-            Some(pid) => threads_of(pid).into_iter().map(Some).collect(),
-            None => vec![process.filter(|_| !subject.all_cpus)],
+        let mut processes = Vec::new();
+        for &pid in &subject.pids {
+            let process = process_of(pid).ok_or_else(|| failure!("there is no process {pid}"))?;
+            processes.extend(Some(process).filter(|process| !processes.contains(process)));
+        }
+        let (descendants, mut left_out) = (descendants_of(&processes), None);
+        if subject.has_children {
+            processes.extend(descendants);
+        } else {
+            left_out = LeftOut::new(&processes, &descendants);
+        }
+        let child = held.as_ref().map(HeldChild::pid);
+        let threads = match processes.is_empty() {
+            true => vec![child.filter(|_| !subject.all_cpus)],
+            false => processes.iter().flat_map(|&pid| threads_of(pid)).map(Some).collect(),
         };
-        Ok(Self { subject, threads, held, watched: process.map(Watched::new) })
+        let watched = processes.iter().map(|&pid| Pid::from_raw(pid)).chain(child).map(Watched::new).collect();
+        Ok(Self { subject, threads, processes, held, watched, left_out })
     }
 
     /// Otherwise the caller enables its events, just before `start`.
@@ -164,13 +181,13 @@ impl<'a> Ready<'a> {
 
     /// With a player, the command runs only in its turns.
     pub fn start(self, player: Option<&'a Player>) -> Result<Running<'a>> {
-        let Self { subject, held, watched, .. } = self;
+        let Self { subject, held, watched, left_out, .. } = self;
         if let Some((player, held)) = player.zip(held.as_ref()) {
             player.join(held.pid());
         }
         let started = Instant::now();
         let child = held.map(HeldChild::release).transpose()?;
-        Ok(Running { subject, child, watched, player, started, ended: None })
+        Ok(Running { subject, child, watched, left_out, player, started, ended: None })
     }
 }
 
@@ -178,7 +195,9 @@ impl<'a> Ready<'a> {
 pub(crate) struct Running<'a> {
     subject: &'a Subject,
     child: Option<Child>,
-    watched: Option<Watched>,
+    /// It has ended when all of these have. Only the last is looked at.
+    watched: Vec<Watched>,
+    left_out: Option<LeftOut>,
     player: Option<&'a Player<'a>>,
     started: Instant,
     ended: Option<(Duration, Reason)>,
@@ -212,16 +231,18 @@ impl Running<'_> {
         let limits = [(self.subject.duration, Reason::Duration), (self.subject.launch.timeout, Reason::Timeout)];
         let moments = limits.iter().filter_map(|(limit, _)| *limit).chain(until);
         let timeout = moments.map(|moment| moment.saturating_sub(self.elapsed())).fold(CANCEL_PERIOD, Duration::min);
-        let woken = wait(self.watched.as_ref(), events, timeout).map_err(|error| failure!("cannot wait: {error}"))?;
+        let woken = wait(self.watched.last(), events, timeout).map_err(|error| failure!("cannot wait: {error}"))?;
         let elapsed = self.elapsed();
         let passed = limits.into_iter().find(|(limit, _)| limit.is_some_and(|limit| elapsed >= limit));
-        let reason = woken.has_ended.then_some(Reason::Exit).or(passed.map(|(_, reason)| reason));
+        let have_all_ended = woken.has_ended && self.watched.pop().is_some() && self.watched.is_empty();
+        let reason = have_all_ended.then_some(Reason::Exit).or(passed.map(|(_, reason)| reason));
         self.ended = reason.or(job.cancel.is_requested().then_some(Reason::Cancel)).map(|reason| (elapsed, reason));
         Ok(woken.hung_up)
     }
 
     /// Ends a command that still runs, with whatever it started, and says if it failed.
     pub fn finish(mut self, job: &Job, name: &str) -> Result<Option<Outcome>> {
+        self.left_out.as_ref().inspect(|left_out| left_out.report(job, name));
         let finished = self.child.as_mut().map(Child::kill).transpose();
         let finished = finished.map_err(|error| failure!("cannot wait for {name}: {error}"))?;
         match (self.ended, finished) {

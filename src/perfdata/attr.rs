@@ -38,23 +38,35 @@ pub mod branch {
     pub const COUNTERS: u64 = 1 << 19;
 }
 
+/// `PERF_COUNT_SW_*`.
+pub mod software {
+    pub const CPU_CLOCK: u64 = 0;
+    pub const TASK_CLOCK: u64 = 1;
+    pub const CONTEXT_SWITCHES: u64 = 3;
+    pub const DUMMY: u64 = 9;
+    pub const BPF_OUTPUT: u64 = 10;
+}
+
 mod flag {
     pub const INHERIT: u64 = 1 << 1;
     pub const EXCLUDE_USER: u64 = 1 << 4;
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
     pub const EXCLUDE_HV: u64 = 1 << 6;
     pub const FREQUENCY: u64 = 1 << 10;
+    pub const ENABLE_ON_EXEC: u64 = 1 << 12;
     pub const PRECISE_SHIFT: u32 = 15;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const EXCLUDE_HOST: u64 = 1 << 19;
     pub const EXCLUDE_GUEST: u64 = 1 << 20;
     pub const USE_CLOCK_ID: u64 = 1 << 25;
+    pub const CONTEXT_SWITCH: u64 = 1 << 26;
 }
 
 /// The size of the first version.
 pub const MIN_SIZE: usize = 64;
 
-pub const TYPE_TRACEPOINT: u32 = 2;
+const TYPE_SOFTWARE: u32 = 1;
+const TYPE_TRACEPOINT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attr {
@@ -132,6 +144,10 @@ impl Attr {
         if self.is(flag::USE_CLOCK_ID) { Clock::System(self.clock_id) } else { Clock::Perf }
     }
 
+    pub(crate) fn is_enabled_on_exec(&self) -> bool {
+        self.is(flag::ENABLE_ON_EXEC)
+    }
+
     pub(crate) fn inherits(&self) -> bool {
         self.is(flag::INHERIT)
     }
@@ -143,7 +159,21 @@ impl Attr {
 
     /// The event that perf adds only to receive mappings and thread names.
     pub fn is_dummy(&self) -> bool {
-        (self.pmu_type, self.config) == (1, 9)
+        self.is_software(software::DUMMY)
+    }
+
+    #[inline]
+    pub(crate) fn is_software(&self, config: u64) -> bool {
+        (self.pmu_type, self.config) == (TYPE_SOFTWARE, config)
+    }
+
+    pub(crate) fn is_tracepoint(&self) -> bool {
+        self.pmu_type == TYPE_TRACEPOINT
+    }
+
+    /// Whether the kernel writes a record each time that a thread gets or leaves a CPU.
+    pub fn records_switches(&self) -> bool {
+        self.is(flag::CONTEXT_SWITCH)
     }
 
     /// The name that perf makes up for an event that the file does not name.
@@ -167,7 +197,7 @@ impl Attr {
         let pick = |names: &'static str, index: u64| names.split(' ').nth(index as u8 as usize);
         let name = match self.pmu_type {
             0 => pick(HARDWARE, self.config)?.to_owned(),
-            1 => pick(SOFTWARE, self.config)?.to_owned(),
+            TYPE_SOFTWARE => pick(SOFTWARE, self.config)?.to_owned(),
             3 => {
                 let cache = pick("L1-dcache L1-icache LLC dTLB iTLB branch node", self.config)?;
                 let accesses = "loads stores prefetches";

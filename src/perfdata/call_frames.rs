@@ -77,7 +77,13 @@ impl CallFrames {
 
     /// Where the function starts that holds an ELF address. The tables tell even in a stripped binary.
     pub fn function_start(&self, address: u64) -> Option<u64> {
-        Some(function_at(&self.eh_frame.1, address).or_else(|| function_at(&self.debug_frame.1, address))?.start)
+        Some(self.function_extent(address)?.start)
+    }
+
+    /// The same, with its end.
+    pub fn function_extent(&self, address: u64) -> Option<Range<u64>> {
+        let function = function_at(&self.eh_frame.1, address).or_else(|| function_at(&self.debug_frame.1, address))?;
+        Some(function.start..function.end)
     }
 
     /// The rule at an ELF address.

@@ -2,14 +2,25 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::attr::{Attr, field};
+use crate::attr::{Attr, field, software};
 use crate::cursor::Words;
 use crate::record::{Record, kind};
+use crate::tracepoints::TraceField;
 
 #[derive(Clone, Debug)]
 pub struct Event {
     pub name: String,
     pub attr: Attr,
+    /// A tracepoint's, where its format is known.
+    pub fields: Vec<TraceField>,
+}
+
+impl Event {
+    /// The event of `perf record --off-cpu`.
+    #[inline]
+    pub(crate) fn is_off_cpu_time(&self) -> bool {
+        self.attr.is_software(software::BPF_OUTPUT) && self.name == "offcpu-time"
+    }
 }
 
 #[derive(Clone, Default)]
@@ -31,7 +42,7 @@ impl Events {
             };
         }
         self.by_id.extend(ids.into_iter().map(|id| (id, self.list.len())));
-        self.list.push(Event { name: name.unwrap_or_else(|| attr.default_name()), attr });
+        self.list.push(Event { name: name.unwrap_or_else(|| attr.default_name()), attr, fields: Vec::new() });
     }
 
     #[inline]
@@ -42,6 +53,13 @@ impl Events {
     pub(crate) fn rename(&mut self, index: usize, name: String) {
         if let Some(event) = self.list.get_mut(index).filter(|_| !name.is_empty()) {
             event.name = name;
+        }
+    }
+
+    /// `fields_of` is given the id of each event that is a tracepoint.
+    pub fn describe_tracepoints(&mut self, fields_of: impl Fn(u64) -> Vec<TraceField>) {
+        for event in self.list.iter_mut().filter(|event| event.attr.is_tracepoint()) {
+            event.fields = fields_of(event.attr.config);
         }
     }
 
@@ -85,5 +103,29 @@ impl Events {
         let attr = &self.list[self.of_trailer(record.body)?].attr;
         let later = attr.count(field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER);
         words.nth_from_end(1 + later).filter(|_| attr.has(field::TIME) && attr.has_trailer())
+    }
+
+    /// The process and thread that were running when the kernel wrote a record that is not a sample.
+    pub(crate) fn task_of(&self, record: Record) -> Option<(i32, i32)> {
+        let attr = &self.list[self.of_trailer(record.body)?].attr;
+        let later = attr.count(field::TIME | field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER);
+        let both =
+            Words::new(record.body).nth_from_end(1 + later).filter(|_| attr.has(field::TID) && attr.has_trailer())?;
+        Some((both as i32, (both >> 32) as i32))
+    }
+
+    /// The CPU on which the kernel wrote a record.
+    pub(crate) fn cpu_of(&self, record: Record) -> Option<u32> {
+        let words = Words::new(record.body);
+        let word = if record.kind == kind::SAMPLE {
+            let attr = &self.list[self.of_sample(record.body)?].attr;
+            let earlier =
+                field::IDENTIFIER | field::IP | field::TID | field::TIME | field::ADDR | field::ID | field::STREAM_ID;
+            words.get(attr.count(earlier)).filter(|_| attr.has(field::CPU))
+        } else {
+            let attr = &self.list[self.of_trailer(record.body)?].attr;
+            words.nth_from_end(1 + attr.count(field::IDENTIFIER)).filter(|_| attr.has(field::CPU) && attr.has_trailer())
+        };
+        word.map(|cpu| cpu as u32).filter(|cpu| *cpu != u32::MAX)
     }
 }

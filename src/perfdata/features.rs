@@ -2,12 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::attr::TYPE_TRACEPOINT;
 use crate::cursor::Cursor;
 use crate::events::Events;
 use crate::image::KERNEL_NAME;
 use crate::kept::KeptFile;
 use crate::record::{Mode, Record, misc};
+use crate::tracepoints::{TraceField, read_tracing_data};
 
 /// `HEADER_*`.
 pub mod feature {
@@ -53,11 +53,13 @@ pub struct Features {
     pub build_ids: FxHashMap<String, Vec<Vec<u8>>>,
     pub kept_files: Vec<KeptFile>,
     names: Vec<(Named, String)>,
+    /// By the id of each tracepoint.
+    trace_fields: FxHashMap<u64, Vec<TraceField>>,
 }
 
 impl Features {
     pub fn is_used(feature: u64) -> bool {
-        (feature::BUILD_ID..=feature::EVENT_NAMES).contains(&feature)
+        (feature::TRACING_DATA..=feature::EVENT_NAMES).contains(&feature)
             || matches!(feature, feature::DIRECTORY | feature::KEPT_FILES)
     }
 
@@ -66,6 +68,7 @@ impl Features {
         let mut cursor = Cursor(bytes);
         let text = || Cursor(bytes).counted_text().filter(|text| !text.is_empty());
         match feature {
+            feature::TRACING_DATA => read_tracing_data(bytes, &mut self.trace_fields)?,
             feature::BUILD_ID => Record::all(bytes).try_for_each(|record| self.add_build_id(record))?,
             feature::HOSTNAME => self.metadata.host = text(),
             feature::OS_RELEASE => self.metadata.kernel_release = text(),
@@ -130,10 +133,12 @@ impl Features {
         Some(())
     }
 
-    pub fn name_events(&mut self, events: &mut Events) {
+    /// Gives them their names and their fields.
+    pub fn describe_events(&mut self, events: &mut Events) {
+        events.describe_tracepoints(|id| self.trace_fields.get(&id).cloned().unwrap_or_default());
         let attrs = events.list().iter().map(|event| &event.attr).enumerate();
         let tracepoints: FxHashMap<u64, usize> =
-            attrs.filter(|(_, attr)| attr.pmu_type == TYPE_TRACEPOINT).map(|(at, attr)| (attr.config, at)).collect();
+            attrs.filter(|(_, attr)| attr.is_tracepoint()).map(|(at, attr)| (attr.config, at)).collect();
         for (named, name) in self.names.drain(..) {
             let index = match named {
                 Named::Id(id) => events.with_id(id),

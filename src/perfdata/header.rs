@@ -34,6 +34,11 @@ pub struct Header {
 
 impl Header {
     pub fn read(source: &dyn Source) -> Result<Self> {
+        Self::read_with(source, |_| true)
+    }
+
+    /// The features are left out unless the events call for them.
+    pub fn read_with(source: &dyn Source, wants_features: impl Fn(&Events) -> bool) -> Result<Self> {
         let start = section(source, 0, source.size().min(FILE_HEADER_SIZE))?.unwrap_or_default();
         match start.first_chunk() {
             Some(MAGIC) => {}
@@ -61,7 +66,9 @@ impl Header {
             header.ending = Ending::Cut;
         } else {
             header.records.end = records_end;
-            header.read_features(source, feature_bits)?;
+            if wants_features(&header.events) {
+                header.read_features(source, feature_bits)?;
+            }
         }
         Ok(header)
     }
@@ -103,7 +110,7 @@ fn read_events(source: &dyn Source, entry_size: u64, offset: u64, size: u64) -> 
 }
 
 /// `None` where the file does not hold those bytes.
-fn section(source: &dyn Source, offset: u64, size: u64) -> Result<Option<Vec<u8>>> {
+pub fn section(source: &dyn Source, offset: u64, size: u64) -> Result<Option<Vec<u8>>> {
     if size > MAX_SECTION_BYTES || offset.saturating_add(size) > source.size() {
         return Ok(None);
     }

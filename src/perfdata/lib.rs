@@ -22,7 +22,9 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod tracepoints;
 mod unwind;
+mod wall_clock;
 mod writer;
 
 pub use address_space::{Extent, Mapping, SpaceId};
@@ -41,5 +43,7 @@ pub use sample::{Branch, CodeAddress, Details, Sample, SampleDecoder};
 pub use sideband::Change;
 pub use stream::{Ending, Source};
 pub use timeline::{During, NameId, Timeline};
+pub use tracepoints::{FieldKind, IntegerType, TraceField, fields_in_format};
 pub use unwind::{Architecture, Step, Unwinder};
-pub use writer::{BuildId, Synthesizer, Tracepoint, Writer, tracing_data};
+pub use wall_clock::{Switch, ThreadState, WALL_CLOCK, WallClock};
+pub use writer::{BuildId, Sleeper, Synthesizer, Tracepoint, Writer, tracing_data};

@@ -9,16 +9,17 @@ use crate::attr::{self, Attr, field};
 use crate::cursor::{Cursor, Words};
 use crate::error::{Error, Result};
 use crate::events::Events;
-use crate::features::{Features, Metadata};
-use crate::header::Header;
+use crate::features::{Features, Metadata, feature};
+use crate::header::{Header, section};
 use crate::image::KERNEL_NAME;
 use crate::kept::KeptFile;
 use crate::losses::Losses;
 use crate::record::{Record, kind};
-use crate::sample::{CounterKey, Sample, SampleDecoder};
+use crate::sample::{CounterKey, SUMMARY_TIME, Sample, SampleDecoder};
 use crate::sideband::Change;
 use crate::stream::{Ending, Records, Source};
 use crate::timeline::Timeline;
+use crate::tracepoints::TraceField;
 
 const CHUNK_BYTES: u64 = 2 << 20;
 /// The first pass reads the time of only one sample in so many.
@@ -61,7 +62,7 @@ impl Recording {
             ending = ending.max(survey.walk(source, range, cancelled)?);
         }
         let Survey { mut events, mut features, changes, losses, sample_records, chunks, times, .. } = survey;
-        features.name_events(&mut events);
+        features.describe_events(&mut events);
         let timed = events.are_timed();
         let mut timeline = Timeline::default();
         timeline
@@ -92,6 +93,25 @@ impl Recording {
         binaries.sort_by(|a, b| b.cmp(a));
         binaries.sort_by_key(|(path, _)| path != KERNEL_NAME);
         binaries
+    }
+
+    /// The fields of all its tracepoints. It reads only the header, or the start of a pipe.
+    pub fn trace_fields(main: Arc<dyn Source>) -> Result<Vec<TraceField>> {
+        let has_tracepoints = |events: &Events| events.list().iter().any(|event| event.attr.is_tracepoint());
+        let Header { events, features, records, .. } = Header::read_with(&*main, has_tracepoints)?;
+        let mut survey = Survey { events, features, allowance: FREE_KEPT_RECORDS, ..Survey::default() };
+        if survey.events.list().is_empty() {
+            let mut records = Records::new(main.clone(), records);
+            // perf's own records, which describe the events, come before the kernel's.
+            while let Some(record) = records.advance()?.map(|place| records.get(place))
+                && record.kind >= kind::ATTR
+            {
+                survey.note(record)?;
+            }
+            survey.read_tracing_data(&*main, &records)?;
+        }
+        survey.features.describe_events(&mut survey.events);
+        Ok(survey.events.list().iter().flat_map(|event| event.fields.clone()).collect())
     }
 
     pub fn chunk_count(&self) -> usize {
@@ -130,6 +150,15 @@ impl ChunkReader {
             }
         }
         Ok(false)
+    }
+
+    /// Appends whole records of every kind, until there are `size` bytes or the chunk ends. True if there may be more.
+    pub fn copy_records(&mut self, bytes: &mut Vec<u8>, size: usize) -> Result<bool> {
+        while bytes.len() < size {
+            let Some(place) = self.records.advance()? else { return Ok(false) };
+            self.records.get(place).append_to(bytes);
+        }
+        Ok(true)
     }
 
     /// How many sample records so far fitted none of the events.
@@ -190,13 +219,21 @@ impl Survey {
             }
         }
         self.chunks.push(chunk);
+        self.read_tracing_data(&*source, &records)?;
         Ok(records.ending)
+    }
+
+    fn read_tracing_data(&mut self, source: &dyn Source, records: &Records) -> Result<()> {
+        if let Some((offset, size)) = records.tracing_data {
+            self.features.add(feature::TRACING_DATA, &section(source, offset, size)?.unwrap_or_default());
+        }
+        Ok(())
     }
 
     /// Gives the record's time, or 0.
     fn note_time(&mut self, record: Record) -> u64 {
         let time = if record.kind < kind::ATTR { self.events.time_of(record).unwrap_or(0) } else { 0 };
-        if time > 0 {
+        if time > 0 && time < SUMMARY_TIME {
             let (first, last) = self.times.clone().map_or((time, time), RangeInclusive::into_inner);
             self.times = Some(first.min(time)..=last.max(time));
         }

@@ -6,6 +6,7 @@ use crate::attr::{Attr, branch, field, read};
 use crate::cursor::{Cursor, Words};
 use crate::events::Events;
 use crate::record::{Mode, Record};
+use crate::wall_clock::ThreadState;
 
 /// `PERF_CONTEXT_*`: entries of a call chain that say whose addresses follow.
 mod context {
@@ -14,6 +15,11 @@ mod context {
     pub const USER_DEFERRED: u64 = -640i64 as u64;
     pub const LOWEST: u64 = -4095i64 as u64;
 }
+
+/// Marks registers as those of a 64-bit program.
+pub(crate) const ABI_64: u64 = 2;
+/// `perf record --off-cpu` gives times from this on to the totals that it writes at the end, so that they sort last.
+pub(crate) const SUMMARY_TIME: u64 = u64::MAX << 32;
 
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
@@ -29,6 +35,10 @@ pub struct Sample<'a> {
     pub data_address: Option<u64>,
     pub cpu: Option<u32>,
     pub period: Option<u64>,
+    /// Only for a row of a [`crate::WallClock`].
+    pub state: Option<ThreadState>,
+    /// Its tail is a call chain alone, whatever the layout says.
+    has_only_chain: bool,
     /// The event that wrote the record, which for a group's member is the leader.
     layout: &'a Attr,
     tail: &'a [u8],
@@ -61,6 +71,8 @@ pub struct Details<'a> {
     pub(crate) registers: Words<'a>,
     pub(crate) user_stack: Option<&'a [u8]>,
     pub weight: Option<u64>,
+    /// What a tracepoint recorded.
+    pub payload: Option<&'a [u8]>,
 }
 
 /// A counter's id, and the thread where each has a count of its own.
@@ -161,19 +173,74 @@ impl<'a> Sample<'a> {
                 Some(Counters::parse(&mut cursor, layout.read_format)?).filter(|_| layout.read_format & read::ID != 0);
         }
         let (mode, moment, tail) = (record.mode(), time.unwrap_or(0), cursor.0);
-        Some((Self { event, mode, ip, task, time, moment, data_address, cpu, period, layout, tail }, counters))
+        let (state, has_only_chain) = (None, false);
+        let sample = Self {
+            event,
+            mode,
+            ip,
+            task,
+            time,
+            moment,
+            data_address,
+            cpu,
+            period,
+            state,
+            has_only_chain,
+            layout,
+            tail,
+        };
+        Some((if events.list()[event].is_off_cpu_time() { sample.as_off_cpu_time()? } else { sample }, counters))
     }
 
-    /// One of the samples that a [`SampleDecoder`] gave for a record, again, from its event and period.
-    pub fn restore(events: &'a Events, record: Record<'a>, event: usize, period: Option<u64>) -> Option<Self> {
-        Some(Self { event, period, ..Self::parse(events, record)?.0 })
+    /// Since perf 6.16 the thread, the period and the stack are in the payload, and the usual fields are of no use.
+    #[cold]
+    fn as_off_cpu_time(mut self) -> Option<Self> {
+        if self.moment >= SUMMARY_TIME {
+            (self.time, self.cpu) = (None, None);
+        }
+        if self.layout.has(field::RAW) {
+            let mut payload = Cursor(self.details().payload?);
+            (self.task, self.period) = (Some((payload.i32()?, payload.i32()?)), Some(payload.u64()?));
+            (self.mode, self.tail, self.has_only_chain) = (Mode::User, payload.0, true);
+            self.ip = self.details().call_chain?.iter().find(|address| (1..context::LOWEST).contains(address));
+        }
+        Some(self)
+    }
+
+    /// A sample of a thread at a moment, with no address and no stack.
+    pub(crate) fn of_thread(events: &'a Events, task: (i32, i32), moment: u64) -> Option<Self> {
+        Some(Self {
+            event: 0,
+            mode: Mode::Other,
+            ip: None,
+            task: Some(task),
+            time: None,
+            moment,
+            data_address: None,
+            cpu: None,
+            period: None,
+            state: None,
+            has_only_chain: false,
+            layout: &events.list().first()?.attr,
+            tail: &[],
+        })
+    }
+
+    /// The first sample of a record.
+    pub fn of_record(events: &'a Events, record: Record<'a>) -> Option<Self> {
+        Some(Self::parse(events, record)?.0)
     }
 
     /// Where a field is damaged, it and those after it are absent.
     #[inline]
     pub fn details(&self) -> Details<'a> {
         let mut details = Details::default();
-        details.fill(Cursor(self.tail), self.layout);
+        let mut cursor = Cursor(self.tail);
+        if self.has_only_chain {
+            details.call_chain = cursor.u64().and_then(|count| cursor.words(count));
+        } else {
+            details.fill(cursor, self.layout);
+        }
         details
     }
 }
@@ -186,7 +253,7 @@ impl<'a> Details<'a> {
         }
         if layout.has(field::RAW) {
             let size = cursor.u32()?;
-            cursor.bytes(size.into())?;
+            self.payload = Some(cursor.bytes(size.into())?);
         }
         if let Some(count) = cursor.u64_if(layout.has(field::BRANCH_STACK))? {
             cursor.u64_if(layout.branch_format & branch::HW_INDEX != 0)?;
@@ -196,7 +263,6 @@ impl<'a> Details<'a> {
                 cursor.words(count)?;
             }
         }
-        const ABI_64: u64 = 2;
         if let Some(abi) = cursor.u64_if(layout.has(field::REGS_USER))?.filter(|&abi| abi != 0) {
             let registers = cursor.words(layout.user_registers.count_ones().into())?;
             if abi == ABI_64 {

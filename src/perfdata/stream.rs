@@ -103,6 +103,8 @@ pub struct Records {
     file: Window,
     inflater: Option<Inflater>,
     pub ending: Ending,
+    /// The offset and size of the tracepoints' formats, once a pipe has had them.
+    pub tracing_data: Option<(u64, u64)>,
 }
 
 /// Where [`Records::advance`] left a record.
@@ -113,7 +115,14 @@ pub struct Place {
 
 impl Records {
     pub fn new(source: Arc<dyn Source>, range: Range<u64>) -> Self {
-        Self { source, remaining: range, file: Window::new(), inflater: None, ending: Ending::Whole }
+        Self {
+            source,
+            remaining: range,
+            file: Window::new(),
+            inflater: None,
+            ending: Ending::Whole,
+            tracing_data: None,
+        }
     }
 
     /// The file offset of the next record, unless compression makes it impossible to start reading there.
@@ -201,8 +210,9 @@ impl Records {
                 self.skip(size);
             }
             kind::TRACING_DATA => {
-                let size = body.u32().unwrap_or(0);
-                self.skip(size.into());
+                let size = body.u32().unwrap_or(0).into();
+                self.tracing_data = Some((self.offset(), size));
+                self.skip(size);
             }
             kind::COMPRESSED => self.start_inflating(body_start..range.end)?,
             // This framing gives the exact size, and pads the rest.

@@ -308,3 +308,27 @@ fn no_damage_causes_a_panic_or_a_loop() {
     }
     assert!(samples > 20_000, "most damage leaves samples to read, but there were {samples}");
 }
+
+#[test]
+fn both_layouts_of_time_off_the_cpu_give_the_thread_the_period_and_the_stack() {
+    const USER: u64 = -512i64 as u64;
+    let (task, chain, at_end) = (7 | 8 << 32, [3, USER, 0x1100, 0x1200], u64::MAX << 32);
+    let old = |time| Fields::default().u64s(&[0x1100, task, time, 5000]).u64s(&chain);
+    let new = |time| {
+        Fields::default().u64s(&[0, 0, time, 0]).u32s(&[60]).u64s(&[task, 5000]).u64s(&chain).u64s(&[0]).u32s(&[0])
+    };
+    for (fields, bodies) in [(field::CALLCHAIN, [old(9), old(at_end)]), (field::RAW, [new(9), new(at_end)])] {
+        let mut attr = attr(BASIC | fields, 0, 0, 0);
+        attr[8] = crate::attr::software::BPF_OUTPUT as u8;
+        let records = bodies.map(|body| record(kind::SAMPLE, misc::USER, body)).concat();
+        let recording = open(file_of(&[("offcpu-time", &attr, &[1])], &records)).unwrap();
+        let read = collect(&recording, |sample| {
+            let mut frames = Vec::new();
+            sample.details().recorded_frames(sample.mode, |frame| frames.push(frame.address));
+            assert_eq!((sample.task, sample.period, sample.ip), (Some((7, 8)), Some(5000), Some(0x1100)));
+            assert_eq!(frames, [0x1100, 0x1200]);
+            sample.time
+        });
+        assert_eq!(read, [Some(9), None]);
+    }
+}

@@ -42,6 +42,11 @@ impl Architecture {
         }
     }
 
+    /// The stack pointer and then the program counter, as a `sample_regs_user`.
+    pub fn position_mask(self) -> u64 {
+        0b11 << (self.program_counter() - 1)
+    }
+
     /// The register that holds a function's return address when it is entered, as a `sample_regs_user`.
     pub fn link_register_mask(self) -> Option<u64> {
         match self {
@@ -220,6 +225,19 @@ impl<'a> Unwinder<'a> {
 
     pub fn frame(&self) -> CodeAddress {
         self.frame
+    }
+
+    /// Whether this rule needs the frame pointer, and neither the sample nor a callee's frame had it.
+    pub fn lacks_frame_pointer(&self, rule: &FrameRule) -> bool {
+        let frame_pointer = self.architecture.pointers().1;
+        matches!(rule.cfa, Value::Register(base, _) if base == frame_pointer)
+            && self.registers.get(frame_pointer).is_none()
+    }
+
+    /// Says how far above the stack pointer the frame pointer is.
+    pub fn place_frame_pointer(&mut self, distance: u64) {
+        let (stack_pointer, frame_pointer) = self.architecture.pointers();
+        self.registers.set(frame_pointer, self.registers.get(stack_pointer).map(|top| top.wrapping_add(distance)));
     }
 
     /// Moves to the caller. Without a rule for this frame, as in JIT code, it tries the frame pointer.

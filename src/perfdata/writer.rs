@@ -8,6 +8,7 @@ use crate::header::{FILE_HEADER_SIZE, MAGIC, SECTION_SIZE};
 use crate::image::{FileId, KERNEL_NAME};
 use crate::kept::KeptFile;
 use crate::record::{Record, kind, misc};
+use crate::sample::ABI_64;
 
 /// Little-endian fields, appended in order.
 #[derive(Default)]
@@ -46,27 +47,70 @@ fn padded_length(text: &str) -> usize {
     (text.len() + 1).next_multiple_of(8)
 }
 
-/// Makes records as the kernel would have written them at time 0.
+/// Makes records as the kernel would have written them: at time 0, unless they have a time of their own.
 pub struct Synthesizer {
-    trailer_words: usize,
-    has_identifier: bool,
+    /// The [`field`]s that end each record.
+    trailer: Vec<u64>,
     pub records: Vec<u8>,
 }
 
+/// Where a sleeping thread is in user space.
+pub struct Sleeper {
+    /// The process, then the thread.
+    pub task: (i32, i32),
+    pub time: u64,
+    pub stack_pointer: u64,
+    pub program_counter: u64,
+    /// From the stack pointer up.
+    pub stack: Vec<u8>,
+}
+
+fn task_word((pid, tid): (i32, i32)) -> u64 {
+    u64::from(pid as u32) | u64::from(tid as u32) << 32
+}
+
 impl Synthesizer {
+    /// The fields of the samples that [`Self::sleeper`] makes.
+    pub const SLEEPER_FIELDS: u64 =
+        field::IDENTIFIER | field::IP | field::TID | field::TIME | field::CPU | field::REGS_USER | field::STACK_USER;
+    /// The size of a record has 16 bits.
+    pub const MAX_SLEEPER_STACK_BYTES: u32 = 63 << 10;
+    const NO_CPU: u64 = u32::MAX as u64;
+
     /// `attr` is the recording's first event.
     pub fn new(attr: &Attr) -> Self {
-        let fields = field::TID | field::TIME | field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER;
-        let trailer_words = if attr.has_trailer() { attr.count(fields) } else { 0 };
-        Self { trailer_words, has_identifier: attr.has(field::IDENTIFIER), records: Vec::new() }
+        let fields = [field::TID, field::TIME, field::ID, field::STREAM_ID, field::CPU, field::IDENTIFIER];
+        let trailer = fields.into_iter().filter(|field| attr.has_trailer() && attr.has(*field)).collect();
+        Self { trailer, records: Vec::new() }
     }
 
     fn add(&mut self, kind: u32, misc: u16, id: u64, body: Fields) {
-        let mut trailer = vec![0; self.trailer_words];
-        if let Some(last) = trailer.last_mut().filter(|_| self.has_identifier) {
-            *last = id;
-        }
+        self.add_with(kind, misc, &[(field::IDENTIFIER, id)], body);
+    }
+
+    /// `values` are for some fields of the trailer. The others are 0.
+    fn add_with(&mut self, kind: u32, misc: u16, values: &[(u64, u64)], body: Fields) {
+        let value = |field: &u64| values.iter().find(|(own, _)| own == field).map_or(0, |(_, value)| *value);
+        let trailer: Vec<u64> = self.trailer.iter().map(value).collect();
         Record { kind, misc, body: &body.u64s(&trailer).0 }.append_to(&mut self.records);
+    }
+
+    /// Says that a thread is asleep from a time on, or else has a CPU.
+    pub fn switch(&mut self, task: (i32, i32), time: u64, is_asleep: bool) {
+        let values = [(field::TID, task_word(task)), (field::TIME, time), (field::CPU, Self::NO_CPU)];
+        self.add_with(kind::SWITCH, if is_asleep { misc::SWITCH_OUT } else { 0 }, &values, Fields::default());
+    }
+
+    /// A sample of the event with this id, whose registers are [`crate::Architecture::position_mask`].
+    pub fn sleeper(&mut self, id: u64, sleeper: &Sleeper) {
+        let &Sleeper { task, time, stack_pointer, program_counter, ref stack } = sleeper;
+        let stack = stack.as_chunks::<8>().0.as_flattened();
+        let mut body = Fields::default().u64s(&[id, program_counter, task_word(task), time, Self::NO_CPU, ABI_64]);
+        body = body.u64s(&[stack_pointer, program_counter, stack.len() as u64]);
+        if !stack.is_empty() {
+            body = body.bytes(stack).u64s(&[stack.len() as u64]);
+        }
+        Record { kind: kind::SAMPLE, misc: misc::USER, body: &body.0 }.append_to(&mut self.records);
     }
 
     pub fn thread(&mut self, pid: i32, tid: i32, name: &str) {

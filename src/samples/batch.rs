@@ -9,11 +9,13 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Int64Type, UInt64Type};
 use arrow::error::ArrowError;
 use perfql_base::columns::batch_of;
+use perfql_perfdata::ThreadState;
 
 use super::decoder::{Pending, Row, signed};
 use super::location_table::{Frame, Location, LocationTable};
 use super::schema::{Column, FrameDetail, Selection, branch_fields, frame_fields, item};
 use super::texts::{TextId, Texts};
+use super::trace_fields::FieldSources;
 
 type Built = Result<ArrayRef, ArrowError>;
 
@@ -23,20 +25,30 @@ pub(super) struct Batch<'a> {
     frames: &'a [Frame],
     texts: &'a mut Texts,
     recording: TextId,
+    /// `None` for a file that has no tracepoints.
+    pub field_sources: Option<&'a FieldSources>,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(pending: &'a Pending, locations: &'a mut LocationTable, recording: TextId) -> Self {
-        Self { pending, locations: &locations.list, frames: &locations.frames, texts: &mut locations.texts, recording }
+        Self {
+            pending,
+            locations: &locations.list,
+            frames: &locations.frames,
+            texts: &mut locations.texts,
+            recording,
+            field_sources: None,
+        }
     }
 
     pub fn build(mut self, selection: &Selection) -> Result<RecordBatch, ArrowError> {
-        let columns = selection.columns.iter().map(|&column| self.column(column, selection.frames));
+        let columns = selection.columns.iter().map(|&column| self.column(column, selection));
         let columns = columns.collect::<Result<_, _>>()?;
         batch_of(selection.schema(), columns, self.pending.rows.len())
     }
 
-    fn column(&mut self, column: Column, detail: FrameDetail) -> Built {
+    fn column(&mut self, column: Column, selection: &Selection) -> Built {
+        let detail = selection.frames;
         let (rows, locations, frames, recording) =
             (self.pending.rows.iter(), self.locations, self.frames, self.recording);
         let extras = self.pending.extras.iter();
@@ -71,6 +83,14 @@ impl<'a> Batch<'a> {
             Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
             Column::Merged if self.pending.merged.is_empty() => integers(rows.map(|_| Some(1))),
             Column::Merged => integers(self.pending.merged.iter().copied()),
+            Column::State => {
+                let names = ThreadState::ALL.map(|state| self.texts.id(state.name()));
+                self.texts.column(extras.map(|row| row.state.map_or(TextId::NULL, |state| names[state as usize])))
+            }
+            Column::Fields => match self.field_sources {
+                Some(sources) => sources.column(&selection.trace_fields, &self.pending.payloads),
+                None => Ok(new_null_array(&DataType::Struct(selection.trace_fields.clone()), rows.len())),
+            },
         }
     }
 

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use perfql_perfdata::{Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, Timeline, field};
+use perfql_perfdata::{
+    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
+};
 use rustc_hash::FxHashMap;
 
 use super::batch::Batch;
@@ -14,6 +16,7 @@ use super::quality::Quality;
 use super::schema::{Column, Selection};
 use super::stack::{Completeness, StackBuilder};
 use super::texts::TextId;
+use super::trace_fields::{FieldSources, Payloads};
 
 /// Small enough that a batch is still in the L2 cache when the query reads it.
 const BATCH_ROWS: usize = 8192;
@@ -40,6 +43,7 @@ pub(super) struct Extra {
     pub data_address: Option<u64>,
     pub weight: Option<u64>,
     pub stack_complete: Option<bool>,
+    pub state: Option<ThreadState>,
     pub has_branches: bool,
     /// Where its entries end in [`Pending::branches`].
     pub branches_end: u32,
@@ -54,6 +58,7 @@ pub(super) struct Pending {
     pub stacks: Vec<LocationId>,
     /// With the functions at the two ends.
     pub branches: Vec<(Branch, [TextId; 2])>,
+    pub payloads: Payloads,
 }
 
 impl Pending {
@@ -68,6 +73,7 @@ impl Pending {
         self.merged.clear();
         self.stacks.clear();
         self.branches.clear();
+        self.payloads.clear();
     }
 }
 
@@ -91,6 +97,8 @@ pub struct Decoder {
     wants_branches: bool,
     wants_details: bool,
     wants_extras: bool,
+    /// If the query uses `fields`: where they are, and whether each event has any.
+    fields: Option<(FieldSources, Vec<bool>)>,
     /// Samples come in runs from one thread.
     last_thread: Option<(Task, During<Thread>)>,
     locations: Locations,
@@ -108,6 +116,13 @@ impl Decoder {
         names: Arc<Names>,
         origin: Arc<Origin>,
     ) -> Self {
+        let with_wall_clock = selection.is_wall_clock.then(|| WallClock::events_of_samples(events));
+        let events = with_wall_clock.as_ref().unwrap_or(events);
+        let fields = selection.has(&[Column::Fields]).then(|| {
+            let sources = FieldSources::new(&selection.trace_fields, events);
+            let has_any = (0..events.list().len()).map(|event| sources.has_any(event)).collect();
+            (sources, has_any)
+        });
         let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
         let unwinds =
             wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER | field::CALLCHAIN));
@@ -125,8 +140,9 @@ impl Decoder {
             wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
             wants_extras: {
                 use Column::*;
-                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight])
+                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, State])
             },
+            fields,
             last_thread: None,
             locations,
             threads: FxHashMap::default(),
@@ -194,8 +210,11 @@ impl Decoder {
         self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
         self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) });
+        if let Some((_, has_any)) = &self.fields {
+            self.pending.payloads.push(sample.event, has_any[sample.event].then(|| sample.details().payload).flatten());
+        }
         if self.wants_extras {
-            let Sample { time, task, cpu, ip, data_address, .. } = *sample;
+            let Sample { time, task, cpu, ip, data_address, state, .. } = *sample;
             let branches_end = self.pending.branches.len() as u32;
             self.pending.extras.push(Extra {
                 time,
@@ -206,6 +225,7 @@ impl Decoder {
                 data_address,
                 weight,
                 stack_complete: completeness.map(|completeness| completeness == Completeness::Whole),
+                state,
                 has_branches,
                 branches_end,
             });
@@ -247,7 +267,9 @@ impl Decoder {
         if self.pending.rows.is_empty() {
             return Ok(None);
         }
-        let batch = Batch::new(&self.pending, &mut self.locations.table, self.recording).build(&self.selection)?;
+        let mut batch = Batch::new(&self.pending, &mut self.locations.table, self.recording);
+        batch.field_sources = self.fields.as_ref().map(|(sources, _)| sources);
+        let batch = batch.build(&self.selection)?;
         perfql_linux::contents::check_mapped_files().map_err(|error| perfql_base::failure!("{error}"))?;
         self.pending.clear();
         Ok(Some(batch))

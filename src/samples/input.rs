@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use arrow::datatypes::Fields;
 use perfql_base::access::Access;
 use perfql_base::entry::{Entry, STANDARD_INPUT};
 use perfql_base::{Error, Job, Result, failure};
@@ -15,6 +16,7 @@ use super::detection::{HEADER_FILE, Kind};
 use super::imported::{Contents, FORMATS, Fit, HEAD_BYTES, Import};
 use super::names::{FileTimes, Origin};
 use super::quality;
+use super::trace_fields::united_fields;
 
 /// Read by offset, not mapped: a mapped file that shrinks raises SIGBUS, and its pages would count as our memory.
 struct OpenFile(Snapshot, FileTimes);
@@ -74,6 +76,17 @@ pub(super) fn sampled_binaries(path: &Path, access: &Access) -> Vec<(String, Vec
     let file =
         (path.is_file() && path != Path::new(STANDARD_INPUT)).then(|| OpenFile::open(path, access).ok()).flatten();
     file.map(|file| Recording::sampled_binaries(&*file)).unwrap_or_default()
+}
+
+/// The members of `fields` for some files. A named pipe can be read only once, so it is left for the query, as is
+/// whatever cannot be read.
+pub fn recorded_fields(files: &[Entry], access: &Access) -> Fields {
+    let fields_of = |file: &Entry| {
+        let path = if file.path.is_dir() { file.path.join(HEADER_FILE) } else { file.path.clone() };
+        let can_be_read_twice = path.is_file() || path == Path::new(STANDARD_INPUT);
+        Recording::trace_fields(can_be_read_twice.then(|| OpenFile::open(&path, access).ok())??).ok()
+    };
+    united_fields(files.iter().filter_map(fields_of).flatten())
 }
 
 /// A file that is ready for its samples to be read.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use perfql_base::{Job, lock};
-use perfql_perfdata::{Ending, Events, Losses};
+use perfql_perfdata::{Ending, Events, Losses, WallClock};
 
 use super::stack::Completeness;
 
@@ -19,8 +19,8 @@ const FAULTS: [Completeness; 4] =
 
 /// A tally of the samples that became rows.
 pub struct Quality {
-    /// For each event.
-    samples: Vec<u64>,
+    /// Each event's name, and how many it has.
+    samples: Vec<(String, u64)>,
     pub undecodable: u64,
     /// For each kind of [`Completeness`].
     stacks: [u64; 1 + FAULTS.len()],
@@ -30,25 +30,30 @@ pub struct Quality {
 impl Quality {
     pub fn new(events: &Events) -> Self {
         let stack_copy_bytes = events.list().iter().map(|event| event.attr.stack_copy_bytes).max().unwrap_or(0);
-        Self { samples: vec![0; events.list().len()], undecodable: 0, stacks: [0; _], stack_copy_bytes }
+        Self {
+            samples: events.list().iter().map(|event| (event.name.clone(), 0)).collect(),
+            undecodable: 0,
+            stacks: [0; _],
+            stack_copy_bytes,
+        }
     }
 
     #[inline]
     pub(super) fn count(&mut self, event: usize, stack: Option<Completeness>) {
-        self.samples[event] += 1;
+        self.samples[event].1 += 1;
         if let Some(completeness) = stack {
             self.stacks[completeness as usize] += 1;
         }
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.samples.iter_mut().zip(&other.samples).for_each(|(ours, theirs)| *ours += theirs);
+        self.samples.iter_mut().zip(&other.samples).for_each(|(ours, theirs)| ours.1 += theirs.1);
         self.stacks.iter_mut().zip(other.stacks).for_each(|(ours, theirs)| *ours += theirs);
         self.undecodable += other.undecodable;
     }
 
-    pub fn sampled_events<'a>(&self, events: &'a Events) -> impl Iterator<Item = &'a str> {
-        events.list().iter().zip(&self.samples).filter(|(_, samples)| **samples > 0).map(|(event, _)| &*event.name)
+    pub fn sampled_events(&self) -> impl Iterator<Item = &str> {
+        self.samples.iter().filter(|(_, samples)| *samples > 0).map(|(name, _)| name.as_str())
     }
 
     pub fn report(&self, job: &Job, name: &str) {
@@ -147,6 +152,16 @@ pub fn report_losses(job: &Job, name: &str, losses: &Losses, kept: u64) {
         job.notice(format!(
             "{name}: the kernel throttled sampling {throttled} times, so sum(period) is too low. Sample less often, or \
              raise kernel.perf_event_max_sample_rate"
+        ));
+    }
+}
+
+pub fn report_unknown_time(job: &Job, name: &str, wall_clock: &WallClock) {
+    if wall_clock.unknown > 0 {
+        job.notice(format!(
+            "{name}: state is NULL for {:.1}% of the threads' time, in which records were lost. Ask for fewer columns, or \
+             use frame pointers and not DWARF",
+            100.0 * wall_clock.unknown as f64 / wall_clock.total as f64
         ));
     }
 }

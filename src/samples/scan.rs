@@ -13,9 +13,10 @@ use perfql_perfdata::ChunkReader;
 use super::decoder::Decoder;
 use super::imported::Import;
 use super::input::{self, Input, Opened};
+use super::lives::{self, Lives};
 use super::locations::Depth;
 use super::names::Names;
-use super::quality::{MixedEvents, Quality};
+use super::quality::{MixedEvents, Quality, report_unknown_time};
 use super::schema::{FrameDetail, Selection};
 
 /// A recording that is being read. Partitions take its chunks in turn, and the last to let go of it reports on it.
@@ -98,7 +99,14 @@ impl Scan {
         if let Slot::Unopened = *slot {
             *slot = Slot::Done;
             let opened = match Input::open(file, self.names.access(), &self.job)? {
+                Input::PerfData(opened) if self.selection.is_wall_clock => {
+                    let decoder = self.decoder_of(&opened);
+                    return Ok(Some(Share::Lives(Box::new(Lives::new(opened, decoder, &self.job)?))));
+                }
                 Input::PerfData(opened) => opened,
+                Input::Imported(_) if self.selection.is_wall_clock => {
+                    return Err(lives::refusal(&file.name, "only a perf.data file has switch records"));
+                }
                 Input::Imported(import) => return Ok(Some(Share::Whole(import))),
             };
             let quality = Mutex::new(Quality::new(&opened.recording.events));
@@ -107,9 +115,12 @@ impl Scan {
         let Slot::Open(reading) = &*slot else { return Ok(None) };
         let reading = Arc::clone(reading);
         drop(slot);
-        let Opened { name, recording, origin } = &*reading.opened;
-        let decoder = Decoder::new(&self.selection, Some(name), &recording.events, self.names.clone(), origin.clone());
+        let decoder = self.decoder_of(&reading.opened);
         Ok(Some(Share::Chunks(Box::new(Chunks { reading, decoder, chunk: None }))))
+    }
+
+    fn decoder_of(&self, Opened { name, recording, origin }: &Opened) -> Decoder {
+        Decoder::new(&self.selection, Some(name), &recording.events, self.names.clone(), origin.clone())
     }
 
     fn leave(&self, position: usize, share: Share) {
@@ -119,12 +130,17 @@ impl Scan {
                 import.report(&self.selection, &self.job);
                 self.finish_file(import.totals().map(|(event, _)| event));
             }
+            Share::Lives(lives) => {
+                lives.decoder.quality.report(&self.job, &lives.opened.name);
+                report_unknown_time(&self.job, &lives.opened.name, &lives.wall_clock);
+                self.finish_file(lives.decoder.quality.sampled_events());
+            }
             Share::Chunks(chunks) => {
                 lock(&chunks.reading.quality).add(&chunks.decoder.quality);
                 if let Some(Reading { opened, quality, .. }) = Arc::into_inner(chunks.reading) {
                     let quality = lock(&quality);
                     quality.report(&self.job, &opened.name);
-                    self.finish_file(quality.sampled_events(&opened.recording.events));
+                    self.finish_file(quality.sampled_events());
                 }
             }
         }
@@ -145,6 +161,8 @@ impl Scan {
 enum Share {
     /// Another profiler's file is read by the partition that opened it.
     Whole(Box<Import>),
+    /// So is a recording that must be read in order of time.
+    Lives(Box<Lives>),
     Chunks(Box<Chunks>),
 }
 
@@ -214,6 +232,7 @@ impl Partition {
         let Some((file, mut share)) = self.current.take() else { return Ok(None) };
         let batch = match &mut share {
             Share::Whole(import) => import.next_batch(&self.scan.selection, &self.scan.job)?,
+            Share::Lives(lives) => lives.next_batch(&self.scan.job)?,
             Share::Chunks(chunks) => chunks.next_batch(&self.scan.job)?,
         };
         match batch {

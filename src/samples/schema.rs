@@ -32,10 +32,15 @@ pub enum Column {
     DataAddress,
     Weight,
     Merged,
+    State,
+    Fields,
 }
 
+/// So many of the last columns are only in some tables of samples.
+const OPTIONAL_COLUMNS: usize = 2;
+
 /// In the order of the table, and of the enum.
-const COLUMNS: [(Column, &str); 23] = [
+const COLUMNS: [(Column, &str); 25] = [
     (Column::Recording, "recording"),
     (Column::Event, "event"),
     (Column::Time, "time"),
@@ -59,6 +64,8 @@ const COLUMNS: [(Column, &str); 23] = [
     (Column::DataAddress, "data_address"),
     (Column::Weight, "weight"),
     (Column::Merged, "merged"),
+    (Column::State, "state"),
+    (Column::Fields, "fields"),
 ];
 
 const TEXT: DataType = DataType::Utf8View;
@@ -103,10 +110,11 @@ impl Column {
         COLUMNS[self as usize].1
     }
 
-    pub fn data_type(self) -> DataType {
+    fn data_type(self, trace_fields: &Fields) -> DataType {
         use Column::*;
         match self {
-            Recording | Event | Comm | File | Dso | BuildId | Symbol | SourceFile => TEXT,
+            Recording | Event | Comm | File | Dso | BuildId | Symbol | SourceFile | State => TEXT,
+            Self::Fields => DataType::Struct(trace_fields.clone()),
             Time | Period | Pid | Tid | Cpu | Line | Weight | Merged => DataType::Int64,
             Ip | Address | DataAddress => DataType::UInt64,
             StackComplete => DataType::Boolean,
@@ -145,19 +153,28 @@ pub struct Selection {
     pub columns: Vec<Column>,
     pub filter: Filter,
     pub frames: FrameDetail,
+    /// Whether the rows are all of each thread's life.
+    pub is_wall_clock: bool,
+    /// The members of `fields`.
+    pub trace_fields: Fields,
 }
 
 impl Selection {
     pub fn everything() -> Self {
-        Self {
-            columns: COLUMNS.map(|(column, _)| column).into(),
-            filter: Filter::default(),
-            frames: FrameDetail::Everything,
-        }
+        Self::everything_of(false, Fields::empty())
+    }
+
+    /// With `state` and `fields`, where they can have values.
+    pub fn everything_of(is_wall_clock: bool, trace_fields: Fields) -> Self {
+        let mut columns: Vec<Column> =
+            COLUMNS[..COLUMNS.len() - OPTIONAL_COLUMNS].iter().map(|(column, _)| *column).collect();
+        columns.extend(is_wall_clock.then_some(Column::State));
+        columns.extend((!trace_fields.is_empty()).then_some(Column::Fields));
+        Self { columns, filter: Filter::default(), frames: FrameDetail::Everything, is_wall_clock, trace_fields }
     }
 
     pub fn schema(&self) -> SchemaRef {
-        let field = |column: &Column| Field::new(column.name(), column.data_type(), true);
+        let field = |column: &Column| Field::new(column.name(), column.data_type(&self.trace_fields), true);
         Arc::new(Schema::new(self.columns.iter().map(field).collect::<Fields>()))
     }
 

@@ -99,6 +99,12 @@ impl StackBuilder<'_> {
 
     fn unwind(&mut self, start: usize, mut unwinder: Unwinder, mut location: LocationId) -> Option<Completeness> {
         loop {
+            // Of a sleeping thread, the kernel shows only the stack pointer.
+            if self.locations.frame_rule(location).is_some_and(|(rule, _)| unwinder.lacks_frame_pointer(rule))
+                && let Some(distance) = self.locations.frame_pointer_distance(self.site, location, unwinder.frame())
+            {
+                unwinder.place_frame_pointer(distance);
+            }
             match self.step(&mut unwinder, location) {
                 Ok(caller) => location = caller,
                 Err(Step::Outermost) => return Some(Completeness::Whole),

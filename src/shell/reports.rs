@@ -35,6 +35,8 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "annotate",
     "model",
     "diff",
+    "waits",
+    "syscalls",
     "stat",
     "topdown",
 ];

@@ -58,6 +58,7 @@ pub static FUNCTIONS: &[&Function] = &[
     // Text and checks
     &functions::text::HEX,
     &functions::text::DEMANGLE,
+    &functions::text::SYSCALL_NAME,
     &functions::command::SPLIT_COMMAND,
     &functions::text::LEN,
     &functions::text::STRING_SPLIT,

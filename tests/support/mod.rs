@@ -43,6 +43,16 @@ pub fn kernel_allows(event: &str) -> bool {
     ALLOWED.get_or_init(|| Sandbox::new().sh(ask)).lines().any(|allowed| allowed == event)
 }
 
+/// Whether tracepoints can be sampled, which takes root and a kernel that has them. If not, the test says that it skipped.
+pub fn may_trace() -> bool {
+    let ask = "unshare -m sh -c 'mount -t tracefs none /sys/kernel/tracing; ls /sys/kernel/tracing/events' 2> /dev/null || true";
+    let may = kernel_allows("all-cpus") && Sandbox::new().sh(ask).contains("raw_syscalls");
+    if !may {
+        skip_on_this_machine("tracepoints cannot be sampled here");
+    }
+    may
+}
+
 /// Whether a peer program is installed. If it is not, the test says that it skipped.
 pub fn has_program(name: &str) -> bool {
     let found = std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|folder| folder.join(name).is_file());

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::builtin::{self, Builtin};
 use super::pmu::{Pmu, Selected, raw_code};
-use super::spelling::{self, Spelled, column_name};
+use super::spelling::{self, Spelled, Terms, column_name};
+use super::tracefs;
 use super::vendor::{self, Core};
 use super::{Encoding, Event, EventError, EventKind, NO_PMU};
 use crate::counter::bindings;
@@ -17,6 +18,7 @@ pub struct Catalog {
     pmus: Vec<Pmu>,
     /// The `events` folder of tracefs, where it can be read.
     tracepoints: Option<PathBuf>,
+    may_mount_tracefs: bool,
     /// Its vendor's events are listed even where there is no PMU.
     core: Option<Core>,
 }
@@ -32,7 +34,9 @@ pub struct Listed {
 
 impl Catalog {
     pub fn system() -> Self {
-        Self::of_cpu(Path::new("/sys"), Model::get())
+        let mut catalog = Self::of_cpu(Path::new("/sys"), Model::get());
+        catalog.may_mount_tracefs = true;
+        catalog
     }
 
     /// The machine whose sysfs is at `root`.
@@ -41,12 +45,7 @@ impl Catalog {
         let mut pmus: Vec<Pmu> =
             folders.into_iter().filter_map(|(name, folder)| Pmu::read(name, folder, cpu)).collect();
         pmus.sort_by_key(|pmu| (!pmu.is_core, pmu.name != "cpu_core"));
-        let tracing = ["kernel/tracing/events", "kernel/debug/tracing/events"].map(|folder| root.join(folder));
-        Self {
-            pmus,
-            core: Core::of(cpu, "cpu"),
-            tracepoints: tracing.into_iter().find(|folder| folder.read_dir().is_ok()),
-        }
+        Self { pmus, core: Core::of(cpu, "cpu"), tracepoints: tracefs::mounted(root), may_mount_tracefs: false }
     }
 
     /// The PMU of each core type, performance cores first.
@@ -54,8 +53,8 @@ impl Catalog {
         self.pmus.iter().filter(|pmu| pmu.is_core)
     }
 
-    pub fn tracepoint_folder(&self) -> Option<&Path> {
-        self.tracepoints.as_deref()
+    pub fn tracepoint_folder(&self) -> Option<PathBuf> {
+        self.tracepoints.clone().or_else(|| self.may_mount_tracefs.then(tracefs::private)?)
     }
 
     pub fn has_core_pmu(&self) -> bool {
@@ -106,7 +105,7 @@ impl Catalog {
                 description: Some(event.description.into()),
             }));
         }
-        for (system, folder) in self.tracepoints.iter().flat_map(sysfs::entries) {
+        for (system, folder) in self.tracepoint_folder().into_iter().flat_map(sysfs::entries) {
             all.extend(sysfs::entries(folder).into_iter().filter(|(_, path)| path.is_dir()).map(|(name, _)| Listed {
                 name: format!("{system}:{name}"),
                 kind: EventKind::Tracepoint,
@@ -149,20 +148,52 @@ impl Catalog {
             scale: 1.0,
             unit: None,
             basic: None,
+            rate: None,
+            trace_folder: None,
         };
-        if let Some((pmu, terms)) = base.strip_suffix('/').and_then(|base| base.split_once('/')) {
-            self.on_pmu(&mut event, pmu, terms)?;
-        } else if let Some(builtin) = find_builtin(base) {
-            self.as_builtin(&mut event, &builtin, None);
+        match base.strip_suffix('/').and_then(|base| base.split_once('/')) {
+            Some((head, terms)) => self.with_terms(&mut event, head, terms)?,
+            None => self.by_name(&mut event, base)?,
+        }
+        if event.encodings.is_empty() && event.kind != EventKind::Tool {
+            event.missing.get_or_insert_with(|| NO_PMU.into());
+        }
+        Ok(event)
+    }
+
+    /// `head` is a PMU, or else an event whose terms only name it or say how to sample it.
+    fn with_terms(&self, event: &mut Event, head: &str, terms: &str) -> Result<(), EventError> {
+        let spelling = event.name.clone();
+        let bad = |problem| EventError::Bad { name: spelling.clone(), problem };
+        let Terms { selecting, label, rate } = Terms::parse(terms).map_err(bad)?;
+        let is_event =
+            find_builtin(head).is_some() || head.contains(':') || vendor::is_known(head) || raw_code(head).is_some();
+        match selecting.first() {
+            Some(term) if is_event => {
+                return Err(bad(format!("{head} takes the terms freq, period and name, not {term}")));
+            }
+            None if is_event => self.by_name(event, head)?,
+            _ => self.on_pmu(event, head, &selecting.join(","))?,
+        }
+        event.rate = rate;
+        if let Some(label) = label {
+            (event.name, event.column) = (label.into(), column_name(label));
+        }
+        if event.column.is_empty() { Err(bad("its name= is empty".into())) } else { Ok(()) }
+    }
+
+    fn by_name(&self, event: &mut Event, base: &str) -> Result<(), EventError> {
+        if let Some(builtin) = find_builtin(base) {
+            self.as_builtin(event, &builtin, None);
         } else if let Some((system, point)) = base.split_once(':') {
-            self.as_tracepoint(&mut event, system, point)?;
+            self.as_tracepoint(event, system, point)?;
         } else if let Some(code) = raw_code(base) {
             event.kind = EventKind::Raw;
             event.encodings = self.core_pmus().map(|pmu| pmu.encoding(pmu.type_, code)).collect();
         } else {
             let spellings = [base.to_owned(), base.to_lowercase(), base.to_lowercase().replace('_', "-")];
             let select = |pmu: &Pmu| pmu.select(spellings.iter().find(|name| pmu.definition(name).is_some())?).ok();
-            self.pmus.iter().filter_map(select).for_each(|selected| add(&mut event, selected));
+            self.pmus.iter().filter_map(select).for_each(|selected| add(event, selected));
             if event.encodings.is_empty() && !vendor::is_known(base) {
                 return Err(EventError::Unknown(base.into()));
             }
@@ -170,10 +201,7 @@ impl Catalog {
                 event.missing = Some("it is an event of another CPU; events() lists those of this one".into());
             }
         }
-        if event.encodings.is_empty() && event.kind != EventKind::Tool {
-            event.missing.get_or_insert_with(|| NO_PMU.into());
-        }
-        Ok(event)
+        Ok(())
     }
 
     fn as_builtin(&self, event: &mut Event, builtin: &Builtin, only: Option<&Pmu>) {
@@ -197,9 +225,6 @@ impl Catalog {
     }
 
     fn on_pmu(&self, event: &mut Event, name: &str, terms: &str) -> Result<(), EventError> {
-        let (labels, terms): (Vec<&str>, Vec<&str>) =
-            terms.split(',').partition(|term| term.trim().starts_with("name="));
-        let terms = terms.join(",");
         // `cpu` stands for every core type, and `uncore_imc` for `uncore_imc_0` and its like.
         let is_numbered =
             |pmu: &Pmu| pmu.name.rsplit_once('_').is_some_and(|(stem, n)| stem == name && n.parse::<u32>().is_ok());
@@ -207,7 +232,7 @@ impl Catalog {
             self.pmus.iter().filter(|p| p.name == name || name == "cpu" && p.is_core || is_numbered(p)).collect();
         let spelling = event.name.clone();
         let bad = |problem| EventError::Bad { name: spelling.clone(), problem };
-        match (&pmus[..], find_builtin(&terms)) {
+        match (&pmus[..], find_builtin(terms)) {
             ([], _) if ["cpu", "cpu_core", "cpu_atom"].contains(&name) => {
                 event.missing = self.has_core_pmu().then(|| format!("this CPU has no {name} PMU; write cpu/.../"));
             }
@@ -220,15 +245,11 @@ impl Catalog {
             }
             _ => {
                 for pmu in pmus {
-                    add(event, pmu.select(&terms).map_err(bad)?);
+                    add(event, pmu.select(terms).map_err(bad)?);
                 }
             }
         }
-        if let Some(label) = labels.last() {
-            event.name = label.trim().trim_start_matches("name=").trim_matches(['\'', '"']).to_owned();
-            event.column = column_name(&event.name);
-        }
-        if event.column.is_empty() { Err(bad("its name= is empty".into())) } else { Ok(()) }
+        Ok(())
     }
 
     fn as_tracepoint(&self, event: &mut Event, system: &str, point: &str) -> Result<(), EventError> {
@@ -236,15 +257,18 @@ impl Catalog {
             return Err(spelling::bad_modifiers(&event.name));
         }
         event.kind = EventKind::Tracepoint;
-        let folder = self.tracepoints.as_ref().map(|events| events.join(system).join(point));
+        let folder = self.tracepoint_folder().map(|events| events.join(system).join(point));
         let is_named = [system, point].iter().all(|name| name.contains(char::is_alphanumeric));
         if !is_named || folder.as_ref().is_some_and(|folder| !folder.is_dir()) {
             return Err(EventError::Unknown(event.name.clone()));
         }
+        event.trace_folder.clone_from(&folder);
         match folder.and_then(|folder| sysfs::number(folder.join("id"))) {
             Some(id) => event.encodings.push(in_kernel("tracepoint", bindings::PERF_TYPE_TRACEPOINT, id)),
             None => {
-                event.missing = Some("tracefs cannot be read; mount it at /sys/kernel/tracing and allow access".into())
+                event.missing = Some(
+                    "tracefs cannot be read; run as root, or mount it at /sys/kernel/tracing and allow access".into(),
+                )
             }
         }
         Ok(())

@@ -5,7 +5,10 @@ mod catalog;
 mod pmu;
 mod refusal;
 mod spelling;
+mod tracefs;
 mod vendor;
+
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 
@@ -13,7 +16,7 @@ pub use builtin::builtin_names;
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
 pub use refusal::explain_refusal;
-pub use spelling::{Modifiers, column_name};
+pub use spelling::{Modifiers, Rate, column_name};
 pub use vendor::Core;
 
 use crate::counter::{Attr, Counter, bindings};
@@ -111,6 +114,10 @@ pub struct Event {
     pub scale: f64,
     pub unit: Option<String>,
     pub basic: Option<Basic>,
+    /// How often to sample it, if its spelling says.
+    pub rate: Option<Rate>,
+    /// A tracepoint's folder in tracefs.
+    pub trace_folder: Option<PathBuf>,
 }
 
 /// An attribute that the kernel accepted.

@@ -20,6 +20,49 @@ pub struct Modifiers {
     pub sample_read: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rate {
+    /// Samples a second.
+    Frequency(u64),
+    /// Events for each sample.
+    Period(u64),
+}
+
+/// What is between the slashes of `cpu/event=0x3c,period=1000/` or `cpu-clock/freq=99/`.
+#[derive(Default)]
+pub(super) struct Terms<'a> {
+    /// Those that say which event it is.
+    pub selecting: Vec<&'a str>,
+    pub label: Option<&'a str>,
+    pub rate: Option<Rate>,
+}
+
+impl<'a> Terms<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, String> {
+        let mut terms = Self::default();
+        for term in text.split(',').map(str::trim).filter(|term| !term.is_empty()) {
+            let count = |text: &str| {
+                let number =
+                    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
+                number
+                    .ok()
+                    .filter(|number| (1..1 << 62).contains(number))
+                    .ok_or(format!("{term} needs a whole number above 0"))
+            };
+            match term.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
+                Some(("name", label)) => terms.label = Some(label.trim_matches(['\'', '"'])),
+                Some(("freq" | "period", _)) if terms.rate.is_some() => {
+                    return Err("give one freq or one period".into());
+                }
+                Some(("freq", value)) => terms.rate = Some(Rate::Frequency(count(value)?)),
+                Some(("period", value)) => terms.rate = Some(Rate::Period(count(value)?)),
+                _ => terms.selecting.push(term),
+            }
+        }
+        Ok(terms)
+    }
+}
+
 const LETTERS: &str = "ukhGHIDpPS";
 
 impl Modifiers {

@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use crate::process_group::{Lifeline, MAX_VISITED, children_of_thread};
-use crate::sysfs;
+use crate::{sysfs, threads};
 
 /// A thread stops only when it leaves the kernel. It is looked at this often meanwhile, and no longer than this.
 const STOP_POLL: Duration = Duration::from_micros(30);
@@ -33,17 +33,15 @@ struct Thread {
 
 impl Thread {
     fn read(process: Pid, id: Pid) -> Option<Self> {
-        let line = sysfs::text(format!("/proc/{process}/task/{id}/stat"))?;
-        // The thread's name is in parentheses, and may hold any character.
-        let mut fields = line.rsplit_once(") ")?.1.split(' ');
-        let state = match fields.next()? {
-            "R" => State::Running,
-            "T" => State::Stopped,
-            "t" => State::Held,
-            "Z" | "X" => State::Ended,
+        let (letter, later_fields) = threads::state_of(process.as_raw(), id.as_raw())?;
+        let state = match letter {
+            'R' => State::Running,
+            'T' => State::Stopped,
+            't' => State::Held,
+            'Z' | 'X' => State::Ended,
             _ => State::Asleep,
         };
-        Some(Self { id, process, group: Pid::from_raw(fields.nth(1)?.parse().ok()?), state })
+        Some(Self { id, process, group: Pid::from_raw(later_fields.split(' ').nth(1)?.parse().ok()?), state })
     }
 }
 

@@ -71,14 +71,14 @@ impl Counting {
     pub fn new(request: Request) -> Result<Self> {
         let Request { subject, split, interval, .. } = &request;
         subject.check()?;
-        let has_end = !subject.commands.is_empty() || subject.pid.is_some() || subject.duration.is_some();
+        let has_end = !subject.commands.is_empty() || !subject.pids.is_empty() || subject.duration.is_some();
         if !has_end && interval.is_none() {
             fail!("all_cpus needs a duration, an interval or a command");
         }
         if *split == Some(Split::Thread) && subject.all_cpus {
             fail!("all_cpus counts by CPU, not by thread; use per => 'cpu', or sampling");
         }
-        if *split == Some(Split::Thread) && interval.is_some() && subject.pid.is_none() {
+        if *split == Some(Split::Thread) && interval.is_some() && subject.pids.is_empty() {
             fail!(
                 "the kernel reports a command's threads only as they end, so per => 'thread' goes with interval only for a pid"
             );

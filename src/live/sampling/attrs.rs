@@ -2,11 +2,11 @@
 
 use perfql_base::Job;
 use perfql_linux::counter::{Attr, bindings};
-use perfql_linux::events::{Encoding, Event, EventKind};
+use perfql_linux::events::{Encoding, Event, EventKind, Rate};
 use perfql_linux::{limits, sysfs};
 use perfql_perfdata::{Architecture, field};
 
-use super::{CallGraph, Rate, Request};
+use super::{CallGraph, Request};
 
 const DEFAULT_FREQUENCY: u64 = 4000;
 /// Between two builds, the noise of a function's cost is mostly that of sampling. Copies of stacks are too large for it.
@@ -15,12 +15,14 @@ const COMPARING_FREQUENCY: u64 = 10_000;
 const MIN_CLOCK_PERIOD: u64 = 10_000;
 /// Enough for the return addresses of a leaf and of a few small functions above it.
 const STACK_TOP_BYTES: u32 = 256;
+/// A wait is deeper in the C library than that.
+const WAIT_STACK_TOP_BYTES: u32 = 512;
 const IDENTITY: u64 = field::IDENTIFIER | field::IP | field::TID | field::TIME | field::CPU;
 
 /// The event's rate, within the kernel's limits.
 pub fn allowed_rate(event: &Event, request: &Request, job: &Job) -> Rate {
     let copies_stacks = matches!(request.call_graph, Some(CallGraph::Dwarf { .. }));
-    let rate = match request.rate {
+    let rate = match event.rate.or(request.rate) {
         Some(rate) => rate,
         None if event.kind == EventKind::Tracepoint => Rate::Period(1),
         None if request.subject.commands.len() > 1 && !copies_stacks => {
@@ -78,6 +80,11 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
             attr.sample_freq = frequency;
             attr.sample_type |= field::PERIOD;
         }
+        // Some tracepoints count more than one at a hit, as the nanoseconds that a thread has run.
+        Rate::Period(1) if event.kind == EventKind::Tracepoint => {
+            attr.sample_period = 1;
+            attr.sample_type |= field::PERIOD;
+        }
         // With a period field, the kernel would sample every occurrence of a software event.
         Rate::Period(period) => attr.sample_period = period,
     }
@@ -117,7 +124,8 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
             }
             None => {
                 attr.sample_type |= field::STACK_USER;
-                attr.sample_stack_user = STACK_TOP_BYTES;
+                attr.sample_stack_user =
+                    if event.is_about_scheduling() { WAIT_STACK_TOP_BYTES } else { STACK_TOP_BYTES };
             }
         },
         _ => {}

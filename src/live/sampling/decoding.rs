@@ -1,7 +1,7 @@
 //! From the rounds of one recording to its rows: as they come, or once the measured programs have ended.
 
 use perfql_base::{Job, Output, Result};
-use perfql_perfdata::Events;
+use perfql_perfdata::{Events, WallClock};
 use perfql_samples::{Decoder, quality};
 
 use super::Run;
@@ -14,6 +14,7 @@ const MAX_DEFERRED_BYTES: usize = 256 << 20;
 pub struct Decoding {
     rounds: Rounds,
     rows: Rows,
+    wall_clock: Option<WallClock>,
     deferred: Vec<Round>,
     /// How many more bytes may be deferred.
     room: usize,
@@ -21,9 +22,9 @@ pub struct Decoding {
 
 impl Decoding {
     /// Programs that are compared must not share the machine with perfql's own work, so for them it `defers` that.
-    pub fn new(events: Events, decoder: Decoder, defers: bool) -> Self {
+    pub fn new(events: Events, decoder: Decoder, wall_clock: Option<WallClock>, defers: bool) -> Self {
         let room = if defers { MAX_DEFERRED_BYTES } else { 0 };
-        Self { rounds: Rounds::new(events), rows: Rows::new(decoder), deferred: Vec::new(), room }
+        Self { rounds: Rounds::new(events), rows: Rows::new(decoder), wall_clock, deferred: Vec::new(), room }
     }
 
     pub fn take(&mut self, round: Round, output: &mut dyn Output, job: &Job) -> Result<()> {
@@ -35,8 +36,16 @@ impl Decoding {
     fn decode(&mut self, output: &mut dyn Output, job: &Job) -> Result<()> {
         for round in std::mem::take(&mut self.deferred) {
             job.check_cancelled()?;
-            let settled = self.rounds.advance(round, |_, _| {});
-            self.rows.decode(&self.rounds, &settled, output, job)?;
+            let settled = self.rounds.advance(Round::clone(&round), |_, _| {});
+            self.rows.catch_up(&self.rounds, output, job)?;
+            match &mut self.wall_clock {
+                Some(wall_clock) => {
+                    wall_clock.foresee(&self.rounds.events, &round);
+                    wall_clock.add(&self.rounds.events, &round);
+                    self.rows.follow(&self.rounds, wall_clock, false, output)?;
+                }
+                None => self.rows.decode(&self.rounds, &settled, output)?,
+            }
         }
         Ok(())
     }
@@ -49,12 +58,16 @@ impl Decoding {
     pub fn finish(mut self, &Run { name, selection, job, .. }: &Run, output: &mut dyn Output) -> Result<()> {
         self.decode(output, job)?;
         self.report_losses(name, job);
+        if let Some(wall_clock) = &mut self.wall_clock {
+            self.rows.follow(&self.rounds, wall_clock, true, output)?;
+            quality::report_unknown_time(job, name, wall_clock);
+        }
         self.rows.retry(&self.rounds, output, job)?;
         let quality = &self.rows.decoder.quality;
         quality.report(job, name);
         if selection.mixes_events() {
             let events = quality::MixedEvents::default();
-            events.add(quality.sampled_events(&self.rounds.events));
+            events.add(quality.sampled_events());
             events.notice().inspect(|notice| job.notice(notice));
         }
         Ok(())

@@ -5,10 +5,9 @@ use std::io::{BufRead, BufReader};
 
 use perfql_binary::kallsyms_address;
 use perfql_linux::maps::mappings;
+use perfql_linux::threads::threads_of;
 use perfql_linux::{Pid, sysfs};
 use perfql_perfdata::{FileId, Synthesizer};
-
-use crate::subject::threads_of;
 
 pub fn kernel(records: &mut Synthesizer) {
     // The symbol is among the first lines, and the kernel is slow to print them all.
@@ -41,11 +40,4 @@ pub fn process(records: &mut Synthesizer, pid: i32, with_data: bool) {
         let file_id = FileId { device: mapping.device, inode: mapping.inode, generation: 0 };
         records.mapping(pid, mapping.range, mapping.offset, file_id, name, mapping.executable);
     }
-}
-
-pub fn all_processes(records: &mut Synthesizer, with_data: bool) {
-    sysfs::entries("/proc")
-        .iter()
-        .filter_map(|(name, _)| name.parse().ok())
-        .for_each(|pid| process(records, pid, with_data));
 }

@@ -6,12 +6,15 @@ mod attrs;
 mod decoding;
 mod existing;
 mod keeper;
+mod reading;
 mod recorder;
 mod repeated;
 mod rounds;
 mod rows;
 mod save;
+mod wall_clock;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -21,30 +24,21 @@ use decoding::Decoding;
 use keeper::Keeper;
 use perfql_base::event_set::{EventSet, find_events};
 use perfql_base::repetition::Player;
-use perfql_base::{Error, Job, Measurement, Output, Result, fail};
-use perfql_linux::counter::attr_bytes;
+use perfql_base::{Error, Job, Measurement, Output, Result, fail, failure};
+pub use perfql_linux::events::Rate;
 use perfql_linux::events::{Catalog, Event, EventKind};
 use perfql_linux::limits::MoreFiles;
-use perfql_linux::{sysfs, topology};
-use perfql_perfdata::{Attr, Events, Metadata, Synthesizer};
+use perfql_linux::threads::{all_processes, threads_of};
+use perfql_linux::{Pid, clocks, sysfs, topology};
+use perfql_perfdata::{Metadata, WALL_CLOCK, WallClock};
 use perfql_samples::names::{Names, Origin};
 use perfql_samples::{Decoder, Selection};
 use recorder::Recorder;
 use rounds::Round;
 use save::Saver;
+use wall_clock::Sleepers;
 
-use crate::subject::{Outcome, Ready, Running, Subject, process_of};
-
-/// Beyond this much that is read but not yet decoded, the rings are left to fill, and the kernel counts the loss.
-const MAX_BACKLOG_BYTES: usize = 256 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rate {
-    /// Samples a second.
-    Frequency(u64),
-    /// Events for each sample.
-    Period(u64),
-}
+use crate::subject::{Outcome, Ready, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallGraph {
@@ -65,6 +59,8 @@ pub struct Request {
     pub runs: Option<u64>,
     /// Whether the commands were given as a list, even of one.
     pub is_list: bool,
+    /// [`Sampling::new`] sets it, from `events`.
+    pub is_wall_clock: bool,
 }
 
 impl Request {
@@ -83,17 +79,29 @@ pub struct Sampling {
     request: Request,
     names: Vec<String>,
     events: EventSet,
+    /// All the columns of its samples.
+    everything: Selection,
 }
 
 impl Sampling {
-    pub fn new(request: Request) -> Result<Self> {
+    pub fn new(mut request: Request) -> Result<Self> {
         request.subject.check()?;
-        let (catalog, lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
+        let (catalog, mut lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
+        request.is_wall_clock = wall_clock::take_from(&mut lists);
         let is_derived = |kind| matches!(kind, EventKind::Tool | EventKind::Topdown);
         if let Some(event) = find_events(&catalog, &lists)?.iter().find(|event| is_derived(event.kind)) {
             fail!("{} can be counted but not sampled; use counting, or sample cycles or cpu-clock", event.name);
         }
-        let sampling = Self { names: request.subject.names()?, events: EventSet::resolve(&catalog, &lists)?, request };
+        let events = if request.is_wall_clock {
+            // Without its stack, every wait is at one place in the scheduler.
+            request.call_graph.get_or_insert(CallGraph::FramePointers);
+            wall_clock::events(&catalog, &lists, request.rate)?
+        } else {
+            EventSet::resolve(&catalog, &lists)?
+        };
+        let trace_fields = events.shown.iter().flat_map(|event| recorder::trace_fields(event.trace_folder.as_deref()));
+        let everything = Selection::everything_of(request.is_wall_clock, perfql_samples::united_fields(trace_fields));
+        let sampling = Self { names: request.subject.names()?, events, everything, request };
         sampling.check_repetition()?;
         Ok(sampling)
     }
@@ -124,18 +132,25 @@ impl Sampling {
         Origin::live(metadata)
     }
 
-    /// After the events are enabled, so that a mapping is either listed here or reported by the kernel.
-    fn describe_existing(&self, recorder: &Recorder) -> Vec<u8> {
-        let mut records = synthesizer(recorder);
+    /// Enables the events, and describes what is there already. In that order, a mapping is either listed or reported
+    /// by the kernel.
+    fn begin(&self, recorder: &Recorder, ready: &Ready, sleepers: Option<&mut Sleepers>) -> Result<Vec<u8>> {
+        let (start, mut records) = (clocks::monotonic_now(), recorder.synthesizer());
+        if !ready.starts_at_exec() {
+            recorder.enable()?;
+        }
+        let processes = if self.request.subject.all_cpus { all_processes() } else { ready.processes.clone() };
+        if let Some(sleepers) = sleepers {
+            let listed: HashSet<Option<Pid>> = ready.threads.iter().copied().collect();
+            let tasks = processes.iter().flat_map(|&pid| threads_of(pid).into_iter().map(move |tid| (pid, tid)));
+            let observed = tasks.filter(|(_, tid)| listed.contains(&None) || listed.contains(&Some(*tid)));
+            sleepers.describe_start(&mut records, observed.map(|(pid, tid)| (pid, tid.as_raw())), start);
+        }
         if recorder.events.iter().any(|event| event.attr.exclude_kernel() == 0) {
             existing::kernel(&mut records);
         }
-        match self.request.subject.pid.and_then(process_of) {
-            Some(pid) => existing::process(&mut records, pid, self.request.maps_data()),
-            None if self.request.subject.all_cpus => existing::all_processes(&mut records, self.request.maps_data()),
-            None => {}
-        }
-        records.records
+        processes.into_iter().for_each(|pid| existing::process(&mut records, pid, self.request.maps_data()));
+        Ok(records.records)
     }
 }
 
@@ -159,22 +174,19 @@ impl Sampling {
         let save = &self.request.save;
         // After the fork, so that the program keeps the limit that the user set.
         let _more_files = MoreFiles::allow();
-        let recorder = self.open(&ready, job)?;
+        let mut recorder = self.open(&ready, job)?;
+        let mut sleepers = self.request.is_wall_clock.then(|| Sleepers::new(&mut recorder, &self.request, job));
         let mut saver = save.as_ref().map(|path| Saver::new(path, &recorder.events, &job.cancel)).transpose()?;
-        let mut events = Events::default();
-        for event in &recorder.events {
-            events.add(Attr::parse(attr_bytes(&event.attr)), Some(event.name.clone()), event.ids.iter().copied());
-        }
+        let events = recorder.described();
         let origin = Arc::new(self.origin(name));
         let path = save.as_ref().map(|path| path.to_string_lossy());
         let decoder = Decoder::new(selection, path.as_deref(), &events, names.clone(), origin.clone());
         let mut keeper =
             (save.is_some() || selection.reads_binaries()).then(|| Keeper::new(events.clone(), names, &origin));
-        let mut decoding = Decoding::new(events, decoder, self.request.is_repeated());
-        if !ready.starts_at_exec() {
-            recorder.enable()?;
-        }
-        let existing = self.describe_existing(&recorder);
+        let wall_clock = sleepers.as_ref().map(|_| WallClock::new(&events, &Metadata::default())).transpose();
+        let wall_clock = wall_clock.map_err(|cause| failure!("cannot sample wall-clock: {cause}"))?;
+        let mut decoding = Decoding::new(events, decoder, wall_clock, self.request.is_repeated());
+        let existing = self.begin(&recorder, &ready, sleepers.as_mut())?;
         let mut running = ready.start(player)?;
         let backlog = &AtomicUsize::new(existing.len());
         let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
@@ -191,7 +203,7 @@ impl Sampling {
                         recording.cancel.request();
                     }
                 };
-                record(recorder, &mut running, recording, backlog, send)?;
+                reading::record(recorder, sleepers, &mut running, recording, backlog, send)?;
                 running.finish(job, name)
             });
             let keeper = &mut keeper;
@@ -228,42 +240,16 @@ impl Sampling {
     }
 }
 
-fn synthesizer(recorder: &Recorder) -> Synthesizer {
-    Synthesizer::new(&Attr::parse(attr_bytes(&recorder.events[0].attr)))
-}
-
-/// Empties the rings until the subject ends.
-fn record(
-    mut recorder: Recorder,
-    running: &mut Running,
-    job: &Job,
-    backlog: &AtomicUsize,
-    send: impl Fn(Vec<u8>),
-) -> Result<()> {
-    while !running.has_ended() {
-        recorder.wait(running, job)?;
-        if backlog.load(Ordering::Relaxed) < MAX_BACKLOG_BYTES {
-            send(recorder.drain());
-        }
-    }
-    recorder.disable();
-    let mut losses = synthesizer(&recorder);
-    recorder.lost().into_iter().for_each(|(id, count)| losses.lost(id, count));
-    send([recorder.drain(), losses.records].concat());
-    // An empty round shows that nothing older is to come.
-    send(Vec::new());
-    Ok(())
-}
-
 impl Measurement for Sampling {
     fn schema(&self) -> SchemaRef {
         let falls_back = self.request.events.is_none() && !self.events.shown.iter().all(Event::can_be_sampled);
-        let names = self
-            .events
-            .shown
-            .iter()
-            .map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
-        let samples = Selection::everything().schema();
+        let (own, others) = match self.request.is_wall_clock {
+            true => (Some(WALL_CLOCK), wall_clock::others_in(&self.events)),
+            false => (None, &self.events.shown[..]),
+        };
+        let others =
+            others.iter().map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
+        let (names, samples) = (own.into_iter().chain(others), self.everything.schema());
         let schema = if self.request.is_repeated() { repeated::with_labels(&samples) } else { samples };
         perfql_samples::declaring_events(&schema, names)
     }
@@ -274,7 +260,7 @@ impl Measurement for Sampling {
         }
         let subject = &self.request.subject;
         let ready = Ready::new(subject, subject.programs()?[0].as_ref())?;
-        let mut selection = Selection::everything();
+        let mut selection = self.everything.clone();
         selection.columns.retain(|column| output.wants(column.name()));
         let run = Run { name: &self.names[0], selection: &selection, names: &Arc::new(Names::new(job.clone())), job };
         let (decoding, _) = self.sample(&run, ready, None, output)?;

@@ -1,21 +1,24 @@
 //! Opens the sampled events, with one ring buffer for each CPU, and empties the rings.
 
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use perfql_base::event_set::{EventSet, Member, report_narrowing};
 use perfql_base::{Job, Result, fail, failure};
-use perfql_linux::counter::{Attr, Counter, bindings};
-use perfql_linux::events::Event;
+use perfql_linux::counter::{Attr, Counter, attr_bytes, bindings};
+use perfql_linux::events::{Event, EventKind};
 use perfql_linux::ring::{Ring, page_size};
 use perfql_linux::{Errno, Pid, topology};
+use perfql_perfdata::{Events, Synthesizer, TraceField, fields_in_format};
 
-use super::{CallGraph, Request, attrs};
+use super::{CallGraph, Request, attrs, wall_clock};
 use crate::subject::{Ready, Running, dummy_attr};
 
 /// What an ordinary user may lock for each CPU without touching `ulimit -l`.
 const RING_BYTES: usize = 512 << 10;
-/// A quarter of a second of DWARF stacks at the default rate.
-const DWARF_RING_BYTES: usize = 8 << 20;
+/// A quarter of a second of DWARF stacks at the default rate, or of a busy CPU's switches or system calls.
+const LARGE_RING_BYTES: usize = 8 << 20;
 const MAX_TOTAL_RING_BYTES: usize = 256 << 20;
 
 /// One event as the recording lists it.
@@ -23,6 +26,8 @@ pub struct Sampled {
     pub name: String,
     pub attr: Attr,
     pub ids: Vec<u64>,
+    /// A tracepoint's folder in tracefs.
+    pub trace_folder: Option<PathBuf>,
 }
 
 struct Open {
@@ -43,6 +48,8 @@ struct Cpu {
 pub struct Recorder {
     pub events: Vec<Sampled>,
     cpus: Vec<Cpu>,
+    /// The kernel does not sample the threads of a wall-clock profile as they leave the CPU.
+    pub lacks_wait_stacks: bool,
 }
 
 struct Plan<'a> {
@@ -57,18 +64,20 @@ impl Recorder {
     /// Starts with generous rings, and halves them until the kernel lets us lock them.
     pub fn open(request: &Request, set: &EventSet, ready: &Ready, job: &Job) -> Result<Self> {
         let cpus = topology::online_cpus();
-        let (wanted, least) = match request.call_graph {
+        let large = (MAX_TOTAL_RING_BYTES / cpus.len().next_power_of_two()).clamp(RING_BYTES, LARGE_RING_BYTES);
+        let has_bursts =
+            set.shown.iter().any(|event| event.kind == EventKind::Tracepoint || event.is_about_scheduling());
+        let (wanted, enough, least) = match request.call_graph {
             Some(CallGraph::Dwarf { bytes }) => {
-                let share = (MAX_TOTAL_RING_BYTES / cpus.len().next_power_of_two()).clamp(RING_BYTES, DWARF_RING_BYTES);
-                (share, (2 * bytes as usize).next_power_of_two().max(page_size()))
+                (large, large.min(2 * RING_BYTES), (2 * bytes as usize).next_power_of_two().max(page_size()))
             }
-            _ => (RING_BYTES, page_size()),
+            _ => (if has_bursts { large } else { RING_BYTES }, RING_BYTES, page_size()),
         };
         let mut plan = Plan { request, set, ready, job, ring_bytes: wanted };
         while plan.ring_bytes >= least {
             let mut recorder = plan.open_events(&cpus)?;
             match recorder.map_rings(plan.ring_bytes) {
-                Ok(()) if plan.ring_bytes == wanted || plan.ring_bytes > RING_BYTES => return Ok(recorder),
+                Ok(()) if plan.ring_bytes >= enough => return Ok(recorder),
                 Ok(()) => {
                     job.notice(format!(
                         "the sample buffers were shrunk to {} KiB a CPU, to fit the limit on locked memory. If samples are \
@@ -114,15 +123,15 @@ impl Recorder {
         self.leaders().for_each(|leader| _ = leader.disable());
     }
 
-    /// Sleeps until a ring is filling up, or for a moment.
-    pub fn wait(&mut self, running: &mut Running, job: &Job) -> Result<()> {
+    /// Sleeps until a ring is filling up, or for a moment, or for `longest`.
+    pub fn wait(&mut self, running: &mut Running, longest: Option<Duration>, job: &Job) -> Result<()> {
         let polled = self
             .cpus
             .iter()
             .enumerate()
             .filter_map(|(at, cpu)| Some((at, cpu.opened.get(cpu.polled)?.counter.as_fd())));
         let (cpus, descriptors): (Vec<_>, Vec<_>) = polled.unzip();
-        for position in running.wait(job, &descriptors, None)? {
+        for position in running.wait(job, &descriptors, longest.map(|longest| running.elapsed() + longest))? {
             self.cpus[cpus[position]].polled += 1;
         }
         Ok(())
@@ -133,6 +142,24 @@ impl Recorder {
         let mut records = Vec::new();
         self.cpus.iter_mut().filter_map(|cpu| cpu.ring.as_mut()).for_each(|ring| ring.drain_into(&mut records));
         records
+    }
+
+    /// The events, as the records refer to them.
+    pub fn described(&self) -> Events {
+        let mut events = Events::default();
+        for event in &self.events {
+            let attr = perfql_perfdata::Attr::parse(attr_bytes(&event.attr));
+            events.add(attr, Some(event.name.clone()), event.ids.iter().copied());
+        }
+        events.describe_tracepoints(|id| {
+            let is_it = |event: &&Sampled| event.attr.config == id && event.trace_folder.is_some();
+            trace_fields(self.events.iter().find(is_it).and_then(|event| event.trace_folder.as_deref()))
+        });
+        events
+    }
+
+    pub fn synthesizer(&self) -> Synthesizer {
+        Synthesizer::new(&perfql_perfdata::Attr::parse(attr_bytes(&self.events[0].attr)))
     }
 
     /// For each event that lost samples, one of its ids and how many. A ring's own note of that comes only with its next record.
@@ -148,10 +175,15 @@ impl Recorder {
     }
 }
 
+/// Those of the tracepoint with this folder in tracefs.
+pub fn trace_fields(folder: Option<&Path>) -> Vec<TraceField> {
+    fields_in_format(&folder.and_then(|folder| std::fs::read(folder.join("format")).ok()).unwrap_or_default())
+}
+
 impl Plan<'_> {
     fn open_events(&self, cpus: &[usize]) -> Result<Recorder> {
         let cpus = cpus.iter().map(|&number| Cpu { number, opened: Vec::new(), ring: None, polled: 0 }).collect();
-        let mut recorder = Recorder { events: Vec::new(), cpus };
+        let mut recorder = Recorder { events: Vec::new(), cpus, lacks_wait_stacks: false };
         let missing = self
             .set
             .shown
@@ -199,8 +231,12 @@ impl Plan<'_> {
             if recorder.events.is_empty() && encoding.cpus.is_none() {
                 attrs::track(&mut attr, self.request.maps_data());
             }
+            let is_for_wall_clock = |own: usize| self.request.is_wall_clock && position == own;
+            attr.set_context_switch(is_for_wall_clock(wall_clock::CLOCK).into());
             match self.open_everywhere(recorder, (&event.name, Some(event)), attr, encoding.cpus.as_deref(), leader)? {
                 Ok(opened) => leader = leader.or(Some(opened)),
+                Err(cause) if is_for_wall_clock(wall_clock::CLOCK) => fail!("cannot sample wall-clock: {cause}"),
+                Err(_) if is_for_wall_clock(wall_clock::LEAVING) => recorder.lacks_wait_stacks = true,
                 Err(cause) => refusals.push(format!("cannot sample {}: {cause}", event.name)),
             }
         }
@@ -247,7 +283,12 @@ impl Plan<'_> {
         if ids.is_empty() {
             return Ok(Err("the process has ended".into()));
         }
-        recorder.events.push(Sampled { name: name.trim_end_matches(":S").to_owned(), attr, ids });
+        recorder.events.push(Sampled {
+            name: name.trim_end_matches(":S").to_owned(),
+            attr,
+            ids,
+            trace_folder: event.and_then(|event| event.trace_folder.clone()),
+        });
         Ok(Ok(position))
     }
 
@@ -273,7 +314,8 @@ impl Plan<'_> {
         };
         let Some(event) = event else { return open_or_less(&asked, attr) };
         let (result, accepted) = event.open_with(asked, |asked| open_or_less(asked, attr));
-        if result.is_ok() && accepted.narrowed_to_user {
+        // For a wall-clock profile it costs only some stacks, and that has a notice of its own.
+        if result.is_ok() && accepted.narrowed_to_user && accepted.attr.context_switch() == 0 {
             report_narrowing(self.job);
         }
         result

@@ -9,7 +9,6 @@ use perfql_base::columns::{Columns, LIST_POSITION, Provenance, batch_of};
 use perfql_base::repetition::Runs;
 use perfql_base::stacks::{integers, texts};
 use perfql_base::{Job, Output, Result, fail};
-use perfql_samples::Selection;
 use perfql_samples::names::Names;
 use perfql_udf::stacks::without_clone_suffix;
 
@@ -60,6 +59,9 @@ impl Sampling {
         } else if request.save.is_some() {
             fail!("a perf.data file holds one run of one command; to keep these rows, COPY them to a Parquet file");
         }
+        if request.is_wall_clock && request.subject.repetition.lockstep {
+            fail!("in lockstep a program is stopped for half of its life; sample wall-clock without lockstep");
+        }
         match self.events.shown.iter().find(|event| event.is_about_scheduling()) {
             Some(event) if request.subject.repetition.lockstep => {
                 fail!("the turns of lockstep cause {} too; sample it without lockstep", event.name)
@@ -72,7 +74,7 @@ impl Sampling {
         let subject = &self.request.subject;
         let (programs, provenance) = (subject.programs()?, Provenance::now());
         let wants_costs = subject.repetition.precision.is_some();
-        let mut selection = Selection::everything();
+        let mut selection = self.everything.clone();
         selection.columns.retain(|own| output.wants(own.name()) || wants_costs && COST_COLUMNS.contains(&own.name()));
         let names = Arc::new(Names::new(job.clone()));
         let run_of = |position: usize| Run { name: &self.names[position], selection: &selection, names: &names, job };

@@ -15,6 +15,8 @@ pub struct Rounds {
     pub timeline: Timeline,
     pub losses: Losses,
     pub sample_records: u64,
+    /// Every record up to this time has been taken in.
+    pub settled: u64,
     /// The last round, whose samples are still to be decoded, and its newest time.
     held: (Round, u64),
     changes: Vec<(u64, Change)>,
@@ -27,6 +29,7 @@ impl Rounds {
             timeline: Timeline::default(),
             losses: Losses::default(),
             sample_records: 0,
+            settled: 0,
             held: (Round::default(), 0),
             changes: Vec::new(),
         }
@@ -50,6 +53,7 @@ impl Rounds {
             }
         }
         self.timeline.extend(self.changes.extract_if(.., |(time, _)| *time <= settled).collect());
+        self.settled = settled;
         std::mem::replace(&mut self.held, (round, newest)).0
     }
 }

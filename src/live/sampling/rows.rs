@@ -6,7 +6,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::time::{Duration, Instant};
 
 use perfql_base::{Job, Output, Result, failure};
-use perfql_perfdata::{Record, Sample, SampleDecoder, kind};
+use perfql_perfdata::{Events, Record, Sample, SampleDecoder, ThreadState, WallClock, kind};
 use perfql_samples::Decoder;
 use tempfile::SpooledTempFile;
 
@@ -34,32 +34,67 @@ impl Rows {
         Self { decoder, samples: SampleDecoder::default(), waiting: Waiting::new(), next_retry: now, last_row: now }
     }
 
-    /// `round` is one that `rounds` has given back.
-    pub fn decode(&mut self, rounds: &Rounds, round: &[u8], output: &mut dyn Output, job: &Job) -> Result<()> {
-        let Rounds { events, timeline, .. } = rounds;
-        self.decoder.catch_up(timeline);
+    /// For when `rounds` has advanced.
+    pub fn catch_up(&mut self, rounds: &Rounds, output: &mut dyn Output, job: &Job) -> Result<()> {
+        self.decoder.catch_up(&rounds.timeline);
         if Instant::now() >= self.next_retry {
             self.retry(rounds, output, job)?;
         }
-        let mut records: Vec<Record> = Record::all(round).filter(|record| record.kind == kind::SAMPLE).collect();
-        records.sort_by_cached_key(|record| events.time_of(*record));
-        for record in records {
-            let mut kept = Ok(());
-            self.samples.decode(events, record, None, |sample| {
-                if !self.decoder.push(timeline, sample) && kept.is_ok() {
-                    kept = self.waiting.push(record, sample);
-                }
-            });
-            kept.map_err(cannot_wait)?;
-            if self.decoder.is_full() {
-                self.emit(output)?;
-            }
-        }
-        self.decoder.quality.undecodable = self.samples.undecodable;
         if self.waiting.count > 0 && self.last_row.elapsed() > PATIENCE {
             job.notice("samples in generated code are held back until its runtime has named it, or sampling ends");
         }
+        Ok(())
+    }
+
+    /// `round` is one that `rounds` has given back.
+    pub fn decode(&mut self, rounds: &Rounds, round: &[u8], output: &mut dyn Output) -> Result<()> {
+        let mut records: Vec<Record> = Record::all(round).filter(|record| record.kind == kind::SAMPLE).collect();
+        records.sort_by_cached_key(|record| rounds.events.time_of(*record));
+        let mut samples = std::mem::take(&mut self.samples);
+        for record in records {
+            let mut kept = Ok(());
+            samples.decode(&rounds.events, record, None, |sample| self.push(rounds, sample, Some(record), &mut kept));
+            self.emit_if_full(kept, output)?;
+        }
+        self.decoder.quality.undecodable = samples.undecodable;
+        self.samples = samples;
         self.emit(output)
+    }
+
+    /// Gives the threads' lives as far as they are settled, or with `is_last` to their ends.
+    pub fn follow(
+        &mut self,
+        rounds: &Rounds,
+        wall_clock: &mut WallClock,
+        is_last: bool,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let (until, mut has_more) = (if is_last { u64::MAX } else { rounds.settled }, true);
+        while has_more {
+            let mut kept = Ok(());
+            let push = &mut |sample: &Sample, record: Option<Record>| self.push(rounds, sample, record, &mut kept);
+            has_more = wall_clock.step(&rounds.events, until, push);
+            if is_last && !has_more {
+                wall_clock.finish(&rounds.events, push);
+            }
+            self.emit_if_full(kept, output)?;
+        }
+        self.decoder.quality.undecodable = wall_clock.undecodable();
+        self.emit(output)
+    }
+
+    /// `kept` gets the first failure to hold a sample back. One without a record has no code to wait for.
+    fn push(&mut self, rounds: &Rounds, sample: &Sample, record: Option<Record>, kept: &mut io::Result<()>) {
+        if !self.decoder.push(&rounds.timeline, sample)
+            && let Some(record) = record.filter(|_| kept.is_ok())
+        {
+            *kept = self.waiting.push(record, sample);
+        }
+    }
+
+    fn emit_if_full(&mut self, kept: io::Result<()>, output: &mut dyn Output) -> Result<()> {
+        kept.map_err(cannot_wait)?;
+        if self.decoder.is_full() { self.emit(output) } else { Ok(()) }
     }
 
     /// Gives the waiting samples whose names have come. Once sampling has ended, that is all of them.
@@ -73,9 +108,7 @@ impl Rows {
         file.rewind().map_err(cannot_wait)?;
         let (mut file, mut bytes) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
-            let (event, period) = Waiting::read(&mut file, &mut bytes).map_err(cannot_wait)?;
-            if let Some(record) = Record::first(&bytes)
-                && let Some(sample) = Sample::restore(&rounds.events, record, event, period)
+            if let Some((record, sample)) = Waiting::read(&mut file, &mut bytes, &rounds.events).map_err(cannot_wait)?
                 && !self.decoder.push(&rounds.timeline, &sample)
             {
                 self.waiting.push(record, &sample).map_err(cannot_wait)?;
@@ -100,7 +133,8 @@ fn cannot_wait(error: io::Error) -> perfql_base::Error {
     failure!("cannot hold samples of generated code in a temporary file: {error}. TMPDIR can name another folder")
 }
 
-/// Each sample is three words, and then its record. They are its event, its period (0 for none), and the record's size.
+/// Each sample is five words, and then its record. They are its event, period, time and state, with 0 for none, and the
+/// record's size.
 struct Waiting {
     file: BufWriter<SpooledTempFile>,
     count: u64,
@@ -111,22 +145,34 @@ impl Waiting {
         Self { file: BufWriter::new(tempfile::spooled_tempfile(WAITING_BYTES_IN_MEMORY)), count: 0 }
     }
 
-    /// A record that reads a group of counters stands for a sample of each, so the event and period are kept too.
+    /// A record may stand for a sample of each counter of a group, or for a stretch of a thread's life, so it does not say all.
     fn push(&mut self, record: Record, sample: &Sample) -> io::Result<()> {
-        let words = [sample.event as u64, sample.period.unwrap_or(0), record.size() as u64];
+        let state = sample.state.map_or(0, |state| state as u64 + 1);
+        let words =
+            [sample.event as u64, sample.period.unwrap_or(0), sample.time.unwrap_or(0), state, record.size() as u64];
         let mut bytes = words.map(u64::to_ne_bytes).concat();
         record.append_to(&mut bytes);
         self.count += 1;
         self.file.write_all(&bytes)
     }
 
-    /// Puts the next record in `bytes`, and gives its event and period.
-    fn read(file: &mut impl Read, bytes: &mut Vec<u8>) -> io::Result<(usize, Option<u64>)> {
-        let mut words = [[0; 8]; 3];
+    /// The next sample, whose record is put in `bytes`.
+    fn read<'a>(
+        file: &mut impl Read,
+        bytes: &'a mut Vec<u8>,
+        events: &'a Events,
+    ) -> io::Result<Option<(Record<'a>, Sample<'a>)>> {
+        let mut words = [[0; 8]; 5];
         file.read_exact(words.as_flattened_mut())?;
-        let [event, period, size] = words.map(u64::from_ne_bytes);
+        let [event, period, time, state, size] = words.map(u64::from_ne_bytes);
         bytes.resize(size as usize, 0);
         file.read_exact(bytes)?;
-        Ok((event as usize, (period > 0).then_some(period)))
+        Ok(Record::first(bytes).and_then(|record| {
+            let mut sample = Sample::of_record(events, record)?;
+            (sample.event, sample.period, sample.time) =
+                (event as usize, (period > 0).then_some(period), (time > 0).then_some(time));
+            sample.state = state.checked_sub(1).map(|state| ThreadState::ALL[state as usize]);
+            Some((record, sample))
+        }))
     }
 }

@@ -5,8 +5,7 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use perfql_base::{Cancel, Error, Result, failure};
-use perfql_linux::counter::{attr_bytes, bindings};
-use perfql_linux::events::Catalog;
+use perfql_linux::counter::attr_bytes;
 use perfql_linux::files::OutputFile;
 use perfql_perfdata::{Metadata, Tracepoint, Writer, tracing_data};
 use perfql_samples::names::Listing;
@@ -70,18 +69,14 @@ impl Saver {
 }
 
 fn describe_tracepoints(events: &[Sampled]) -> io::Result<Option<Vec<u8>>> {
-    let events: Vec<_> = events.iter().filter(|event| event.attr.type_ == bindings::PERF_TYPE_TRACEPOINT).collect();
-    let catalog = Catalog::system();
-    let Some(folder) = catalog.tracepoint_folder().filter(|_| !events.is_empty()) else { return Ok(None) };
     let mut tracepoints = Vec::new();
-    for event in events {
-        if let [system, name, ..] = event.name.split(':').collect::<Vec<_>>()[..] {
-            tracepoints.push(Tracepoint {
-                system: system.to_owned(),
-                format: fs::read(folder.join(system).join(name).join("format"))?,
-            });
-        }
+    for folder in events.iter().filter_map(|event| event.trace_folder.as_ref()) {
+        let system = folder.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned();
+        tracepoints.push(Tracepoint { system, format: fs::read(folder.join("format"))? });
     }
+    let Some(folder) = events.iter().find_map(|event| event.trace_folder.as_ref()?.parent()?.parent()) else {
+        return Ok(None);
+    };
     let headers = [fs::read(folder.join("header_page"))?, fs::read(folder.join("header_event"))?];
     Ok(Some(tracing_data(perfql_linux::ring::page_size(), headers, &tracepoints)))
 }

@@ -76,6 +76,8 @@ pub struct Locations {
     unwinds: bool,
     pub table: LocationTable,
     rules: FxHashMap<LocationId, (FrameRule, Architecture)>,
+    /// The answers of [`Self::frame_pointer_distance`], by location and address.
+    frame_pointers: FxHashMap<(LocationId, u64), Option<u64>>,
     builds: Vec<Build>,
     /// The position in `builds` for each image and [`Origin::version`].
     by_version: FxHashMap<(ImageId, u64), usize>,
@@ -100,6 +102,7 @@ impl Locations {
             unwinds,
             table: LocationTable::default(),
             rules: FxHashMap::default(),
+            frame_pointers: FxHashMap::default(),
             builds: Vec::new(),
             by_version: FxHashMap::default(),
             by_binary: FxHashMap::default(),
@@ -247,6 +250,21 @@ impl Locations {
             alike.map_or(0..=0, |alike| distance(alike.start).min(0)..=distance(alike.end.saturating_sub(1)).max(0));
         self.pages.insert(key, around, id);
         id
+    }
+
+    /// How far the frame pointer is above the stack pointer in a frame of user space, which is at `location`.
+    #[cold]
+    pub fn frame_pointer_distance(&mut self, site: &Site, location: LocationId, frame: CodeAddress) -> Option<u64> {
+        let address = frame.address.wrapping_sub(frame.is_return.into());
+        if let Some(known) = self.frame_pointers.get(&(location, address)) {
+            return *known;
+        }
+        let mapping = site.timeline.mapping(site.space?, site.moment, address).value?;
+        let build = self.build_of(site.timeline, &mapping);
+        let binary = self.builds[build].code.binary()?;
+        let distance = binary.frame_pointer_distance(binary.address_of(&mapping, address)?);
+        self.frame_pointers.insert((location, address), distance);
+        distance
     }
 
     /// How to find the caller of a location, and what kind of CPU its binary is for.

@@ -273,6 +273,14 @@ impl Binary {
         })
     }
 
+    /// How far the frame pointer is above the stack pointer at an address.
+    pub fn frame_pointer_distance(&self, address: ElfAddress) -> Option<u64> {
+        let function = self.call_frames().function_extent(address.0)?;
+        let code = self.elf.bytes_at(ElfAddress(function.start))?.get(..(function.end - function.start) as usize)?;
+        let is_readable = self.architecture() == Some(Architecture::X86_64);
+        is_readable.then(|| perfql_binary::frame_pointer_distance(code, address.0 - function.start))?
+    }
+
     pub fn unwinding(&self, address: ElfAddress) -> Option<Unwinding> {
         // Go's call frame information does not mention the frame pointers that it keeps.
         if let Some(frame) = self.go().and_then(|go| go.frame(address, self.elf.bytes_at(address)?)) {

@@ -1,11 +1,11 @@
-//! Functions of text: `hex`, `demangle`, `len`, `string_split` and `regexp_extract`.
+//! Functions of text: `hex`, `demangle`, `syscall_name`, `len`, `string_split` and `regexp_extract`.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::compute::cast;
 use arrow::compute::kernels::length::length;
-use arrow::datatypes::{DataType, Decimal128Type};
+use arrow::datatypes::{DataType, Decimal128Type, Int64Type};
 use datafusion::common::Result;
 use perfql_base::{demangle, texts};
 
@@ -50,6 +50,27 @@ pub static DEMANGLE: Function = Function {
             evaluate: |arguments| {
                 let names = arguments[0].as_string::<i32>().iter();
                 Ok(Arc::new(names.map(|name| name.map(demangle)).collect::<StringArray>()))
+            },
+        }
+        .build()
+    }),
+};
+
+pub static SYSCALL_NAME: Function = Function {
+    usage: "syscall_name(number)",
+    description: "The name of a system call on this machine's architecture, as for `fields.id` of `raw_syscalls`. NULL if there is none.",
+    example: "SELECT syscall_name(1)",
+    implementation: Implementation::Scalar(|name| {
+        Scalar {
+            name,
+            takes: "an integer",
+            coerce: |types| {
+                matches!(types, [kind] if kind.is_integer() || kind.is_null()).then(|| vec![DataType::Int64])
+            },
+            returns: DataType::Utf8,
+            evaluate: |arguments| {
+                let numbers = arguments[0].as_primitive::<Int64Type>().iter();
+                Ok(Arc::new(numbers.map(|number| perfql_linux::system_call_name(number?)).collect::<StringArray>()))
             },
         }
         .build()

@@ -13,13 +13,21 @@ use crate::declaration::{Bound, Effect, Offer, Parameter, Source, names_of};
 use crate::error::external;
 
 const SUBJECT: &[Parameter] = &[
-    Parameter::optional("pid", "A running process, with all its threads, instead of a command. It is left running."),
+    Parameter::optional(
+        "pid",
+        "A running process or a list of them, with all their threads, instead of a command. They are left running.",
+    ),
     Parameter::optional("all_cpus", "`true` for everything on the machine. With a command, for as long as that runs.")
         .offering(Offer::Boolean),
     Parameter::optional("duration", "When to stop, such as `'2s'`. By default, when the process ends."),
     Parameter::optional("timeout", "When to kill a command, with a notice. Its rows are kept. By default never."),
 ];
 
+const CHILDREN: Parameter = Parameter::optional(
+    "children",
+    "With `pid`, `true` adds the processes that it has already started. New ones are always observed.",
+)
+.offering(Offer::Boolean);
 const NAME: Parameter = Parameter::optional("name", "One for each command; by default its text.");
 const RUNS: Parameter = Parameter::optional("runs", "How many times to run each command; 1 by default.");
 
@@ -36,7 +44,10 @@ fn subject(arguments: &Arguments) -> Result<Subject> {
     Ok(Subject {
         commands: commands.unwrap_or_default(),
         launch: launch(arguments)?,
-        pid: arguments.read("pid", |pid| pid.integer(1..=i32::MAX.into()))?.map(|pid| pid as i32),
+        pids: arguments
+            .read("pid", |pids| pids.list(|pid| Ok(pid.integer(1..=i32::MAX.into())? as i32)))?
+            .unwrap_or_default(),
+        has_children: arguments.read(CHILDREN.name, Argument::boolean)?.unwrap_or(false),
         all_cpus: arguments.read("all_cpus", Argument::boolean)?.unwrap_or(false),
         duration: arguments.read("duration", Argument::duration)?,
         names: arguments.read(NAME.name, Argument::texts)?,
@@ -76,6 +87,7 @@ pub static COUNTING: Source = Source {
         SUBJECT,
         LAUNCH,
         REPETITION,
+        &[CHILDREN],
     ],
     columns: &[
         &[
@@ -135,11 +147,11 @@ pub static SAMPLING: Source = Source {
     parameters: &[
         &[
             Parameter::optional("command", "What to run. A list of commands is run interleaved, for `compare`."),
-            Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled.")
+            Parameter::optional("events", "By default `cycles`, or `cpu-clock` where that cannot be sampled. `'wall-clock'` gives all of each thread's life. One may have its own rate: `'cpu-clock/freq=99/'`.")
                 .offering(Offer::Events),
             Parameter::optional(
                 "frequency",
-                "Samples a second, for each event and running thread; by default 4000, or for a list 10000.",
+                "Samples a second, for each event and running thread; by default 4000, for a list 10000, and for `wall-clock` 1000.",
             ),
             Parameter::optional(
                 "period",
@@ -147,7 +159,7 @@ pub static SAMPLING: Source = Source {
             ),
             Parameter::optional(
                 "call_graph",
-                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192.",
+                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192. For `wall-clock` it is `'fp'` by default.",
             )
             .offering(Offer::Choices(|| names_of(CALL_GRAPHS))),
             Parameter::optional(
@@ -159,6 +171,7 @@ pub static SAMPLING: Source = Source {
         LAUNCH,
         &[RUNS, NAME],
         REPETITION,
+        &[CHILDREN],
     ],
     columns: &[
         SAMPLE_COLUMNS,
@@ -189,6 +202,7 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
         save: arguments.read("save", Argument::path)?,
         runs: runs(arguments)?,
         is_list: arguments.get("command").is_some_and(|command| matches!(command.value, Value::List(_))),
+        is_wall_clock: false,
     };
     Bound::measurement(Sampling::new(request).map_err(external)?)
 }

@@ -4,7 +4,7 @@ use perfql_tables::format::{Recording, Samples};
 
 use super::common::{FOLDERS, LOCAL, files};
 use crate::arguments::Argument;
-use crate::declaration::{Effect, Parameter, Source};
+use crate::declaration::{Effect, Offer, Parameter, Source};
 
 const PATH: Parameter = Parameter::required(
     "path",
@@ -46,6 +46,11 @@ pub const SAMPLE_COLUMNS: &[(&str, &str)] = &[
         "merged",
         "How many samples the row stands for: 1, except in pprof and folded stacks. NULL where the file does not tell.",
     ),
+    (
+        "state",
+        "Only in a wall-clock profile: `running`, `blocked` or `preempted` for the `period` nanoseconds from `time` on.",
+    ),
+    ("fields", "Only with tracepoints: a struct of their own fields, united by name, such as `fields.fd`."),
 ];
 
 pub static SAMPLES: Source = Source {
@@ -57,13 +62,22 @@ pub static SAMPLES: Source = Source {
         PATH,
         Parameter::optional("symfs", "A folder with the recorded machine's binaries, under their paths or base names."),
         LOCAL,
+        Parameter::optional(
+            "wall_clock",
+            "`true` gives all of each thread's life, from a recording that has switch records.",
+        )
+        .offering(Offer::Boolean),
     ]],
     columns: &[SAMPLE_COLUMNS, FOLDERS],
     units: super::common::sample_unit,
     example: "SELECT event, dso, symbol, sum(period) AS cost FROM samples('perf.data') GROUP BY ALL ORDER BY cost DESC LIMIT 10",
     effect: Effect::Reads,
     bind: |arguments| {
-        files(Samples { symfs: arguments.read("symfs", Argument::text)?, ..Samples::default() }, arguments)
+        let is_wall_clock = arguments.read("wall_clock", Argument::boolean)?.unwrap_or(false);
+        files(
+            Samples { symfs: arguments.read("symfs", Argument::text)?, is_wall_clock, ..Samples::default() },
+            arguments,
+        )
     },
 };
 

@@ -60,7 +60,7 @@ pub trait Format: Any + Debug + Send + Sync {
         false
     }
 
-    /// The columns, if they are the same whatever the files hold.
+    /// The columns that it has whatever the files hold, if there are such.
     fn fixed_columns(&self) -> Option<Fields>;
 
     /// The columns of these files.

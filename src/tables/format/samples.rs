@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use arrow::datatypes::Fields;
+use arrow::datatypes::{DataType, Field, Fields};
 use perfql_base::access::Access;
 use perfql_base::entry::Entry;
 use perfql_base::{Job, Result};
@@ -13,6 +13,7 @@ use perfql_samples::{FrameDetail, Selection};
 use super::{Format, Options, Partition, Scan};
 
 const SYMFS: &str = "symfs";
+const WALL_CLOCK: &str = "wall_clock";
 const FRAMES: &str = "frames";
 const FRAME_DETAILS: [(FrameDetail, &str); 2] =
     [(FrameDetail::Functions, "functions"), (FrameDetail::FunctionsAndSources, "sources")];
@@ -23,12 +24,21 @@ pub struct Samples {
     pub symfs: Option<String>,
     /// As in [`Selection`].
     pub frames: FrameDetail,
+    pub is_wall_clock: bool,
 }
 
 impl Samples {
     pub(super) fn from_options(options: &Options) -> Self {
         let detail = FRAME_DETAILS.into_iter().find(|(_, name)| options.get(FRAMES).is_some_and(|given| given == name));
-        Self { symfs: options.get(SYMFS).cloned(), frames: detail.map(|(detail, _)| detail).unwrap_or_default() }
+        Self {
+            symfs: options.get(SYMFS).cloned(),
+            frames: detail.map(|(detail, _)| detail).unwrap_or_default(),
+            is_wall_clock: options.contains_key(WALL_CLOCK),
+        }
+    }
+
+    fn everything(&self, trace_fields: Fields) -> Selection {
+        Selection::everything_of(self.is_wall_clock, trace_fields)
     }
 }
 
@@ -45,6 +55,9 @@ impl Format for Samples {
         if let Some((_, name)) = FRAME_DETAILS.into_iter().find(|(detail, _)| *detail == self.frames) {
             options.insert(FRAMES.into(), name.into());
         }
+        if self.is_wall_clock {
+            options.insert(WALL_CLOCK.into(), true.to_string());
+        }
         options
     }
 
@@ -57,11 +70,17 @@ impl Format for Samples {
     }
 
     fn fixed_columns(&self) -> Option<Fields> {
-        Some(Selection::everything().schema().fields().clone())
+        Some(self.everything(Fields::empty()).schema().fields().clone())
+    }
+
+    fn columns(&self, files: &[Entry], access: &Access) -> Result<Fields> {
+        Ok(self.everything(perfql_samples::recorded_fields(files, access)).schema().fields().clone())
     }
 
     fn events(&self, files: &[Entry], access: &Access) -> Result<BTreeSet<String>> {
-        perfql_samples::recorded_events(files, access)
+        let mut events = perfql_samples::recorded_events(files, access)?;
+        events.extend(self.is_wall_clock.then(|| perfql_samples::WALL_CLOCK.into()));
+        Ok(events)
     }
 
     fn nothing_at(&self, path: &str) -> String {
@@ -81,7 +100,11 @@ impl Format for Samples {
     }
 
     fn read(&self, scan: Scan) -> Result<Vec<Partition>> {
-        let mut selection = Selection { frames: self.frames, filter: scan.filter, ..Selection::everything() };
+        let trace_fields = match scan.columns.field_with_name("fields").map(Field::data_type) {
+            Ok(DataType::Struct(members)) => members.clone(),
+            _ => Fields::empty(),
+        };
+        let mut selection = Selection { frames: self.frames, filter: scan.filter, ..self.everything(trace_fields) };
         selection.columns.retain(|column| scan.columns.index_of(column.name()).is_ok());
         let symfs = self.symfs.as_ref().map(|symfs| scan.access.symfs(symfs)).transpose()?;
         let names = Names::of_recordings(symfs, scan.access, scan.files.clone(), scan.job);

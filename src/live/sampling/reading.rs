@@ -1,0 +1,60 @@
+//! The thread that empties the rings until the subject ends.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use perfql_base::{Job, Result};
+use perfql_linux::clocks::monotonic_now;
+
+use super::recorder::Recorder;
+use super::wall_clock::Sleepers;
+use crate::subject::Running;
+
+/// Beyond this much that is read but not yet decoded, the rings are left to fill, and the kernel counts the loss.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+/// While sleeping threads are looked for, the rings are emptied far more often than a round need be sent.
+const ROUND_PERIOD: Duration = Duration::from_millis(20);
+
+/// `send` is given each round.
+pub fn record(
+    mut recorder: Recorder,
+    mut sleepers: Option<Sleepers>,
+    running: &mut Running,
+    job: &Job,
+    backlog: &AtomicUsize,
+    send: impl Fn(Vec<u8>),
+) -> Result<()> {
+    let (mut round, mut last_sent) = (Vec::new(), Instant::now());
+    while !running.has_ended() {
+        let next_look = sleepers.as_ref().and_then(Sleepers::next_look);
+        recorder.wait(running, next_look, job)?;
+        if backlog.load(Ordering::Relaxed) >= MAX_BACKLOG_BYTES {
+            continue;
+        }
+        let records = match &mut sleepers {
+            Some(sleepers) => sleepers.drain(&mut recorder),
+            None => recorder.drain(),
+        };
+        if round.is_empty() {
+            round = records
+        } else {
+            round.extend(records)
+        }
+        if next_look.is_none() || last_sent.elapsed() >= ROUND_PERIOD {
+            send(std::mem::take(&mut round));
+            last_sent = Instant::now();
+        }
+    }
+    let mut ending = recorder.synthesizer();
+    if let Some(sleepers) = sleepers {
+        // A switch of no thread, which says until when those that sleep have slept.
+        ending.switch((0, 0), monotonic_now(), false);
+        sleepers.report(job);
+    }
+    recorder.disable();
+    recorder.lost().into_iter().for_each(|(id, count)| ending.lost(id, count));
+    send([round, recorder.drain(), ending.records].concat());
+    // An empty round shows that nothing older is to come.
+    send(Vec::new());
+    Ok(())
+}
