@@ -44,7 +44,7 @@ class Work {
 
 const PYTHON: &str = "
 import ast, glob, os
-for path in glob.glob(os.path.dirname(ast.__file__) + '/*.py'):
+for path in glob.glob(os.path.dirname(ast.__file__) + '/*.py') * 3:
     ast.dump(ast.parse(open(path, 'rb').read()))
 ";
 

@@ -12,7 +12,7 @@ WITH hits AS (
         events => 'raw_syscalls:sys_enter,raw_syscalls:sys_exit')),
 pairs AS (
     SELECT pid, id, result, time, lag(time) OVER thread AS entered, lag(id) OVER thread AS entered_id,
-        lag(first_argument) OVER thread AS argument, lead(time) OVER thread IS NULL AS is_last
+        lag(first_argument) OVER thread AS argument, lead(first_argument) OVER thread IS NULL AS is_last
     FROM hits WINDOW thread AS (PARTITION BY tid ORDER BY time)),
 returns AS (
     -- The return from a signal handler has no number of its own.
@@ -21,7 +21,7 @@ SELECT pid, coalesce(syscall_name(if(is_paired, entered_id, id)), if(is_paired, 
     CASE WHEN is_paired THEN time - entered END AS duration_time, CASE WHEN is_paired THEN argument END AS argument,
     result BETWEEN -4095 AND -1 AS has_failed
 FROM returns
--- A new thread returns from its parent's call too. A call that the end of its process cut short never returns to the program.
+-- A new thread returns from its parent's call too. A call that an exit or an exec cut short never returns to the program.
 WHERE (is_paired OR result <> 0 OR coalesce(syscall_name(id), '') NOT IN ('clone', 'clone3', 'fork', 'vfork'))
     AND NOT (is_last AND result BETWEEN -516 AND -512);
 

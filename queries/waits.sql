@@ -14,7 +14,8 @@ FROM sampling(nullif($command::text, ''), pid => string_split(nullif($pid::text,
     events => 'wall-clock', call_graph => $call_graph)
 GROUP BY pid, tid, state, stack;
 
--- Each thread's life, in milliseconds. Blocked is asleep, or waiting for a lock or for I/O. Preempted is waiting for a CPU.
+-- Each thread's life, in milliseconds. Blocked is asleep, or waiting for a lock or for I/O, and then for a CPU: on a busy
+-- machine, that last part may be most of it. Preempted is having lost the CPU while it had work to do.
 SELECT pid, tid, arg_max(comm, last) AS thread, round(sum(period) / 1e6, 1) AS life_ms,
     round(sum(if(state = 'running', period, 0)) / 1e6, 1) AS running_ms,
     round(sum(if(state = 'blocked', period, 0)) / 1e6, 1) AS blocked_ms,

@@ -98,7 +98,8 @@ fn each_event_can_have_its_own_rate() {
 fn system_calls_are_counted_as_strace_counts_them() {
     let Some(sandbox) = with_programs().filter(|_| may_trace() && has_program("strace")) else { return };
     sandbox.write("script", "dd if=/dev/zero of=/dev/null count=700 2> /dev/null; cat missing 2> /dev/null; true");
-    let table = sandbox.sh("env -u PWD strace -f -c -U name,calls,errors -o counts sh script < /dev/null > /dev/null; cat counts");
+    let table = sandbox
+        .sh("strace -f -c -U name,calls,errors -o counts env -u PWD sh script < /dev/null > /dev/null; cat counts");
     let mut theirs = BTreeMap::new();
     for words in
         table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()).filter(|words| words[0] != "total")
@@ -107,7 +108,9 @@ fn system_calls_are_counted_as_strace_counts_them() {
             theirs.insert(words[0].to_owned(), (calls, words.get(2).map_or(0, |errors| errors.parse().unwrap())));
         }
     }
-    let rows = sandbox.perfql(&["report", "syscalls", "--set", "command=sh script", "--format", "jsonl"]).rows();
+    let report = sandbox.perfql(&["report", "syscalls", "--set", "command=env -u PWD sh script", "--format", "jsonl"]);
+    let rows = report.rows();
+    assert_eq!(report.stderr, "");
     let counts = |row: &serde_json::Value| (row["calls"].as_i64().unwrap(), row["errors"].as_i64().unwrap());
     let by_call = rows.iter().filter(|row| row.get("fd").is_none());
     assert_eq!(

@@ -11,6 +11,13 @@ fn with_waits(sandbox: Option<Sandbox>) -> Option<Sandbox> {
     })
 }
 
+fn as_ordinary_user(sandbox: &Sandbox, arguments: &str) -> String {
+    let as_nobody =
+        if sandbox.sh("id -u") == "0\n" { "setpriv --reuid 65534 --regid 65534 --clear-groups" } else { "" };
+    // That user may not be let into the folder of the build.
+    sandbox.sh(&format!("chmod 777 .; exec 3< '{PERFQL}'; {as_nobody} /proc/self/fd/3 {arguments}"))
+}
+
 /// For each thread that printed its timers into `timers.json`, those and what the rows say.
 fn beside_timers(samples: &str) -> String {
     format!(
@@ -62,14 +69,18 @@ fn each_wait_has_its_time_and_its_stack_live_and_saved() {
 #[test]
 fn an_ordinary_user_gets_the_amounts_and_the_stacks_of_long_waits() {
     let Some(sandbox) = with_waits(with_programs()) else { return };
-    let as_nobody =
-        if sandbox.sh("id -u") == "0\n" { "setpriv --reuid 65534 --regid 65534 --clear-groups" } else { "" };
     let call = "sampling('./waits', events => 'wall-clock', stdout => 'timers.json')";
     sandbox.write("it.sql", format!("CREATE TABLE lives AS FROM {call}; {}", beside_timers("lives")));
-    // That user may not be let into the folder of the build.
-    let output =
-        sandbox.sh(&format!("chmod 777 .; exec 3< '{PERFQL}'; {as_nobody} /proc/self/fd/3 --format jsonl it.sql"));
+    let output = as_ordinary_user(&sandbox, "--format jsonl it.sql");
     assert_agree(&output.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_program_that_the_kernel_hides_is_named() {
+    let Some(sandbox) = with_programs() else { return };
+    sandbox.write("it.sql", "SELECT count(*) FROM sampling('./hidden', events => 'wall-clock')");
+    sandbox.sh("cp /bin/true hidden; chmod 111 hidden");
+    assert!(as_ordinary_user(&sandbox, "it.sql 2>&1").contains("hidden has no rows from its exec on"));
 }
 
 #[test]
@@ -80,6 +91,12 @@ fn perfs_switch_records_give_the_same() {
     if !kernel_allows("all-cpus") {
         return skip_on_this_machine("this user may not sample the kernel");
     }
+    if std::thread::available_parallelism().unwrap().get() > 1 {
+        sandbox.sh(&format!("{RECORD} -e cpu-clock --switch-events -qC0 sleep 0.05"));
+        sandbox.fails("FROM samples('perf.data', wall_clock => true)", &["only some CPUs"]);
+    }
+    sandbox.sh(&format!("sleep 1 & {RECORD} -e cpu-clock --switch-events -p $! sleep 0.05; kill $!"));
+    sandbox.run("FROM samples('perf.data', wall_clock => true)").says("does not say when it began");
     for options in ["", "-z", "-a"] {
         let events = "-e cpu-clock -e context-switches/period=1/ --switch-events";
         sandbox.sh(&format!("{RECORD} {events} --call-graph dwarf,2048 -m 1024 {options} ./waits > timers.json"));

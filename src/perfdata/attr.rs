@@ -53,7 +53,6 @@ mod flag {
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
     pub const EXCLUDE_HV: u64 = 1 << 6;
     pub const FREQUENCY: u64 = 1 << 10;
-    pub const ENABLE_ON_EXEC: u64 = 1 << 12;
     pub const PRECISE_SHIFT: u32 = 15;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const EXCLUDE_HOST: u64 = 1 << 19;
@@ -142,10 +141,6 @@ impl Attr {
 
     pub fn clock(&self) -> Clock {
         if self.is(flag::USE_CLOCK_ID) { Clock::System(self.clock_id) } else { Clock::Perf }
-    }
-
-    pub(crate) fn is_enabled_on_exec(&self) -> bool {
-        self.is(flag::ENABLE_ON_EXEC)
     }
 
     pub(crate) fn inherits(&self) -> bool {

@@ -69,6 +69,11 @@ impl Events {
         self.by_id.get(&id).copied().or((self.list.len() == 1 || id == 0 && !self.list.is_empty()).then_some(0))
     }
 
+    /// How often the event was opened.
+    pub(crate) fn id_count(&self, event: usize) -> usize {
+        self.by_id.values().filter(|own| **own == event).count()
+    }
+
     #[inline]
     pub(crate) fn of_sample(&self, body: &[u8]) -> Option<usize> {
         match (self.list.len(), self.id_word) {

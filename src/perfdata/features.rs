@@ -33,6 +33,7 @@ pub struct Metadata {
     pub perf_version: Option<String>,
     pub architecture: Option<String>,
     pub cpu_count: Option<u32>,
+    pub online_cpu_count: Option<u32>,
     pub cpu_model: Option<String>,
     pub command_line: Vec<String>,
     /// This is the `data` file of a folder, and the samples are in the files beside it.
@@ -74,7 +75,9 @@ impl Features {
             feature::OS_RELEASE => self.metadata.kernel_release = text(),
             feature::VERSION => self.metadata.perf_version = text(),
             feature::ARCH => self.metadata.architecture = text(),
-            feature::CPU_COUNT => self.metadata.cpu_count = cursor.u32(),
+            feature::CPU_COUNT => {
+                (self.metadata.cpu_count, self.metadata.online_cpu_count) = (cursor.u32(), cursor.u32())
+            }
             feature::CPU_MODEL => self.metadata.cpu_model = text(),
             feature::COMMAND_LINE => {
                 self.metadata.command_line = (0..cursor.u32()?).map_while(|_| cursor.counted_text()).collect();

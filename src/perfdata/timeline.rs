@@ -62,6 +62,9 @@ pub struct Timeline {
     jit_dumps: FxHashMap<i32, Vec<Mapping>>,
     /// For each process whose first thread has ended, when the last of its threads did.
     exits: FxHashMap<i32, u64>,
+    /// The processes that have called exec, and mapped nothing since, with their new names.
+    unmapped: FxHashMap<i32, String>,
+    hidden_programs: Vec<String>,
     revision: u64,
 }
 
@@ -82,6 +85,8 @@ impl Default for Timeline {
             last_mappings: Vec::new(),
             jit_dumps: FxHashMap::default(),
             exits: FxHashMap::default(),
+            unmapped: FxHashMap::default(),
+            hidden_programs: Vec::new(),
             revision: 0,
         };
         timeline.name_thread(0, 0, "swapper".to_owned());
@@ -115,6 +120,7 @@ impl Timeline {
                     (self.images.len() - 1) as ImageId
                 });
                 let (end, pid) = (start.saturating_add(length), pid.unwrap_or(-1));
+                self.unmapped.remove(&pid);
                 let mapping = Mapping { start, end, offset, image, pid, born: moment };
                 self.spaces.map(space, mapping);
                 self.remember(mapping);
@@ -122,6 +128,7 @@ impl Timeline {
             Effect::Name { pid, tid, name, is_exec } => {
                 if is_exec {
                     self.start_process(pid, moment, None);
+                    self.unmapped.insert(pid, name.clone());
                 }
                 self.name_thread(tid, moment, name);
             }
@@ -135,6 +142,7 @@ impl Timeline {
                 }
             }
             Effect::Exit { pid, tid } => {
+                self.hidden_programs.extend(self.unmapped.remove(&pid));
                 if pid == tid || self.exits.contains_key(&pid) {
                     self.exits.insert(pid, moment);
                 }
@@ -187,6 +195,11 @@ impl Timeline {
 
     pub fn process(&self, pid: i32, moment: u64) -> During<Option<SpaceId>> {
         self.processes.get(pid, moment)
+    }
+
+    /// The programs that seem to end as they start, since the kernel then takes their events away.
+    pub fn hidden_programs(&self) -> &[String] {
+        &self.hidden_programs
     }
 
     /// When the last process with this pid ended, if it did.

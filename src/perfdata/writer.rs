@@ -148,6 +148,11 @@ impl Synthesizer {
         self.add(kind::MMAP, misc::KERNEL, 0, Fields::default().u32s(&[u32::MAX, 0]).u64s(&place).text(name));
     }
 
+    /// Says that a CPU's buffer was full until a time. The kernel says so only with a later record.
+    pub fn overflow(&mut self, cpu: usize, time: u64) {
+        self.add_with(kind::LOST, 0, &[(field::TIME, time), (field::CPU, cpu as u64)], Fields::default().u64s(&[0, 0]));
+    }
+
     /// The count of lost samples that the event with this id gave at the end.
     pub fn lost(&mut self, id: u64, count: u64) {
         self.add(kind::LOST_SAMPLES, 0, id, Fields::default().u64s(&[count]));
@@ -224,7 +229,12 @@ impl<W: Write + Seek> Writer<W> {
             (feature::OS_RELEASE, text(&metadata.kernel_release)),
             (feature::VERSION, text(&metadata.perf_version)),
             (feature::ARCH, text(&metadata.architecture)),
-            (feature::CPU_COUNT, metadata.cpu_count.map(|count| Fields::default().u32s(&[count, count]))),
+            (
+                feature::CPU_COUNT,
+                metadata
+                    .cpu_count
+                    .map(|count| Fields::default().u32s(&[count, metadata.online_cpu_count.unwrap_or(count)])),
+            ),
             (feature::CPU_MODEL, text(&metadata.cpu_model)),
             (
                 feature::COMMAND_LINE,

@@ -57,6 +57,12 @@ impl Lives {
             job.check_cancelled()?;
             earliest.push(wall_clock.foresee(events, &piece).unwrap_or(u64::MAX));
         }
+        if wall_clock.lacks_some_cpus() {
+            return Err(refusal(
+                &opened.name,
+                "it is of only some CPUs, and a thread that ran on another would seem to wait",
+            ));
+        }
         earliest.reverse();
         for position in 1..earliest.len() {
             earliest[position] = earliest[position].min(earliest[position - 1]);

@@ -27,8 +27,16 @@ pub enum Role {
     #[default]
     Callee,
     ThreadEntry,
+    /// The same, and what lies beyond it on the stack is not its caller.
+    StackSwitch,
     /// Its binary is missing.
     Unknown,
+}
+
+impl Role {
+    pub fn is_entry(self) -> bool {
+        matches!(self, Self::ThreadEntry | Self::StackSwitch)
+    }
 }
 
 /// Whether a chain of frame pointers goes on from a location to its caller.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use perfql_base::{Job, lock};
-use perfql_perfdata::{Ending, Events, Losses, WallClock};
+use perfql_perfdata::{Ending, Events, Losses, Timeline, WallClock};
 
 use super::stack::Completeness;
 
@@ -156,11 +156,27 @@ pub fn report_losses(job: &Job, name: &str, losses: &Losses, kept: u64) {
     }
 }
 
+pub fn report_hidden_programs(job: &Job, name: &str, timeline: &Timeline, losses: &Losses) {
+    // One whose mappings were lost looks the same.
+    if let Some(program) = timeline.hidden_programs().first().filter(|_| losses.total_lost() == 0) {
+        job.notice(format!(
+            "{name}: {program} has no rows from its exec on. The kernel hides a program that is set-user-id, or that its \
+             user may not read; run it as root, or observe all_cpus"
+        ));
+    }
+}
+
 pub fn report_unknown_time(job: &Job, name: &str, wall_clock: &WallClock) {
+    if wall_clock.lacks_bounds {
+        job.notice(format!(
+            "{name} does not say when it began and ended, so time before its first record and after its last is left out. \
+             Where the threads were mostly idle, that is most of it; sampling(events => 'wall-clock') has it all"
+        ));
+    }
     if wall_clock.unknown > 0 {
         job.notice(format!(
-            "{name}: state is NULL for {:.1}% of the threads' time, in which records were lost. Ask for fewer columns, or \
-             use frame pointers and not DWARF",
+            "{name}: state is NULL for {:.1}% of the threads' time, in which records were lost. Record for a shorter \
+             time, or copy less of each stack",
             100.0 * wall_clock.unknown as f64 / wall_clock.total as f64
         ));
     }

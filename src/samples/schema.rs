@@ -182,9 +182,10 @@ impl Selection {
         columns.iter().any(|column| self.columns.contains(column))
     }
 
-    /// Whether the query, if there are several events, can only be adding them together. Counting samples is fine.
+    /// Whether the query, if there are several events, can only be adding them together. Counting samples is fine,
+    /// and a tracepoint's fields tell which it is.
     pub fn mixes_events(&self) -> bool {
-        !self.columns.is_empty() && !self.has(&[Column::Event])
+        !self.columns.is_empty() && !self.has(&[Column::Event, Column::Fields])
     }
 
     pub fn reads_binaries(&self) -> bool {

@@ -80,7 +80,7 @@ impl StackBuilder<'_> {
     fn judge(&self, start: usize, otherwise: Completeness) -> Option<Completeness> {
         let frames = self.stacks[start..].iter().rev().map(|&location| &self.locations.table[location]);
         let mut roles = frames.filter(|location| location.is_code).map(|location| location.role);
-        if roles.clone().any(|role| role == Role::ThreadEntry) {
+        if roles.clone().any(Role::is_entry) {
             return Some(Completeness::Whole);
         }
         (roles.next() != Some(Role::Unknown)).then_some(otherwise)
@@ -99,6 +99,9 @@ impl StackBuilder<'_> {
 
     fn unwind(&mut self, start: usize, mut unwinder: Unwinder, mut location: LocationId) -> Option<Completeness> {
         loop {
+            if self.locations.table[location].role == Role::StackSwitch {
+                return Some(Completeness::Whole);
+            }
             // Of a sleeping thread, the kernel shows only the stack pointer.
             if self.locations.frame_rule(location).is_some_and(|(rule, _)| unwinder.lacks_frame_pointer(rule))
                 && let Some(distance) = self.locations.frame_pointer_distance(self.site, location, unwinder.frame())
@@ -139,7 +142,7 @@ impl StackBuilder<'_> {
             }
         }
         let table = &self.locations.table;
-        let is_entry = |location: &LocationId| table[*location].role == Role::ThreadEntry;
+        let is_entry = |location: &LocationId| table[*location].role.is_entry();
         if self.stacks[start..=position].iter().any(is_entry) {
             return Some(Completeness::Whole);
         }

@@ -58,6 +58,7 @@ impl Decoding {
     pub fn finish(mut self, &Run { name, selection, job, .. }: &Run, output: &mut dyn Output) -> Result<()> {
         self.decode(output, job)?;
         self.report_losses(name, job);
+        quality::report_hidden_programs(job, name, &self.rounds.timeline, &self.rounds.losses);
         if let Some(wall_clock) = &mut self.wall_clock {
             self.rows.follow(&self.rounds, wall_clock, true, output)?;
             quality::report_unknown_time(job, name, wall_clock);

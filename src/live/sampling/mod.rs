@@ -99,6 +99,12 @@ impl Sampling {
         } else {
             EventSet::resolve(&catalog, &lists)?
         };
+        // Otherwise a query would fail for want of their fields, and not say why.
+        if events.shown.iter().all(|event| event.kind == EventKind::Tracepoint && event.missing.is_some())
+            && let Some(Event { name, missing: Some(cause), .. }) = events.shown.first()
+        {
+            fail!("cannot sample {name}: {cause}");
+        }
         let trace_fields = events.shown.iter().flat_map(|event| recorder::trace_fields(event.trace_folder.as_deref()));
         let everything = Selection::everything_of(request.is_wall_clock, perfql_samples::united_fields(trace_fields));
         let sampling = Self { names: request.subject.names()?, events, everything, request };
@@ -125,6 +131,7 @@ impl Sampling {
             perf_version: Some(concat!("perfql ", env!("CARGO_PKG_VERSION")).into()),
             architecture: Some(std::env::consts::ARCH.into()),
             cpu_count: topology::online_cpus().last().map(|&highest| highest as u32 + 1),
+            online_cpu_count: Some(topology::online_cpus().len() as u32),
             cpu_model: topology::Model::get().name.clone(),
             command_line: vec!["perfql".into(), "sampling".into(), name.into()],
             is_folder_header: false,

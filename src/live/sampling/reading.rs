@@ -45,15 +45,18 @@ pub fn record(
             last_sent = Instant::now();
         }
     }
-    let mut ending = recorder.synthesizer();
+    let (end, mut ending) = (monotonic_now(), recorder.synthesizer());
+    recorder.disable();
+    round.extend(recorder.drain());
     if let Some(sleepers) = sleepers {
         // A switch of no thread, which says until when those that sleep have slept.
-        ending.switch((0, 0), monotonic_now(), false);
+        ending.switch((0, 0), end, false);
+        recorder.full_cpus().for_each(|cpu| ending.overflow(cpu, end));
         sleepers.report(job);
     }
-    recorder.disable();
     recorder.lost().into_iter().for_each(|(id, count)| ending.lost(id, count));
-    send([round, recorder.drain(), ending.records].concat());
+    round.extend(ending.records);
+    send(round);
     // An empty round shows that nothing older is to come.
     send(Vec::new());
     Ok(())

@@ -19,6 +19,7 @@ use crate::subject::{Ready, Running, dummy_attr};
 const RING_BYTES: usize = 512 << 10;
 /// A quarter of a second of DWARF stacks at the default rate, or of a busy CPU's switches or system calls.
 const LARGE_RING_BYTES: usize = 8 << 20;
+const LARGEST_RECORD_BYTES: usize = u16::MAX as usize;
 const MAX_TOTAL_RING_BYTES: usize = 256 << 20;
 
 /// One event as the recording lists it.
@@ -43,6 +44,8 @@ struct Cpu {
     ring: Option<Ring>,
     /// Any of its events can wake us, but only while its thread lives. Those before this one have hung up.
     polled: usize,
+    /// Whether its ring was about full when it last had records.
+    was_full: bool,
 }
 
 pub struct Recorder {
@@ -140,8 +143,19 @@ impl Recorder {
     /// The records of every CPU since the last call.
     pub fn drain(&mut self) -> Vec<u8> {
         let mut records = Vec::new();
-        self.cpus.iter_mut().filter_map(|cpu| cpu.ring.as_mut()).for_each(|ring| ring.drain_into(&mut records));
+        for cpu in &mut self.cpus {
+            let (Some(ring), before) = (&mut cpu.ring, records.len()) else { continue };
+            ring.drain_into(&mut records);
+            if records.len() > before {
+                cpu.was_full = records.len() - before + LARGEST_RECORD_BYTES.min(ring.capacity() / 2) > ring.capacity();
+            }
+        }
         records
+    }
+
+    /// The CPUs whose last records may have been lost.
+    pub fn full_cpus(&self) -> impl Iterator<Item = usize> {
+        self.cpus.iter().filter(|cpu| cpu.was_full).map(|cpu| cpu.number)
     }
 
     /// The events, as the records refer to them.
@@ -182,7 +196,10 @@ pub fn trace_fields(folder: Option<&Path>) -> Vec<TraceField> {
 
 impl Plan<'_> {
     fn open_events(&self, cpus: &[usize]) -> Result<Recorder> {
-        let cpus = cpus.iter().map(|&number| Cpu { number, opened: Vec::new(), ring: None, polled: 0 }).collect();
+        let cpus = cpus
+            .iter()
+            .map(|&number| Cpu { number, opened: Vec::new(), ring: None, polled: 0, was_full: false })
+            .collect();
         let mut recorder = Recorder { events: Vec::new(), cpus, lacks_wait_stacks: false };
         let missing = self
             .set

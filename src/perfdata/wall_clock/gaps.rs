@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::cursor::Words;
 use crate::events::Events;
 use crate::record::{Record, kind};
 
@@ -17,24 +16,13 @@ pub struct Gaps {
     last_times: FxHashMap<u32, u64>,
     /// The earliest time in the last pass over the buffers and in this one, for records that do not say their CPU.
     round_starts: [Option<u64>; 2],
-    /// The lost records that the kernel has told of in its buffers, and those that it counted at the end.
-    told: u64,
-    counted: u64,
 }
 
 impl Gaps {
     /// `time` is 0 for a record that has none.
     pub fn note(&mut self, events: &Events, record: Record, time: u64) {
-        let count = |position| Words::new(record.body).get(position).unwrap_or(0);
         if record.kind == kind::FINISHED_ROUND && self.round_starts[1].is_some() {
             self.round_starts = [self.round_starts[1], None];
-        } else if record.kind == kind::LOST_SAMPLES && time == 0 {
-            self.counted = self.counted.saturating_add(count(0));
-            // A buffer tells of a loss only with its next record, and this one had none.
-            if self.counted > self.told {
-                let start = self.last_times.values().copied().min().or(self.round_starts[0]);
-                self.add(start.unwrap_or(0)..u64::MAX);
-            }
         } else if time > 0 {
             let last = match events.cpu_of(record) {
                 Some(cpu) => self.last_times.insert(cpu, time),
@@ -42,7 +30,6 @@ impl Gaps {
             };
             self.round_starts[1] = Some(self.round_starts[1].map_or(time, |start| start.min(time)));
             if record.kind == kind::LOST {
-                self.told = self.told.saturating_add(count(1));
                 self.add(last.unwrap_or(0).min(time)..time);
             }
         }

@@ -78,6 +78,10 @@ pub struct WallClock {
     /// Whether the threads that the recorder listed at its start were all observed, even those that never stirred.
     observes_listed_threads: bool,
     observes_new_threads: bool,
+    has_fewer_ids_than_cpus: bool,
+    is_of_whole_cpus: bool,
+    /// It has threads that were there before it, and nothing says when it began or ended.
+    pub lacks_bounds: bool,
     gaps: Gaps,
     /// In order of time.
     queue: VecDeque<Queued>,
@@ -91,29 +95,34 @@ pub struct WallClock {
     pub unknown: u64,
 }
 
-/// Whether perf's command line has one of these options.
-fn has_option(metadata: &Metadata, short: &str, long: &str) -> bool {
+/// With `-t`, perf lists threads that it does not observe.
+fn is_of_chosen_threads(metadata: &Metadata) -> bool {
     let mut options = metadata.command_line.iter().take_while(|word| *word != "--");
-    options.any(|word| word.starts_with(short) || word.split('=').next() == Some(long))
+    options.any(|word| word.starts_with("-t") || word.starts_with("--tid"))
 }
 
 impl WallClock {
     /// The error says what the recording lacks.
     pub fn new(events: &Events, metadata: &Metadata) -> Result<Self, &'static str> {
-        let switches = events.list().iter().map(|event| &event.attr).find(|attr| attr.records_switches());
-        let Some(switches) = switches.filter(|attr| attr.has(field::TID) && events.are_timed()) else {
+        let Some(position) = events.list().iter().position(|event| event.attr.records_switches()) else {
             return Err("it has no switch records. Record with perf record --switch-events, or sample wall-clock");
         };
-        if has_option(metadata, "-C", "--cpu") && switches.has(field::CPU) && !switches.is_enabled_on_exec() {
-            return Err("it is of only some CPUs, and a thread that ran on another would seem to wait");
+        let switches = &events.list()[position].attr;
+        if !switches.has(field::TID) || !events.are_timed() {
+            return Err("its records have no times. Record with perf record -T");
         }
         let roles = roles::roles(events);
         let usual_interval = roles::usual_interval(events, &roles);
         Ok(Self {
             most_unsampled: usual_interval.map_or(u64::MAX, |usual| usual.saturating_mul(INTERVALS_WITHOUT_SAMPLE)),
             // perfql writes a switch for each thread that it observes.
-            observes_listed_threads: !roles.contains(&Role::Sleepers) && !has_option(metadata, "-t", "--tid"),
+            observes_listed_threads: !roles.contains(&Role::Sleepers) && !is_of_chosen_threads(metadata),
             observes_new_threads: switches.inherits(),
+            has_fewer_ids_than_cpus: metadata
+                .online_cpu_count
+                .is_some_and(|cpus| events.id_count(position) < cpus as usize),
+            is_of_whole_cpus: false,
+            lacks_bounds: false,
             roles,
             gaps: Gaps::default(),
             queue: VecDeque::new(),
@@ -143,11 +152,16 @@ impl WallClock {
     pub fn foresee(&mut self, events: &Events, records: &[u8]) -> Option<u64> {
         let times = Record::all(records).map(|record| {
             let time = Self::time_of(events, record);
-            self.observes_new_threads |= record.kind == kind::SWITCH_CPU_WIDE;
+            self.is_of_whole_cpus |= record.kind == kind::SWITCH_CPU_WIDE;
             self.gaps.note(events, record, time);
             time
         });
         times.filter(|time| *time > 0).min()
+    }
+
+    /// For after [`Self::foresee`]. A thread that ran on one of the others would seem to wait.
+    pub fn lacks_some_cpus(&self) -> bool {
+        self.is_of_whole_cpus && self.has_fewer_ids_than_cpus
     }
 
     pub fn add(&mut self, events: &Events, bytes: &Arc<Vec<u8>>) {
@@ -201,7 +215,9 @@ impl WallClock {
             return;
         }
         match Change::parse(record).map(|change| change.0) {
-            Some(Effect::Name { pid, tid, .. }) if time == 0 && tid > 0 => {
+            // perf's own child is observed only from its exec on, if at all.
+            Some(Effect::Name { pid, tid, name, .. }) if time == 0 && tid > 0 && name != "perf-exec" => {
+                self.lacks_bounds |= !self.roles.contains(&Role::Sleepers);
                 self.threads.entry(tid).or_insert(Thread::new(pid, ThreadState::Blocked, None));
             }
             Some(Effect::Name { pid, tid, is_exec: true, .. }) => {
@@ -213,7 +229,9 @@ impl WallClock {
                 }
                 self.advance(events, (pid, tid), Some(Sign::WasOn), visit);
             }
-            Some(Effect::Fork { pid, tid, already_ran: false, .. }) if self.observes_new_threads => {
+            Some(Effect::Fork { pid, tid, already_ran: false, .. })
+                if self.observes_new_threads || self.is_of_whole_cpus =>
+            {
                 self.threads.insert(tid, Thread::new(pid, ThreadState::Preempted, Some(self.now)));
             }
             Some(Effect::Exit { tid, .. }) => self.end(events, tid, Some(Sign::WasOn), visit),

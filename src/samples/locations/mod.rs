@@ -32,6 +32,9 @@ const THREAD_ENTRIES: &[&str] = &[
     "runtime.mstart.abi0", "kthread", "cpu_startup_entry", "start_kernel",
 ];
 
+/// It goes from a goroutine's stack to that of its thread.
+const GO_SCHEDULER_ENTRY: &str = "runtime.mcall";
+
 /// How much must be known of an address. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Depth {
@@ -213,6 +216,8 @@ impl Locations {
             };
             if is_entry {
                 location.role = Role::ThreadEntry;
+            } else if name.as_deref() == Some(GO_SCHEDULER_ENTRY) {
+                location.role = Role::StackSwitch;
             }
             let name = name.or_else(|| Some(address_name(&dso_name(image.file()), start?).into()));
             (location.symbol, location.function_address) = (texts.optional_id(name), start);
