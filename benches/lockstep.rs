@@ -1,6 +1,7 @@
 //! Two builds of a whole program in lockstep: false alarms, and the changes found, beside hyperfine given the same time.
 //!
-//! `ROUNDS` changes the number of comparisons of each kind, 30. `ONLY=idle` or `ONLY=loaded` runs half.
+//! `ROUNDS` changes the number of comparisons of each kind, 30. `ONLY=idle` or `ONLY=loaded` runs half, and `PROGRAM=zstd`
+//! a third.
 
 mod support;
 
@@ -69,41 +70,31 @@ fn count(outcomes: &[bool]) -> String {
     format!("{} of {}", outcomes.iter().filter(|outcome| **outcome).count(), outcomes.len())
 }
 
-/// For each later command, whether a z-test on hyperfine's times finds it different from the first, and which way.
-fn by_hyperfine(bench: &Bench, commands: &[String]) -> Vec<Value> {
-    bench.sh(&format!("hyperfine -N --runs {RUNS} --export-json times.json '{}'", commands.join("' '")));
-    let test = |command: &String| {
-        bench.rows(&format!(
-            "SELECT test.significant, test.change FROM (SELECT z_test(duration_time, name = '{command}') AS test
-             FROM runs('times.json') WHERE name IN ('{}', '{command}'))",
-            commands[0]
-        ))
-    };
-    commands[1..].iter().flat_map(test).collect()
+/// Whether a z-test on hyperfine's times finds the second command different from the first, and which way.
+fn by_hyperfine(bench: &Bench, [first, second]: &[String; 2]) -> Value {
+    bench.sh(&format!("hyperfine -N --runs {RUNS} --export-json times.json '{first}' '{second}'"));
+    let test = format!("SELECT z_test(duration_time, name = '{second}') AS test FROM runs('times.json')");
+    bench.rows(&format!("SELECT test.significant, test.change FROM ({test})")).remove(0)
 }
 
 fn whole_programs(bench: &mut Bench, label: &str, workload: &Workload, rounds: usize) {
     // Each with the percent of more work, and the least share of comparisons that must find it.
     let changes: &[(u32, f64)] =
         if workload.program == "zstd" { &[(0, 0.0), (2, 90.0), (1, 80.0)] } else { &[(0, 0.0), (2, 90.0)] };
-    let later = changes.iter().map(|(percent, _)| workload.command("-copy", UNITS + percent));
-    let commands: Vec<String> = [workload.command("", UNITS)].into_iter().chain(later).collect();
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for round in 0..rounds {
-        ours.push(bench.rows(&format!(
-            "FROM compare(counting({}, events => 'task-clock'), events => 'task-clock') ORDER BY candidate",
-            list(&commands)
-        )));
-        if round % ROUNDS_FOR_ONE_OF_HYPERFINE == 0 {
-            theirs.push(by_hyperfine(bench, &commands));
+    for &(percent, least) in changes {
+        let commands = [workload.command("", UNITS), workload.command("-copy", UNITS + percent)];
+        let query =
+            format!("FROM compare(counting({}, events => 'task-clock'), events => 'task-clock')", list(&commands));
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for round in 0..rounds {
+            ours.extend(bench.rows(&query));
+            if round % ROUNDS_FOR_ONE_OF_HYPERFINE == 0 {
+                theirs.push(by_hyperfine(bench, &commands));
+            }
         }
-    }
-    for (position, &(percent, least)) in changes.iter().enumerate() {
-        let is_found = |rows: &Vec<Value>| {
-            rows[position]["significant"] == true && (percent == 0 || rows[position]["change"].as_f64() > Some(0.0))
-        };
+        let is_found = |row: &Value| row["significant"] == true && (percent == 0 || row["change"].as_f64() > Some(0.0));
         let [found, by_peer] = [&ours, &theirs].map(|rounds| rounds.iter().map(is_found).collect::<Vec<_>>());
-        let typical = |column: &str| median(ours.iter().filter_map(|rows| rows[position][column].as_f64()).collect());
+        let typical = |column: &str| median(ours.iter().filter_map(|row| row[column].as_f64()).collect());
         let interval = format!("{:+.2}% to {:+.2}%", 100.0 * typical("ci_low"), 100.0 * typical("ci_high"));
         let figure = format!("{}, {interval}; hyperfine {}", count(&found), count(&by_peer));
         match percent {
@@ -114,20 +105,20 @@ fn whole_programs(bench: &mut Bench, label: &str, workload: &Workload, rounds: u
 }
 
 fn functions(bench: &mut Bench, label: &str, workload: &Workload, rounds: usize) {
-    let commands = ["", "-copy", "-slower"].map(|build| workload.command(build, UNITS));
+    let significant = |build: &str| {
+        let commands = list(&[workload.command("", UNITS), workload.command(build, UNITS)]);
+        bench.rows(&format!("FROM compare(sampling({commands}, events => 'cpu-clock')) WHERE significant"))
+    };
     let (mut flagged, mut named, mut seconds) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
+        flagged.push(!significant("-copy").is_empty());
         let started = Instant::now();
-        let rows = bench
-            .rows(&format!("FROM compare(sampling({}, events => 'cpu-clock')) WHERE significant", list(&commands)));
-        seconds.push(started.elapsed().as_secs_f64() * 2.0 / commands.len() as f64);
-        flagged.push(rows.iter().any(|row| row["candidate"] == "1"));
-        let is_it = |row: &Value| row["candidate"] == "2" && row["symbol"] == "checksum" && row["verdict"] == "higher";
-        named.push(rows.iter().any(is_it));
+        named.push(significant("-slower").iter().any(|row| row["symbol"] == "checksum" && row["verdict"] == "higher"));
+        seconds.push(started.elapsed().as_secs_f64());
     }
     bench.target(&format!("{label}: a copy flags a function (5% at most)"), count(&flagged), share(&flagged) <= 5.0);
     let seconds = median(seconds);
-    let figure = format!("{}, in {seconds:.1} s for two builds", count(&named));
+    let figure = format!("{}, in {seconds:.1} s", count(&named));
     bench.target(
         &format!("{label}: the function is named (90%, 20 s)"),
         figure,
@@ -139,7 +130,9 @@ fn main() -> ExitCode {
     let rounds = std::env::var("ROUNDS").map_or(30, |rounds| rounds.parse().unwrap());
     let mut bench = Bench::new();
     bench.build_with_libraries("lockstep", BUILD);
-    let workloads = ["zstd", "sqlite", "threads"].map(|program| Workload::calibrated(&bench, program));
+    let is_wanted = |program: &&str| std::env::var("PROGRAM").map_or(true, |wanted| wanted == *program);
+    let programs = ["zstd", "sqlite", "threads"].into_iter().filter(is_wanted);
+    let workloads = Vec::from_iter(programs.map(|program| Workload::calibrated(&bench, program)));
     for load in loads() {
         let spinners = if load == "loaded" { std::thread::available_parallelism().unwrap().get() } else { 0 };
         under_load(spinners, || {

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode, Stdio};
 use support::{Bench, PERFQL, medians};
 
 const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
-const REDIS_ROUNDS: usize = 9;
+const REDIS_ROUNDS: usize = 21;
 
 fn timers(bench: &mut Bench) {
     for (user, prefix, call_graph) in [("root", "", "dwarf"), ("root", "", "fp"), ("ordinary", AS_NOBODY, "fp")] {
@@ -41,7 +41,7 @@ fn timers(bench: &mut Bench) {
 }
 
 fn system_calls(bench: &mut Bench) {
-    let command = "tar czf /dev/null /usr/include/linux";
+    let command = "env -u PWD tar czf /dev/null /usr/include/linux";
     let theirs = bench.sh(&format!(
         "strace -f -c -U name,calls -o counts {command} < /dev/null > /dev/null 2>&1
          awk '$2 + 0 > 0 && $1 != \"total\" {{ print $1 \",\" $2 }}' counts | sort"
@@ -69,29 +69,36 @@ fn redis(bench: &mut Bench) {
     let mut server = server.stdout(Stdio::null()).spawn().unwrap();
     bench
         .sh(&format!("for try in $(seq 100); do redis-cli -p {port} ping > /dev/null 2>&1 && break; sleep 0.05; done"));
-    let load = format!("redis-benchmark -p {port} -t get -n 200000 --csv | tail -1 | cut -d'\"' -f4");
-    let profile =
-        format!("FROM functions(sampling(pid => {}, events => 'wall-clock', call_graph => 'fp'))", server.id());
-    let profiled = format!("'{PERFQL}' -c \"{profile}\" > /dev/null 2>&1 & sleep 0.5; {load}; kill $!");
+    let load = format!("redis-benchmark -p {port} -t get -n 80000 --csv | tail -1 | cut -d'\"' -f4");
+    let call = format!("sampling(pid => {}, events => 'wall-clock', call_graph => 'fp'", server.id());
     let throughput = |script: &str| bench.sh(script).trim().parse().unwrap();
-    let [alone, observed] = medians(REDIS_ROUNDS, [&|| throughput(&load), &|| throughput(&profiled)]);
+    let during =
+        |sql: String| throughput(&format!("'{PERFQL}' -c \"{sql}\" > /dev/null 2>&1 & sleep 0.7; {load}; kill $!"));
+    let (saving, naming) = (
+        || during(format!("SELECT count(*) FROM {call}, save => 'x.data')")),
+        || during(format!("FROM functions({call}))")),
+    );
+    let [alone, saved, named] = medians(REDIS_ROUNDS, [&|| throughput(&load), &saving, &naming]);
     server.kill().and_then(|()| server.wait()).unwrap();
-    let figure = format!("{observed:.0} against {alone:.0} a second: {:+.1}%", 100.0 * (observed / alone - 1.0));
-    bench.target("Redis's throughput while it is profiled (over -10%)", figure, observed > 0.9 * alone);
+    for (how, observed) in [("saved", saved), ("named live", named)] {
+        let figure = format!("{observed:.0} against {alone:.0} a second: {:+.1}%", 100.0 * (observed / alone - 1.0));
+        bench.target(&format!("Redis's throughput, with the profile {how} (-10%)"), figure, observed > 0.9 * alone);
+    }
 }
 
 fn many_switches(bench: &mut Bench) {
+    bench.write("pairs.sh", "for cpu in 0 1; do taskset -c $cpu ./waits ping $1 & done; wait");
     let totals = |seconds: u32| {
         format!(
-            "SELECT count_if(state <> 'running') / {seconds} AS rate, sum(period) / 2e9 AS life,
+            "SELECT count_if(state <> 'running') / {seconds} AS rate, sum(period) FILTER (WHERE comm = 'waits') / 4e9 AS life,
                  sum(if(state IS NULL, period, 0)) / sum(period) AS unknown
-             FROM sampling('taskset -c 0 ./waits ping {seconds}', events => 'wall-clock')"
+             FROM sampling('sh pairs.sh {seconds}', events => 'wall-clock')"
         )
     };
     let row = &bench.rows(&totals(5))[0];
     let [rate, life, unknown] = ["rate", "life", "unknown"].map(|name| row[name].as_f64().unwrap());
     bench.target("Switches a second (100,000)", format!("{rate:.0}, with {:.1}% lost", 100.0 * unknown), rate >= 1e5);
-    bench.within("  The two lives, in seconds", life, 5.0, 0.01);
+    bench.within("  Each of four lives, in seconds", life, 5.0, 0.01);
     let [short, long] = [5, 20].map(|seconds| bench.megabytes(&totals(seconds)));
     bench.target(
         "  Memory over 5 s, and 20 s (within a fifth)",
