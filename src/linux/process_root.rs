@@ -35,12 +35,11 @@ pub fn own_pid(pid: i32) -> Option<i32> {
 
 /// When a running process started, in nanoseconds since boot, rounded down to a tick. `None` once it has ended.
 pub fn start_time(pid: i32) -> Option<u64> {
-    /// Counted from the state, which follows the command's name.
-    const START_TIME_FIELD: usize = 19;
+    /// Counted from the field after the state.
+    const START_TIME_FIELD: usize = 18;
     const NANOSECONDS_PER_TICK: u64 = 10_000_000;
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let ticks: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(START_TIME_FIELD)?.parse().ok()?;
+    let (_, later_fields) = crate::threads::state_of(pid, pid)?;
+    let ticks: u64 = later_fields.split(' ').nth(START_TIME_FIELD)?.parse().ok()?;
     Some(ticks * NANOSECONDS_PER_TICK)
 }
 

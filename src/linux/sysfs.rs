@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 /// A file's trimmed text, or `None` where it is absent or unreadable.
 pub fn text(path: impl AsRef<Path>) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+    // A thread's name is cut at a number of bytes, and so need not be UTF-8.
+    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
 pub fn number<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {

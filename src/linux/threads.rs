@@ -75,3 +75,15 @@ pub fn position_of(process: i32, thread: i32, stack_bytes: usize) -> io::Result<
     stack.truncate(length);
     Ok(Some(Position { stack_pointer, program_counter, stack }))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_thread_whose_name_is_cut_inside_a_character_is_seen() {
+        let look = || {
+            let (process, thread) = (std::process::id() as i32, nix::unistd::gettid().as_raw());
+            assert_eq!((super::is_asleep(process, thread), super::process_of(thread)), (Some(false), Some(process)));
+        };
+        std::thread::Builder::new().name("é".repeat(8)).spawn(look).unwrap().join().unwrap();
+    }
+}
