@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use crate::{Result, expand_home, fail, failure};
+use perfql_linux::path_of;
 
 #[derive(Clone, Debug, Default)]
 pub struct Access(Option<Arc<Confinement>>);
@@ -107,10 +107,6 @@ impl Confinement {
     fn holds(&self, resolved: &Path) -> bool {
         self.symbols.iter().chain([&self.root]).any(|folder| resolved.starts_with(folder))
     }
-}
-
-fn path_of(handle: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
 }
 
 #[derive(Debug, thiserror::Error)]

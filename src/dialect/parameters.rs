@@ -276,16 +276,11 @@ impl Bind<'_> {
                 None if name == "string_agg" => Use::Text,
                 None => Use::Number,
                 Some(function) if position == 1 && SEARCHES.contains(&function.name()) => Use::Operand,
-                Some(_) if !self.has_parameter(argument) => continue,
+                Some(_) if !syntax::any_part(&*argument, |part| self.text_of(part).is_some()) => continue,
                 Some(function) => use_of_argument(function, position, count),
             };
             self.bind(argument, used);
         }
-    }
-
-    fn has_parameter(&self, expr: &Expr) -> bool {
-        let check = |part: &Expr| self.text_of(part).map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()));
-        sqlparser::ast::visit_expressions(expr, check).is_break()
     }
 }
 

@@ -38,3 +38,8 @@ pub use nix::unistd::Pid;
 pub fn system_call_name(number: i64) -> Option<&'static str> {
     Some(syscalls::Sysno::new(number.try_into().ok()?)?.name())
 }
+
+/// A path that leads to an open file, even once that is deleted or out of reach.
+pub fn path_of(file: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}

@@ -64,6 +64,6 @@ impl Folder {
         if !pinned.metadata().ok()?.is_file() {
             return None;
         }
-        File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pinned))).ok()
+        File::open(crate::path_of(&pinned)).ok()
     }
 }

@@ -146,11 +146,10 @@ impl StackReader {
         }
         let by_names = self.read_lists(stack, detail)?;
         let (mut functions, mut bounds) = (Vec::new(), vec![0]);
+        let symbol = |id: &FunctionId| self.functions[*id].symbol;
         for row in 0..frames.len() {
-            let symbols =
-                |stack: &'_ [FunctionId]| stack.iter().map(|&id| self.functions[id].symbol).collect::<Vec<_>>();
             let (of_frames, of_names) = (by_frames.get(row), by_names.get(row));
-            let is_edited = stack.is_valid(row) && symbols(of_frames) != symbols(of_names);
+            let is_edited = stack.is_valid(row) && of_frames.iter().map(symbol).ne(of_names.iter().map(symbol));
             functions.extend(if is_edited { of_names } else { of_frames });
             bounds.push(functions.len());
         }

@@ -2,8 +2,6 @@
 //!
 //! DataFusion 55 has the operator, but plans it only for a SELECT's own columns (apache/datafusion#10048).
 
-use std::ops::ControlFlow;
-
 use arrow::datatypes::DataType;
 use datafusion::common::{Column, NullHandling, Result, TableReference, UnnestOptions, plan_err};
 use datafusion::functions::core::expr_fn::greatest;
@@ -78,11 +76,9 @@ impl Call {
 
     /// Whether its lists could be columns of other tables.
     pub fn has_names(&self) -> bool {
-        let check = |expr: &ast::Expr| match expr {
-            ast::Expr::Identifier(_) | ast::Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
-            _ => ControlFlow::Continue(()),
-        };
-        ast::visit_expressions(&self.lists, check).is_break()
+        syntax::any_part(&self.lists, |expr| {
+            matches!(expr, ast::Expr::Identifier(_) | ast::Expr::CompoundIdentifier(_))
+        })
     }
 
     fn column_names(&self) -> Result<Vec<String>> {

@@ -16,7 +16,7 @@ pub(super) fn mounted(sysfs: &Path) -> Option<PathBuf> {
 /// The same of a mount that is attached nowhere, and that only this process has. It needs root.
 pub(super) fn private() -> Option<PathBuf> {
     static MOUNT: LazyLock<Option<OwnedFd>> = LazyLock::new(|| mount().ok());
-    Some(format!("/proc/self/fd/{}/events", MOUNT.as_ref()?.as_raw_fd()).into())
+    Some(crate::path_of(MOUNT.as_ref()?).join("events"))
 }
 
 fn mount() -> Result<OwnedFd, Errno> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -155,7 +155,7 @@ impl Replacement {
             let name = match &self.hidden {
                 Some((named, _)) => named.path(),
                 None => {
-                    let own = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+                    let own = crate::path_of(file);
                     let link = |name: &Path| Ok(linkat(AT_FDCWD, &own, AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);
                     linked = tempfile::Builder::new().prefix(HIDDEN_PREFIX).make_in(folder, link)?;
                     linked.path()

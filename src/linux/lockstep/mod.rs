@@ -18,7 +18,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(25);
 const TURN_FOR_EACH_EXTRA_THREAD: Duration = Duration::from_millis(4);
 /// Programs that run the same file keep its code in the caches for each other. Two gain alike, but among more the odd one
 /// out pays to load its own again in each turn: for SQLite, 2% of a turn of 3 ms.
-const SHORTEST_TURN_AMONG_SEVERAL: Duration = Duration::from_millis(50);
+const TURN_AMONG_SEVERAL: Duration = Duration::from_millis(50);
 /// A program counts as one that waits if more than one turn in this many finds it asleep.
 const TURNS_FOR_ONE_IDLE: u64 = 50;
 
@@ -41,9 +41,11 @@ pub fn in_turns<I: Send, T: Send>(items: Vec<I>, run: impl Fn(I, &Player) -> T +
 fn turn_length(threads: &[usize]) -> Duration {
     let [fewest, most] =
         [threads.iter().min(), threads.iter().max()].map(|count| count.map_or(1, |count| *count as u32));
-    let shortest = if threads.len() > 2 { SHORTEST_TURN_AMONG_SEVERAL } else { SHORTEST_TURN };
-    (SHORTEST_TURN + TURN_FOR_EACH_THREAD * (most - 1)).min(LONGEST_TURN).max(shortest)
-        + TURN_FOR_EACH_EXTRA_THREAD * (most - fewest)
+    let usual = match threads.len() {
+        ..=2 => (SHORTEST_TURN + TURN_FOR_EACH_THREAD * (most - 1)).min(LONGEST_TURN),
+        _ => TURN_AMONG_SEVERAL,
+    };
+    usual + TURN_FOR_EACH_EXTRA_THREAD * (most - fewest)
 }
 
 struct Table {

@@ -8,7 +8,7 @@ use perfql_perfdata::{
     CodeAddress, Events, Extent, Image, ImageId, ImageKind, Mapping, Mode, Record, Sample, SampleDecoder, SpaceId,
     Timeline, field, kind,
 };
-use perfql_samples::names::{Listing, Names, Origin};
+use perfql_samples::names::{Listing, Names, Origin, key_of};
 
 use super::rounds::{Round, Rounds};
 
@@ -95,7 +95,7 @@ impl Files<'_> {
     fn note_mapping(&mut self, image: &Image, mapping: Mapping) {
         self.names.capture_if_fleeting(self.origin, image, &mapping);
         if let (Some(mappings), ImageKind::File | ImageKind::Vdso) = (&mut self.maybe_callers, &image.kind) {
-            mappings.insert((image.clone(), if image.build_id.is_some() { 0 } else { mapping.born }), mapping);
+            mappings.insert(key_of(image, &mapping), mapping);
         }
     }
 

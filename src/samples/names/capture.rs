@@ -12,9 +12,9 @@ use perfql_perfdata::{Image, Mapping};
 use super::builds::Found;
 
 /// An image, and when it was mapped. That moment is left at 0 where a build id tells all.
-type Key = (Image, u64);
+pub type Key = (Image, u64);
 
-fn key_of(image: &Image, mapping: &Mapping) -> Key {
+pub fn key_of(image: &Image, mapping: &Mapping) -> Key {
     (image.clone(), if image.build_id.is_some() { 0 } else { mapping.born })
 }
 

@@ -203,8 +203,7 @@ fn read_if(path: &Path, build_id: &str) -> Option<Elf> {
 
 /// `None` if the file is not of that build.
 fn publish(file: OutputFile, build_id: &str) -> io::Result<Option<Elf>> {
-    let own_path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file.file()));
-    let Some(elf) = read_if(Path::new(&own_path), build_id) else { return Ok(None) };
+    let Some(elf) = read_if(&perfql_linux::path_of(file.file()), build_id) else { return Ok(None) };
     // elfutils leaves an empty file that nobody may read there, to remember that no server had it.
     file.file().set_permissions(Permissions::from_mode(OWNER_ONLY))?;
     file.commit().map(|()| Some(elf))

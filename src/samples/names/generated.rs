@@ -79,13 +79,16 @@ struct Follower {
 
 impl Follower {
     fn new(pid: i32) -> Self {
-        let own =
-            process_root::own_pid(pid).map(|own_pid| process_root::in_root(pid, Path::new(&jit_map_path(own_pid))));
-        let paths = own.into_iter().chain([jit_map_path(pid).into()]);
+        let paths = own_map_path(pid).into_iter().chain([jit_map_path(pid).into()]);
         let mut maps: Vec<MapFile> = paths.filter_map(|path| MapFile::new(&path)).collect();
         maps.dedup_by(|a, b| a.name == b.name && a.folder.is_same_as(&b.folder));
         Self { pid, started: process_root::start_time(pid), maps, dumps: Vec::new() }
     }
+}
+
+/// Where a running process writes its map: under its own root, and by the pid that it knows itself by.
+fn own_map_path(pid: i32) -> Option<PathBuf> {
+    Some(process_root::in_root(pid, Path::new(&jit_map_path(process_root::own_pid(pid)?))))
 }
 
 /// A map that may not exist yet.
@@ -257,8 +260,7 @@ impl Origin {
             // Pids are soon used again, above all in containers.
             let exit = timeline.exit(pid).filter(|_| !is_running);
             let is_of_later_process = |modified| exit.is_some_and(|exit| self.clock.is_after(modified, exit));
-            let own_pid = if is_running { process_root::own_pid(pid) } else { None };
-            let own = own_pid.map(|own_pid| process_root::in_root(pid, Path::new(&jit_map_path(own_pid))));
+            let own = if is_running { own_map_path(pid) } else { None };
             let read = |path: PathBuf| Some((places.read_text(&path)?, places.metadata(&path).ok()?.modified().ok()?));
             if let Some((text, modified)) = own.into_iter().chain([path]).find_map(read)
                 && !is_of_later_process(modified)

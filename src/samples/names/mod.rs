@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 pub use binary::source_lines;
 pub(crate) use binary::{Binary, Function, Unwinding};
 use builds::{Builds, Found};
+pub use capture::key_of;
 pub(crate) use clock::FileTimes;
 pub(crate) use generated::Generated;
 pub use keep::Listing;

@@ -2,7 +2,6 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -165,7 +164,7 @@ impl Places {
 fn contents_of_copy(path: &Path) -> io::Result<Contents> {
     let mut copy = tempfile::tempfile()?;
     io::copy(&mut File::open(path)?, &mut copy)?;
-    Contents::of(Path::new(&format!("/proc/self/fd/{}", copy.as_raw_fd())))
+    Contents::of(&perfql_linux::path_of(&copy))
 }
 
 fn under(folder: &Path, path: &Path) -> impl Iterator<Item = PathBuf> {

@@ -50,10 +50,10 @@ impl Compare {
         };
         let sides =
             pairs.iter().map(|[before, after]| Ok([side(before)?, side(after)?])).collect::<Result<Vec<_>>>()?;
-        let mut all = Vec::new();
+        let (mut all, exit_codes) = (Vec::new(), observations.numbers("exit_code"));
         for (groups, sides) in pairs.iter().zip(&sides) {
             let mut own = self.rows_of(groups, sides, events, job);
-            rows::explain(&mut own, &observations.numbers("exit_code"), job);
+            rows::explain(&mut own, &exit_codes, job);
             all.extend(own);
         }
         rows::columns(&observations, &all)?
