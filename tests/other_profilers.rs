@@ -311,6 +311,8 @@ fn exported_profiles_read_back_and_are_not_counted_twice_in_a_folder() {
         ran.says("all/host=a/out.txt and 1 more were passed over").rows(),
         ["a", "b"].map(|host| json!({"host": host, "event": "cpu-clock:u", "period": period}))
     );
+    sandbox.sh("rm all/host=a/perf.data");
+    sandbox.fails("FROM 'all'", &["all/host=a/x.folded is in a folder with the text of perf script", "Name the files"]);
 }
 
 /// One sample of 3 ms in `work`, of the binary `app`.

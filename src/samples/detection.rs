@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use perfql_base::Job;
 use perfql_base::access::Access;
 use perfql_base::entry::{Entry, STANDARD_INPUT};
+use perfql_base::{Job, Result, fail};
 
 use super::imported::{self, FORMATS, Fit, HEAD_BYTES};
 
@@ -80,9 +80,9 @@ pub fn is_recording(file: &Entry, access: &Access) -> bool {
 
 /// Drops the files that were met in folders and hold no samples, or may hold those of another file again.
 ///
-/// People keep `perf script` text and folded stacks beside the recording that they were made from. So among the files
-/// under the same `key=value` folders, only those of the most detailed kind are read.
-pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
+/// People keep `perf script` text and folded stacks beside the recording that they were made from. So under the same
+/// `key=value` folders, a perf.data file stands for the other kinds. Without one, several kinds are refused.
+pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) -> Result<()> {
     let kind_of = |file: &Entry| if file.was_named { None } else { Kind::in_folder(file, access) };
     let group_of = |file: &Entry| file.folders().collect::<Vec<_>>();
     let kinds: Vec<Option<Kind>> = files.iter().map(kind_of).collect();
@@ -96,7 +96,17 @@ pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
     for (file, kind) in std::mem::take(files).into_iter().zip(kinds) {
         match kind {
             None if !file.was_named => others.push(file.name),
-            Some(kind) if kind != most_detailed[&group_of(&file)] => derived.push(file.name),
+            Some(kind) if kind != most_detailed[&group_of(&file)] => {
+                if let Kind::Imported(other) = most_detailed[&group_of(&file)] {
+                    fail!(
+                        "{} is in a folder with {}, and the two may or may not hold the same samples. Name the files \
+                         to read, in a list or with a pattern",
+                        file.name,
+                        FORMATS[other].name()
+                    );
+                }
+                derived.push(file.name);
+            }
             _ => files.push(file),
         }
     }
@@ -115,4 +125,5 @@ pub fn retain_recordings(files: &mut Vec<Entry>, access: &Access, job: &Job) {
              kinds of profile, name them in a list or with a pattern"
         ));
     }
+    Ok(())
 }

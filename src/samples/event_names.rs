@@ -15,7 +15,7 @@ const METADATA_KEY: &str = "perfql.events";
 /// The events of some recordings. A named pipe can be read only once, so it is left for the query.
 pub fn recorded_events(files: &[Entry], access: &Access) -> Result<BTreeSet<String>> {
     let (mut names, mut files) = (BTreeSet::new(), files.to_vec());
-    super::retain_recordings(&mut files, access, &Job::default());
+    super::retain_recordings(&mut files, access, &Job::default())?;
     for file in files.iter().filter(|Entry { path, .. }| path.is_file() || path.is_dir() || !path.exists()) {
         match Input::open(file, access, &Job::default())? {
             Input::PerfData(opened) => {

@@ -133,7 +133,7 @@ impl Dataset {
 
     /// `count` partitions, which together give each row once. Each does its work on the thread that asks for a batch.
     pub fn read(&self, mut files: Vec<Entry>, wanted: &Wanted, count: usize, job: &Job) -> Result<Vec<Batches>> {
-        self.format.retain_own(&mut files, &self.access, job);
+        self.format.retain_own(&mut files, &self.access, job)?;
         let files: Arc<[Entry]> = files.into();
         let own = wanted.columns.fields().iter().filter(|field| wanted.layout.own.find(field.name()).is_some());
         let partitions = self.format.read(Scan {

@@ -87,7 +87,9 @@ pub trait Format: Any + Debug + Send + Sync {
     }
 
     /// Drops the files of other kinds that were met in folders.
-    fn retain_own(&self, _files: &mut Vec<Entry>, _access: &Access, _job: &Job) {}
+    fn retain_own(&self, _files: &mut Vec<Entry>, _access: &Access, _job: &Job) -> Result<()> {
+        Ok(())
+    }
 
     /// `scan.partitions` partitions, which together give each row once. They open no file until they are read.
     fn read(&self, scan: Scan) -> Result<Vec<Partition>>;

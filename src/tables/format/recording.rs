@@ -34,8 +34,8 @@ impl Format for Recording {
         format!("{path} holds no recordings")
     }
 
-    fn retain_own(&self, files: &mut Vec<Entry>, access: &Access, job: &Job) {
-        perfql_samples::retain_recordings(files, access, job);
+    fn retain_own(&self, files: &mut Vec<Entry>, access: &Access, job: &Job) -> Result<()> {
+        perfql_samples::retain_recordings(files, access, job)
     }
 
     fn read(&self, scan: Scan) -> Result<Vec<Partition>> {
