@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, kernel_allows, skip};
+use crate::support::{Sandbox, kernel_allows, skip, skip_on_this_machine};
 
 pub fn with_builds() -> Option<Sandbox> {
     if !kernel_allows("cpu-clock") {
@@ -215,4 +215,41 @@ fn the_regression_report_takes_commands_and_names_the_functions() {
         sleepier.status == Some(1) && sleepier.stdout.contains("not compared: new slept or waited"),
         "{sleepier:?}"
     );
+}
+
+/// It starts a thread for each CPU that it may use, up to a limit, and writes down how many, and its CPUs at its end.
+const POOL: &str = r#"
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+static int cpus(void) { cpu_set_t set; sched_getaffinity(0, sizeof set, &set); return CPU_COUNT(&set); }
+static void spin(long ms) { struct timespec t; do clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t); while (t.tv_nsec < ms * 1000000); }
+static void *idle(void *unused) { for (;;) spin(999); }
+int main(int count, char **words) {
+    spin(20);
+    int threads = cpus() < atoi(words[2]) ? cpus() : atoi(words[2]);
+    for (pthread_t more = 1, id; more < threads; more++) pthread_create(&id, 0, idle, 0);
+    spin(100);
+    fprintf(fopen(words[1], "a"), "%d %d\n", threads, cpus());
+}"#;
+
+#[test]
+fn later_runs_share_their_cpus_and_start_as_many_threads() {
+    let Some(sandbox) = with_builds() else { return };
+    let cpus = sandbox.sh("nproc").trim().to_owned();
+    if cpus == "1" {
+        return skip_on_this_machine("it has one CPU");
+    }
+    sandbox.write("pool.c", POOL);
+    sandbox.sh("cc -O2 -pthread pool.c -o pool");
+    let logs = |a: u32, b: u32| {
+        sandbox.rows(&format!("FROM counting(['./pool a {a}', './pool b {b}'], runs => 2, lockstep => true)"));
+        sandbox.sh("cat a b; rm a b")
+    };
+    assert_eq!(logs(1, 1), format!("1 {cpus}\n1 1\n").repeat(2));
+    assert_eq!(logs(2, 2), format!("2 {cpus}\n2 1\n").repeat(2));
+    assert_eq!(logs(1, 2), [1, 1, 2, 2].map(|threads| format!("{threads} {cpus}\n")).concat());
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use perfql_linux::launch::Exit;
+use perfql_linux::lockstep::Lockstep;
 pub use perfql_linux::lockstep::Player;
-use perfql_linux::lockstep::in_turns;
 use perfql_udf::precision::{StoppingRule, reach};
 
 use crate::{Error, Job, Result, fail};
@@ -32,10 +32,21 @@ impl Repetition {
         Ok(())
     }
 
+    pub fn runner(&self) -> Runner {
+        Runner { lockstep: self.lockstep.then(Lockstep::default) }
+    }
+}
+
+/// Makes the runs of one list of programs.
+pub struct Runner {
+    lockstep: Option<Lockstep>,
+}
+
+impl Runner {
     /// Runs each program once, in a random order, and gives the results in the order of their positions.
     /// `prepare` is called on this thread: in lockstep for all at first, and otherwise for each just before it runs.
     pub fn run_each<P: Send, T: Send>(
-        &self,
+        &mut self,
         programs: usize,
         prepare: impl Fn(usize) -> Result<P>,
         run: impl Fn(usize, P, Option<&Player>) -> Result<T> + Sync,
@@ -43,9 +54,9 @@ impl Repetition {
         // So that no program always follows the same other.
         let mut order: Vec<usize> = (0..programs).collect();
         fastrand::shuffle(&mut order);
-        let results: Vec<T> = if self.lockstep {
+        let results: Vec<T> = if let Some(lockstep) = &mut self.lockstep {
             let prepared = order.iter().map(|&position| Ok((position, prepare(position)?))).collect::<Result<_>>()?;
-            let results = in_turns(prepared, |(position, prepared), player| run(position, prepared, Some(player)));
+            let results = lockstep.run(prepared, |(position, prepared), player| run(position, prepared, Some(player)));
             results.into_iter().collect::<Result<_>>()?
         } else {
             order.iter().map(|&position| run(position, prepare(position)?, None)).collect::<Result<_>>()?

@@ -93,6 +93,7 @@ pub fn measure(request: &Request, job: &Job) -> Result<Vec<Series>> {
     let mut all: Vec<Series> = callers.iter().map(new_series).collect();
     let least = request.runs.unwrap_or(if request.repetition.precision.is_some() { 1 } else { LIST_RUNS as u64 });
     let (started, mut runs) = (Instant::now(), Runs::new(request.repetition, least, request.launch.timeout));
+    let mut runner = request.repetition.runner();
     while let Some(run) = runs.next(job).map(|run| run as usize)
         && (request.repetition.precision.is_some() || wants_another_run(request, run, started.elapsed()))
     {
@@ -100,7 +101,7 @@ pub fn measure(request: &Request, job: &Job) -> Result<Vec<Series>> {
             |position: usize, (), player: Option<&Player>| run_once(&callers[position], run, player, request, job);
         let mut endings = Vec::new();
         for (position, (samples, ending)) in
-            request.repetition.run_each(callers.len(), |_| Ok(()), run_one)?.into_iter().enumerate()
+            runner.run_each(callers.len(), |_| Ok(()), run_one)?.into_iter().enumerate()
         {
             let calls: u64 = samples.iter().map(|sample| sample.operations).sum();
             for (column, event) in request.events.shown.iter().enumerate() {

@@ -9,8 +9,13 @@ pub const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The CPUs that the calling thread may use.
 pub fn allowed_cpus() -> Vec<usize> {
-    let Ok(set) = sched_getaffinity(THIS_THREAD) else { return crate::topology::online_cpus() };
-    (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect()
+    cpus_of(THIS_THREAD).unwrap_or_else(crate::topology::online_cpus)
+}
+
+/// The CPUs that a thread may use.
+pub fn cpus_of(thread: Pid) -> Option<Vec<usize>> {
+    let set = sched_getaffinity(thread).ok()?;
+    Some((0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect())
 }
 
 pub fn current_cpu() -> Option<usize> {

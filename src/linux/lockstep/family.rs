@@ -12,6 +12,9 @@ use crate::{sysfs, threads};
 /// A thread stops only when it leaves the kernel. It is looked at this often meanwhile, and no longer than this.
 const STOP_POLL: Duration = Duration::from_micros(30);
 const LONGEST_STOP: Duration = Duration::from_secs(1);
+/// Positions among the fields that follow the state in a `stat` file.
+const GROUP_FIELD: usize = 1;
+const CPU_FIELD: usize = 35;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -29,6 +32,7 @@ struct Thread {
     process: Pid,
     group: Pid,
     state: State,
+    last_cpu: usize,
 }
 
 impl Thread {
@@ -41,7 +45,9 @@ impl Thread {
             'Z' | 'X' => State::Ended,
             _ => State::Asleep,
         };
-        Some(Self { id, process, group: Pid::from_raw(later_fields.split(' ').nth(1)?.parse().ok()?), state })
+        let field = |position: usize| later_fields.split(' ').nth(position);
+        let (group, last_cpu) = (field(GROUP_FIELD)?.parse().ok()?, field(CPU_FIELD)?.parse().ok()?);
+        Some(Self { id, process, group: Pid::from_raw(group), state, last_cpu })
     }
 }
 
@@ -62,6 +68,11 @@ impl Family {
 
     pub fn thread_count(&self) -> usize {
         self.threads.len()
+    }
+
+    /// Each thread that was alive when last seen, and the CPU that it had run on.
+    pub fn threads_with_cpus(&self) -> impl Iterator<Item = (Pid, usize)> {
+        self.threads.iter().filter(|thread| thread.state != State::Ended).map(|thread| (thread.id, thread.last_cpu))
     }
 
     /// A process that has been seen stays in the family when its parent ends.

@@ -1,6 +1,7 @@
 //! Programs that are alive together and run in turns of a few milliseconds, so that the machine's noise hits all alike.
 
 mod family;
+mod pinning;
 
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use family::Family;
 use nix::unistd::Pid;
+use pinning::{Pinning, Plan};
 
 const SHORTEST_TURN: Duration = Duration::from_millis(3);
 /// Stopping and continuing wakes every thread, so a program with many gets longer turns, and the others with it.
@@ -22,19 +24,29 @@ const TURN_AMONG_SEVERAL: Duration = Duration::from_millis(50);
 /// A program counts as one that waits if more than one turn in this many finds it asleep.
 const TURNS_FOR_ONE_IDLE: u64 = 50;
 
-/// Calls `run` for each item on a thread of its own, and gives the results in order. Each call starts a program and
-/// has it join with its [`Player`]. The turns begin once all have joined or returned, and go in the items' order.
-pub fn in_turns<I: Send, T: Send>(items: Vec<I>, run: impl Fn(I, &Player) -> T + Sync) -> Vec<T> {
-    let seats = items.iter().map(|_| Seat::default()).collect();
-    let table = Table { state: Mutex::new(State { seats, turn: None }), changed: Condvar::new() };
-    std::thread::scope(|scope| {
-        let (table, run) = (&table, &run);
-        let start = |(seat, item)| scope.spawn(move || run(item, &Player { table, seat }));
-        let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
-        table.give_turns();
-        let results = threads.into_iter().map(|thread| thread.join());
-        results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
-    })
+/// Runs the same programs again and again. It learns from each run where to put them in the next.
+#[derive(Default)]
+pub struct Lockstep {
+    plan: Plan,
+}
+
+impl Lockstep {
+    /// Calls `run` for each item on a thread of its own, and gives the results in order. Each call starts a program and
+    /// has it join with its [`Player`]. The turns begin once all have joined or returned, and go in the items' order.
+    pub fn run<I: Send, T: Send>(&mut self, items: Vec<I>, run: impl Fn(I, &Player) -> T + Sync) -> Vec<T> {
+        let seats = items.iter().map(|_| Seat::default()).collect();
+        let table = Table { state: Mutex::new(State { seats, turn: None }), changed: Condvar::new() };
+        let mut pinning = Pinning::new(self.plan, items.len());
+        std::thread::scope(|scope| {
+            let (table, run) = (&table, &run);
+            let start = |(seat, item)| scope.spawn(move || run(item, &Player { table, seat }));
+            let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
+            table.give_turns(&mut pinning);
+            self.plan = pinning.finish();
+            let results = threads.into_iter().map(|thread| thread.join());
+            results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        })
+    }
 }
 
 /// `threads` has the most that each program has had.
@@ -86,7 +98,7 @@ impl Table {
         self.changed.wait_while(self.lock(), condition).unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn give_turns(&self) {
+    fn give_turns(&self, pinning: &mut Pinning) {
         let is_missing = |seat: &Seat| seat.family.is_none() && !seat.has_left;
         let mut state = self.wait_while(|state| state.seats.iter().any(is_missing));
         let mut families: Vec<Option<Family>> = state.seats.iter_mut().map(|seat| seat.family.take()).collect();
@@ -98,6 +110,7 @@ impl Table {
             }
             let length = turn_length(&most_threads);
             for (seat, family) in families.iter_mut().enumerate() {
+                family.iter().for_each(|family| pinning.place(seat, family));
                 // The last program goes on being stopped, since that has a cost which the others have paid.
                 family.take_if(|family| !self.give_turn(seat, family, length));
             }
@@ -132,7 +145,7 @@ impl Table {
     }
 }
 
-/// One program's part in [`in_turns`].
+/// One program's part in [`Lockstep::run`].
 pub struct Player<'a> {
     table: &'a Table,
     seat: usize,

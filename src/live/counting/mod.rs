@@ -11,7 +11,7 @@ use arrow::datatypes::SchemaRef;
 use counters::{Counters, Place};
 use perfql_base::columns::{Columns, Provenance};
 use perfql_base::event_set::EventSet;
-use perfql_base::repetition::{Player, Runs};
+use perfql_base::repetition::{Player, Runner, Runs};
 use perfql_base::{Job, Measurement, Output, Result, fail};
 use perfql_linux::events::{Basic, Catalog, Event, EventKind};
 use perfql_linux::launch::Program;
@@ -202,10 +202,10 @@ impl Counting {
     }
 
     /// One run of each command of a list. Its rows keep the list's order, whose first `compare` takes for the baseline.
-    fn run_list(&self, programs: &[Option<Program>], run: u64, job: &Job) -> Result<Vec<Vec<Row<'_>>>> {
+    fn run_list(&self, runner: &mut Runner, programs: &[Option<Program>], run: u64, job: &Job) -> Result<Vec<Vec<Row<'_>>>> {
         let subject = &self.request.subject;
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
-        subject.repetition.run_each(programs.len(), prepare, |position, ready, player| {
+        runner.run_each(programs.len(), prepare, |position, ready, player| {
             let mut all = Vec::new();
             self.run_once((ready, player), (&self.names[position], run), job, &mut |rows| {
                 all.extend(rows);
@@ -259,9 +259,10 @@ impl Measurement for Counting {
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
         let subject = &self.request.subject;
         let (programs, provenance) = (subject.programs()?, Provenance::now());
+        let mut runner = subject.repetition.runner();
         for round in 0..self.request.warmup {
             job.progress("warming up", round, self.request.warmup);
-            self.run_list(&programs, 0, job)?;
+            self.run_list(&mut runner, &programs, 0, job)?;
         }
         let mut emit = |rows: Vec<Row>| output.emit(self.columns(&rows, &provenance).into_batch()?);
         let mut runs = Runs::new(subject.repetition, self.request.runs, subject.launch.timeout);
@@ -271,7 +272,7 @@ impl Measurement for Counting {
                 self.run_once((Ready::new(subject, program.as_ref())?, None), (&self.names[0], run), job, &mut emit)?;
                 continue;
             }
-            for (position, rows) in self.run_list(&programs, run, job)?.into_iter().enumerate() {
+            for (position, rows) in self.run_list(&mut runner, &programs, run, job)?.into_iter().enumerate() {
                 self.record_costs(position, &rows, &mut runs);
                 if subject.repetition.lockstep { held.extend(rows) } else { emit(rows)? }
             }

@@ -81,9 +81,9 @@ impl Sampling {
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
 
         let mut runs = Runs::new(subject.repetition, self.request.runs.unwrap_or(1), subject.launch.timeout);
-        let mut watched = BTreeSet::new();
+        let (mut runner, mut watched) = (subject.repetition.runner(), BTreeSet::new());
         while let Some(run) = runs.next(job) {
-            let recorded = subject.repetition.run_each(programs.len(), prepare, |position, ready, player| {
+            let recorded = runner.run_each(programs.len(), prepare, |position, ready, player| {
                 let mut batches = Vec::new();
                 Ok((self.sample(&run_of(position), ready, player, &mut batches)?, batches))
             })?;
