@@ -167,6 +167,10 @@ impl<'a> Image<'a> {
         self.loading().thread_locals
     }
 
+    pub fn imports(&self) -> impl Iterator<Item = &str> {
+        self.loading().imports.iter().map(String::as_str)
+    }
+
     pub fn import(&self, index: u32) -> Option<&str> {
         self.loading().imports.get(index as usize).map(String::as_str)
     }

@@ -45,6 +45,11 @@ impl Elf {
         }))
     }
 
+    /// All the functions that [`Self::find_function`] would choose among. It is far quicker to find none.
+    pub fn functions_named(&self, name: &str) -> Vec<&Symbol> {
+        self.symbols_named(name, Symbol::is_code)
+    }
+
     pub fn find_variable(&self, name: &str) -> Result<&Symbol, LookupError> {
         self.find_symbol("variable", name, |symbol| !symbol.is_code())
     }
@@ -83,7 +88,7 @@ impl Elf {
         }
     }
 
-    fn find_symbol(&self, what: &'static str, name: &str, wanted: fn(&Symbol) -> bool) -> Result<&Symbol, LookupError> {
+    fn symbols_named(&self, name: &str, wanted: fn(&Symbol) -> bool) -> Vec<&Symbol> {
         let symbols = || self.symbols().iter().filter(|symbol| wanted(symbol));
         let mut found: Vec<&Symbol> = symbols().filter(|symbol| symbol.name == name).collect();
         if found.is_empty() {
@@ -93,6 +98,12 @@ impl Elf {
             found.retain(|symbol| !symbol.superseded);
         }
         found.dedup_by_key(|symbol| symbol.address);
+        found
+    }
+
+    fn find_symbol(&self, what: &'static str, name: &str, wanted: fn(&Symbol) -> bool) -> Result<&Symbol, LookupError> {
+        let symbols = || self.symbols().iter().filter(|symbol| wanted(symbol));
+        let found = self.symbols_named(name, wanted);
         match found[..] {
             [symbol] => Ok(symbol),
             [] => Err(LookupError::Unknown {
@@ -113,16 +124,22 @@ impl Elf {
     }
 }
 
+/// Text that the mangled form of a name is sure to hold, so that other symbols need not be demangled, which is slow.
+pub fn mangled_part(name: &str) -> Option<&str> {
+    // An identifier stands in the mangled name as it is. Operators and `std` names do not.
+    let identifier = base_name(name).rsplit("::").next().unwrap_or(name);
+    let is_plain = identifier.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    (is_plain && !name.contains("operator") && !name.contains("std::")).then_some(identifier)
+}
+
 /// The best matches among mangled symbols: a whole name beats one that lacks its leading scopes.
 fn by_readable_name<'a>(name: &str, symbols: impl Iterator<Item = &'a Symbol>) -> Vec<&'a Symbol> {
     let squeeze = |text: &str| text.split_whitespace().collect::<String>();
     let wanted = squeeze(name);
     let in_scope = format!("::{wanted}");
-    // Demangling is slow, and an identifier stands in the mangled name as it is. Operators and `std` names do not.
-    let identifier = base_name(name).rsplit("::").next().unwrap_or(name);
-    let is_plain = identifier.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !name.contains("operator");
+    let identifier = mangled_part(name);
     let (mut whole, mut scoped) = (Vec::new(), Vec::new());
-    for symbol in symbols.filter(|symbol| !is_plain || name.contains("std::") || symbol.name.contains(identifier)) {
+    for symbol in symbols.filter(|symbol| identifier.is_none_or(|part| symbol.name.contains(part))) {
         let full = demangle(&symbol.name);
         // A clone such as `f.isra.0` takes other arguments than `f`, so only its own name finds it.
         if full.contains("[clone ") && !name.contains("[clone ") {

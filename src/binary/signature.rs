@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian, Operation, SectionId, UnitOffset};
 use iced_x86::Register;
+use rustc_hash::FxHashMap;
 
 use crate::{Elf, ElfAddress};
 
@@ -35,11 +36,47 @@ struct Parameter {
 struct Type {
     name: String,
     size: u64,
-    is_float: bool,
+    class: Class,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Class {
+    Signed,
+    /// Pointers too.
+    Unsigned,
+    Float,
+    /// A struct, or anything else.
+    #[default]
+    Other,
+}
+
+/// What part of a general register holds a value. The bits above that may be anything.
+#[derive(Clone, Copy)]
+pub struct Integer {
+    bytes: u64,
+    is_signed: bool,
+}
+
+impl Integer {
+    pub const WHOLE_REGISTER: Self = Self { bytes: 8, is_signed: true };
+
+    pub fn in_register(self, register: u64) -> i64 {
+        let unused = 64 - 8 * self.bytes;
+        if self.is_signed { (register << unused) as i64 >> unused } else { (register << unused >> unused) as i64 }
+    }
+}
+
+impl Type {
+    fn integer(&self) -> Option<Integer> {
+        let is_integer = matches!(self.class, Class::Signed | Class::Unsigned) && (1..=8).contains(&self.size);
+        is_integer.then_some(Integer { bytes: self.size, is_signed: self.class == Class::Signed })
+    }
 }
 
 pub struct Signature {
     parameters: Vec<Parameter>,
+    /// `None` for `void`.
+    result: Option<Type>,
     is_variadic: bool,
     /// The result is stored through a pointer, which the caller passes before the first argument.
     pub has_result_pointer: bool,
@@ -48,39 +85,35 @@ pub struct Signature {
 impl Signature {
     /// `None` if the file has no DWARF for a function at this address, or only lines.
     pub fn of(elf: &Elf, entry: ElfAddress) -> Option<Self> {
+        Self::of_each(elf, &[entry]).remove(&entry)
+    }
+
+    /// The same for many functions, whose addresses are in order.
+    pub fn of_each(elf: &Elf, entries: &[ElfAddress]) -> FxHashMap<ElfAddress, Self> {
         let Ok(sections) =
             DwarfSections::load(|id: SectionId| Ok::<_, Infallible>(elf.section(id.name()).unwrap_or_default()));
         let dwarf = sections.borrow(|bytes| EndianSlice::new(bytes, LittleEndian));
-        let mut headers = dwarf.units();
-        while let Some(header) = headers.next().ok()? {
-            let unit = dwarf.unit(header).ok()?;
+        let (mut headers, mut found) = (dwarf.units(), FxHashMap::default());
+        while found.len() < entries.len()
+            && let Ok(Some(header)) = headers.next()
+            && let Ok(unit) = dwarf.unit(header)
+        {
             let unit = unit.unit_ref(&dwarf);
-            if holds(unit.unit_ranges().ok()?, entry)
-                && let Some(signature) = Self::in_unit(unit, entry)
-            {
-                return Some(signature);
+            if unit.unit_ranges().is_ok_and(|ranges| held_by(ranges, entries).next().is_some()) {
+                let functions = functions_in(unit, entries).unwrap_or_default().into_iter();
+                found.extend(functions.filter_map(|(entry, offset)| Some((entry, Self::read(unit, offset, entry)?))));
             }
         }
-        None
+        found
     }
 
-    fn in_unit(unit: Unit, entry: ElfAddress) -> Option<Self> {
-        let (mut entries, mut function, mut has_types) = (unit.entries(), None, false);
-        while let Some(candidate) = entries.next_dfs().ok()? {
-            has_types |= candidate.tag() == gimli::DW_TAG_base_type;
-            if candidate.tag() == gimli::DW_TAG_subprogram && holds(unit.die_ranges(candidate).ok()?, entry) {
-                function = Some(candidate.offset());
-            }
-        }
-        // Debug information of lines only has functions too, but never their parameters.
-        if !has_types {
-            return None;
-        }
-        let mut tree = unit.entries_tree(Some(function?)).ok()?;
+    fn read(unit: Unit, function: UnitOffset, entry: ElfAddress) -> Option<Self> {
+        let mut tree = unit.entries_tree(Some(function)).ok()?;
         let root = tree.root().ok()?;
-        let has_result_pointer =
-            type_of(unit, root.entry(), 0).is_some_and(|result| result.size > LARGEST_IN_REGISTERS);
-        let mut signature = Self { parameters: Vec::new(), is_variadic: false, has_result_pointer };
+        let has_result = attribute(unit, root.entry(), gimli::DW_AT_type, 0).is_some();
+        let result = has_result.then(|| type_of(unit, root.entry(), 0).unwrap_or_default());
+        let has_result_pointer = result.as_ref().is_some_and(|result| result.size > LARGEST_IN_REGISTERS);
+        let mut signature = Self { parameters: Vec::new(), result, is_variadic: false, has_result_pointer };
         let mut children = root.children();
         while let Some(child) = children.next().ok()? {
             let child = child.entry();
@@ -107,10 +140,29 @@ impl Signature {
             parameter.registers = match parameter.kind.size {
                 // Where a larger one goes depends on the language, and so do the registers of those after it.
                 size if size > LARGEST_IN_REGISTERS => return,
-                _ if parameter.kind.is_float => vectors.next().into_iter().collect(),
+                _ if parameter.kind.class == Class::Float => vectors.next().into_iter().collect(),
                 size => general.by_ref().take(size.div_ceil(8) as usize).collect(),
             };
         }
+    }
+
+    /// What the six argument registers hold, and then `rax` at the return. An unused one is `None`. There is no answer for
+    /// a function that takes or gives a struct, or whose arguments the compiler has rearranged.
+    pub fn integers(&self) -> Option<[Option<Integer>; 7]> {
+        let unused = self.is_variadic.then_some(Integer::WHOLE_REGISTER);
+        let mut all = [unused; 7];
+        let general = self.parameters.iter().filter(|parameter| parameter.kind.class != Class::Float);
+        for ((parameter, register), integer) in general.zip(GENERAL_ARGUMENTS).zip(&mut all) {
+            if parameter.registers.iter().any(|own| *own != register) {
+                return None;
+            }
+            *integer = Some(parameter.kind.integer()?);
+        }
+        all[6] = match &self.result {
+            Some(result) if result.class != Class::Float => Some(result.integer()?),
+            _ => None,
+        };
+        Some(all)
     }
 
     /// Whether the function takes nothing at all.
@@ -135,8 +187,25 @@ impl Signature {
     }
 }
 
-fn holds(mut ranges: gimli::RangeIter<Bytes>, address: ElfAddress) -> bool {
-    std::iter::from_fn(|| ranges.next().ok()?).any(|range| (range.begin..range.end).contains(&address.0))
+/// Those of `addresses`, which are in order, that lie in any of `ranges`.
+fn held_by(mut ranges: gimli::RangeIter<Bytes>, addresses: &[ElfAddress]) -> impl Iterator<Item = ElfAddress> {
+    std::iter::from_fn(move || ranges.next().ok()?).flat_map(|range| {
+        let later = &addresses[addresses.partition_point(|address| address.0 < range.begin)..];
+        later.iter().copied().take_while(move |address| address.0 < range.end)
+    })
+}
+
+/// The innermost function of a unit around each of `addresses`, which are in order.
+fn functions_in(unit: Unit, addresses: &[ElfAddress]) -> Option<FxHashMap<ElfAddress, UnitOffset>> {
+    let (mut entries, mut functions, mut has_types) = (unit.entries(), FxHashMap::default(), false);
+    while let Some(entry) = entries.next_dfs().ok()? {
+        has_types |= entry.tag() == gimli::DW_TAG_base_type;
+        if entry.tag() == gimli::DW_TAG_subprogram {
+            functions.extend(held_by(unit.die_ranges(entry).ok()?, addresses).map(|at| (at, entry.offset())));
+        }
+    }
+    // Debug information of lines only has functions too, but never their parameters.
+    has_types.then_some(functions)
 }
 
 /// An attribute of an entry, or of the declaration or the abstract instance that it completes.
@@ -175,7 +244,7 @@ fn type_of<'b>(unit: Unit<'_, 'b>, entry: &Entry<'b>, depth: u32) -> Option<Type
     let pointer = |mark: &str| Type {
         name: name.clone().unwrap_or_else(|| format!("{} {mark}", inner().name)),
         size: 8,
-        is_float: false,
+        class: Class::Unsigned,
     };
     Some(match kind.tag() {
         gimli::DW_TAG_pointer_type => pointer("*"),
@@ -186,10 +255,15 @@ fn type_of<'b>(unit: Unit<'_, 'b>, entry: &Entry<'b>, depth: u32) -> Option<Type
         _ => Type {
             name: name.unwrap_or_else(|| "unnamed".into()),
             size: kind.attr_value(gimli::DW_AT_byte_size).and_then(|size| size.udata_value()).unwrap_or(0),
-            is_float: matches!(
-                kind.attr_value(gimli::DW_AT_encoding),
-                Some(AttributeValue::Encoding(gimli::DW_ATE_float))
-            ),
+            class: match kind.attr_value(gimli::DW_AT_encoding) {
+                Some(AttributeValue::Encoding(gimli::DW_ATE_float)) => Class::Float,
+                Some(AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => Class::Signed,
+                Some(AttributeValue::Encoding(
+                    gimli::DW_ATE_unsigned | gimli::DW_ATE_unsigned_char | gimli::DW_ATE_boolean | gimli::DW_ATE_UTF,
+                )) => Class::Unsigned,
+                _ if kind.tag() == gimli::DW_TAG_enumeration_type => inner().class,
+                _ => Class::Other,
+            },
         },
     })
 }

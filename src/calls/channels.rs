@@ -35,6 +35,7 @@ struct Counted {
     /// The counter that leads its group, if another does.
     leader: Option<usize>,
     by_rdpmc: bool,
+    is_time: bool,
 }
 
 pub struct Channels {
@@ -100,7 +101,8 @@ impl Channels {
                 // It must never be multiplexed: a share of the time says nothing about one call.
                 attr.set_pinned(u64::from(leader.is_none() && on_core));
                 let by_rdpmc = encoding.on_core && !has_metrics;
-                channels.counters.push(Counted { name: event.name.clone(), attr, leader, by_rdpmc });
+                let is_time = event.unit.as_deref() == Some("ns") || event.name.contains("cycles");
+                channels.counters.push(Counted { name: event.name.clone(), attr, leader, by_rdpmc, is_time });
                 channels.sources[position] = Some((channels.counters.len(), event.scale));
                 leader = leader.or(Some(channels.counters.len() - 1));
             }
@@ -118,6 +120,11 @@ impl Channels {
 
     pub fn counters(&self) -> usize {
         self.counters.len()
+    }
+
+    /// Whether a channel counts time or cycles.
+    pub fn is_time(&self, channel: usize) -> bool {
+        channel == 0 || self.counters.get(channel - 1).is_some_and(|counter| counter.is_time)
     }
 
     /// Keeps the calling thread, and what it starts, where the counters count.

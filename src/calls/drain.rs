@@ -5,9 +5,9 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use perfql_base::{Cancel, Job, Result};
-use perfql_linux::Pid;
+use perfql_linux::{Pid, tsc};
 
-use crate::ring::{CHUNK, Slot, Slots};
+use crate::ring::{HEAD, READ_AT, Slot, Slots, TAIL};
 use crate::supervisor::{LastReadings, News, ToSupervisor};
 
 /// The pauses between looks at the rings. The busiest thread fills its ring in about a millisecond.
@@ -22,11 +22,21 @@ pub trait Reader {
     fn start(&mut self, process: Pid, task: Pid) -> Self::Thread;
     /// The thread's next records, which may be none.
     fn take<'a>(&mut self, thread: &mut Self::Thread, records: impl Iterator<Item = &'a [AtomicU64]>) -> Result<()>;
+    /// Fails if a slot shows that records are missing.
+    fn check(&self, _slot: Slot) -> Result<()> {
+        Ok(())
+    }
+    /// All the records from before the time-stamp counter read `started` have been taken, but of the threads `behind`.
+    fn end_pass<'a>(&mut self, _started: u64, _behind: impl Iterator<Item = &'a Self::Thread>)
+    where
+        Self::Thread: 'a,
+    {
+    }
     /// `last` is empty if the thread was killed by perfql.
     fn finish(&mut self, thread: Self::Thread, slot: Slot, last: &LastReadings) -> Result<()>;
 }
 
-/// Asks for the program to be killed when it is dropped, however the reader ends.
+/// Asks for the program to be killed, or left, when it is dropped, however the reader ends.
 pub struct KillOnDrop<'a>(pub &'a Cancel);
 
 impl Drop for KillOnDrop<'_> {
@@ -40,6 +50,7 @@ struct Followed<Thread> {
     thread: Thread,
     /// It is there once the thread has ended.
     last: Option<LastReadings>,
+    is_behind: bool,
 }
 
 /// Hands every record to `reader`. It ends when the supervisor does.
@@ -48,12 +59,13 @@ pub fn drain<R: Reader>(slots: &Slots, supervisor: ToSupervisor, reader: &mut R,
     let (mut pause, mut is_over) = (Duration::ZERO, false);
     while !is_over || !threads.is_empty() {
         job.check_cancelled()?;
+        let started = tsc::now().unwrap_or_default();
         let first = supervisor.news.recv_timeout(pause);
         is_over = matches!(first, Err(RecvTimeoutError::Disconnected));
         for news in first.into_iter().chain(supervisor.news.try_iter()) {
             match news {
                 News::Started { slot, process, task } => {
-                    threads.push(Followed { slot, thread: reader.start(process, task), last: None });
+                    threads.push(Followed { slot, thread: reader.start(process, task), last: None, is_behind: false });
                 }
                 News::Ended { slot, last } => {
                     if let Some(followed) = threads.iter_mut().find(|followed| followed.slot == slot) {
@@ -62,15 +74,16 @@ pub fn drain<R: Reader>(slots: &Slots, supervisor: ToSupervisor, reader: &mut R,
                 }
             }
         }
-        let mut is_behind = false;
         for position in (0..threads.len()).rev() {
             let followed = &mut threads[position];
             let slot = slots.get(followed.slot);
-            let records = slot.unread();
+            let (head, records) = (slot.read(HEAD), slot.unread());
             let count = records.len();
             reader.take(&mut followed.thread, records)?;
             slot.consume(count);
-            is_behind |= count as u64 == CHUNK;
+            slot.write(READ_AT, tsc::now().unwrap_or_default());
+            reader.check(slot)?;
+            followed.is_behind = slot.read(TAIL) < head;
             if count == 0 && (followed.last.is_some() || is_over) {
                 let ended = threads.swap_remove(position);
                 reader.finish(ended.thread, slot, &ended.last.unwrap_or_default())?;
@@ -78,6 +91,9 @@ pub fn drain<R: Reader>(slots: &Slots, supervisor: ToSupervisor, reader: &mut R,
                 let _ = supervisor.freed.send(ended.slot);
             }
         }
+        let behind = || threads.iter().filter(|followed| followed.is_behind).map(|followed| &followed.thread);
+        reader.end_pass(started, behind());
+        let is_behind = behind().next().is_some();
         // Each waking may take the program's CPU, so there are no more than it takes to keep up.
         pause = if is_behind { Duration::ZERO } else { (pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE) };
     }

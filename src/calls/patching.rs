@@ -1,9 +1,41 @@
 //! Puts probes into the code of a stopped process, and takes them out again.
 
-use perfql_base::{Job, Result, fail, failure, refuse};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use perfql_base::{Cancel, Error, Result, fail, failure, refuse};
 use perfql_binary::patch::{self, Recorder, Rewrite, Tracked};
 use perfql_binary::{Image, Machine, RuntimeAddress};
 use perfql_inject::{Module, PAGE, Remote};
+
+/// New bytes for some addresses, in order.
+pub type Edits = Vec<(u64, Vec<u8>)>;
+
+/// When to give up preparing a program, which takes seconds for a large one.
+#[derive(Clone, Copy)]
+pub struct Limit<'a> {
+    cancel: &'a Cancel,
+    deadline: Option<Instant>,
+}
+
+impl<'a> Limit<'a> {
+    pub fn new(cancel: &'a Cancel, timeout: Option<Duration>) -> Self {
+        Self { cancel, deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)) }
+    }
+
+    pub fn is_reached(&self) -> bool {
+        self.cancel.is_requested() || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.cancel.is_requested() {
+            return Err(Error::Cancelled);
+        } else if self.is_reached() {
+            fail!("the timeout came while the program was being patched; raise it, or track fewer functions");
+        }
+        Ok(())
+    }
+}
 
 /// Refuses a program that would not survive being patched.
 pub fn check_patchable(executable: &Module) -> Result<()> {
@@ -16,32 +48,52 @@ pub fn check_patchable(executable: &Module) -> Result<()> {
     Ok(())
 }
 
-/// Plans the probes for one binary, and maps the code that they run. The binary itself changes only with `apply`.
-pub fn prepare(
-    remote: &Remote,
+/// Plans the probes for one binary, with their stubs in `free` memory.
+pub fn plan(
     module: &Module,
     tracked: &[(u32, Tracked)],
     recorder: &Recorder,
-    job: &Job,
+    free: &[Range<u64>],
+    limit: Limit,
 ) -> Result<Rewrite> {
-    let (image, free) = (Image::of(module.elf()), remote.free_space()?);
-    let rewrite = patch::rewrite(&image, module.bias, tracked, recorder, &free, &|| job.cancel.is_requested());
-    job.check_cancelled()?;
-    let rewrite = rewrite
-        .ok_or_else(|| failure!("there is no free memory within a jump's reach of {}", module.binary.path.display()))?;
-    for (address, code) in &rewrite.mappings {
-        remote.map_code(Some(RuntimeAddress(*address)), code)?;
-    }
-    Ok(rewrite)
+    let rewrite =
+        patch::rewrite(&Image::of(module.elf()), module.bias, tracked, recorder, free, &|| limit.is_reached());
+    limit.check()?;
+    rewrite.ok_or_else(|| failure!("there is no free memory within a jump's reach of {}", module.binary.path.display()))
+}
+
+pub fn stub_memory(rewrite: &Rewrite) -> impl Iterator<Item = Range<u64>> {
+    rewrite.mappings.iter().map(|(address, code)| *address..address + code.len() as u64)
+}
+
+/// Maps the code that probes run. The binary itself changes only with `apply`.
+pub fn map_stubs(remote: &Remote, rewrite: &Rewrite) -> Result<()> {
+    let map = |(address, code): &(u64, Vec<u8>)| remote.map_code(Some(RuntimeAddress(*address)), code).map(drop);
+    rewrite.mappings.iter().try_for_each(map)
+}
+
+/// Edits that are close together, and can be read or written at once, with the addresses that they span.
+fn groups(edits: &[(u64, Vec<u8>)]) -> impl Iterator<Item = (&[(u64, Vec<u8>)], Range<u64>)> {
+    edits.chunk_by(|(first, _), (second, _)| second - first < PAGE).map(|group| {
+        let start = group[0].0;
+        (group, start..group.iter().map(|(address, bytes)| address + bytes.len() as u64).max().unwrap_or(start))
+    })
+}
+
+/// Whether a process's memory is as these edits would leave it.
+pub fn holds(remote: &Remote, edits: &[(u64, Vec<u8>)]) -> bool {
+    groups(edits).all(|(group, Range { start, end })| {
+        let code = remote.read(RuntimeAddress(start), (end - start) as usize);
+        code.is_ok_and(|code| {
+            group.iter().all(|(address, bytes)| code[(address - start) as usize..].starts_with(bytes))
+        })
+    })
 }
 
 /// Changes code, given the new bytes in order of address. It gives the edits that would change it back.
-pub fn apply(remote: &Remote, edits: &[(u64, Vec<u8>)]) -> Result<Vec<(u64, Vec<u8>)>> {
+pub fn apply(remote: &Remote, edits: &[(u64, Vec<u8>)]) -> Result<Edits> {
     let mut originals = Vec::new();
-    // Edits that are close together are written at once.
-    for group in edits.chunk_by(|(first, _), (second, _)| second - first < PAGE) {
-        let start = group[0].0;
-        let end = group.iter().map(|(address, bytes)| address + bytes.len() as u64).max().unwrap_or(start);
+    for (group, Range { start, end }) in groups(edits) {
         let original = remote.read(RuntimeAddress(start), (end - start) as usize)?;
         let mut code = original.clone();
         for (address, bytes) in group {

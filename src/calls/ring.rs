@@ -3,6 +3,7 @@
 //! A slot is a page of variables, and then a ring of records that the thread writes and perfql reads.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use iced_x86::code_asm::*;
@@ -11,6 +12,7 @@ use perfql_binary::RuntimeAddress;
 use perfql_inject::emitter::{Emitter, emit};
 use perfql_inject::{PAGE, Remote};
 use perfql_linux::shared::SharedWords;
+use perfql_linux::tsc;
 
 // The variables of a slot, as offsets in bytes.
 /// How many records have been written.
@@ -19,6 +21,8 @@ pub const HEAD: u64 = 0;
 pub const OWN_VARIABLES: u64 = 8;
 /// How many records have been read. It has a cache line of its own, since the reader writes it.
 pub const TAIL: u64 = 192;
+/// The time-stamp counter when the reader last came by.
+pub const READ_AT: u64 = 200;
 /// The address of the slot itself.
 pub const SLOT_ADDRESS: u64 = 256;
 /// A word for each counter: its descriptor, and the address of its page or 0.
@@ -31,6 +35,9 @@ pub const SCRATCH: u64 = 1024;
 /// The variables from here on are never reset. Those of the first slot serve the whole program.
 pub const SHARED_VARIABLES: u64 = 2048;
 pub const RECORDS: u64 = 4096;
+
+/// What /proc calls the memory of the slots.
+pub const MEMORY_NAME: &str = "perfql";
 
 pub const MAX_COUNTERS: usize = 15;
 /// The records that a ring holds.
@@ -90,8 +97,15 @@ impl Slots {
     /// Maps the slots in both processes.
     pub fn share(remote: &Remote, record_words: usize) -> Result<Self> {
         let name = remote.allocate(PAGE)?;
-        remote.write(name, b"perfql\0")?;
-        let descriptor = remote.require("create shared memory", libc::SYS_memfd_create, &[name.0, 0])?;
+        remote.write(name, MEMORY_NAME.as_bytes())?;
+        let descriptor = remote.require("create shared memory", libc::SYS_memfd_create, &[name.0, 0]);
+        remote.unmap(name.0..name.0 + PAGE)?;
+        let slots = Self::map(remote, descriptor.clone()?, record_words);
+        remote.require("close a file", libc::SYS_close, &[descriptor?])?;
+        slots
+    }
+
+    fn map(remote: &Remote, descriptor: u64, record_words: usize) -> Result<Self> {
         let file = File::options().read(true).write(true).open(format!("/proc/{}/fd/{descriptor}", remote.task.0));
         let file = file.map_err(|error| failure!("cannot share memory with the program: {error}"))?;
         let map = |threads: u64| -> Result<Self> {
@@ -103,18 +117,21 @@ impl Slots {
             Ok(Self { memory, record_words, address })
         };
         let mut threads = MAX_THREADS;
-        let slots = loop {
+        loop {
             match map(threads) {
                 Err(_) if threads > MIN_THREADS => threads /= 8,
-                mapped => break mapped?,
+                mapped => return mapped,
             }
-        };
-        remote.require("close a file", libc::SYS_close, &[descriptor])?;
-        Ok(slots)
+        }
     }
 
-    pub fn size(&self) -> u64 {
+    fn size(&self) -> u64 {
         self.memory.words().len() as u64 * 8
+    }
+
+    /// Those of all the slots, in the program.
+    pub fn addresses(&self) -> Range<u64> {
+        self.address.0..self.address.0 + self.size()
     }
 
     pub fn count(&self) -> usize {
@@ -146,6 +163,7 @@ impl<'a> Slot<'a> {
     pub fn reset(&self) {
         (HEAD..=TAIL).step_by(8).for_each(|offset| self.write(offset, 0));
         self.write(SLOT_ADDRESS, self.address.0);
+        self.write(READ_AT, tsc::now().unwrap_or_default());
     }
 
     /// Up to a chunk of the records that have not been read. `consume` frees their room.

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use perfql_base::{Error, Job, Result, failure};
-use perfql_binary::RuntimeAddress;
-use perfql_inject::{Process, Remote};
+use perfql_inject::{Home, Process, Remote};
 use perfql_linux::Pid;
 use perfql_linux::launch::Exit;
-use perfql_linux::tracee::{Change, Family, Interruption, Registers, Task};
+use perfql_linux::tracee::{Change, Family, Interruption, Registers, Task, Tasks};
 use rustc_hash::FxHashMap;
 
 use crate::channels::{Channels, ThreadCounters};
@@ -40,6 +39,8 @@ pub struct LastReadings {
     pub cpu_time: Option<u64>,
     /// Whether a signal ended it, or it was never seen to exit.
     pub was_killed: bool,
+    /// It has not ended at all: perfql has left it.
+    pub runs_on: bool,
 }
 
 /// The supervisor's ends of its channels to the reader.
@@ -71,6 +72,8 @@ pub enum Event {
     NoSlot(Task),
     /// The program has ended. Its exit is `None` if it ran out of time.
     Finished(Option<Exit>),
+    /// The tasks have stopped as they were asked to: all of them, or as many as did so in time.
+    Held { is_whole: bool },
 }
 
 struct Thread {
@@ -79,16 +82,16 @@ struct Thread {
     counters: ThreadCounters,
 }
 
-/// Dropping it kills the program.
-pub struct Supervisor<'a> {
-    pub family: Family,
+/// Dropping it kills a program that perfql has started.
+pub struct Supervisor<'a, T> {
+    pub family: T,
     pub slots: Arc<Slots>,
     /// Whether a process has called `exec`, and so is no longer followed.
     pub has_lost_a_process: bool,
     channels: &'a Channels,
     reader: ToReader,
     job: &'a Job,
-    home: RuntimeAddress,
+    home: Home,
     threads: FxHashMap<Pid, Thread>,
     /// The slots from here on have never been used. The last one is never handed out.
     unused: usize,
@@ -103,7 +106,7 @@ pub fn equip(remote: &Remote, process: Pid, slot: Slot, channels: &Channels, job
     Ok(channels.open(remote, process, slot, job))
 }
 
-impl<'a> Supervisor<'a> {
+impl<'a> Supervisor<'a, Family> {
     /// Lets the program run. Its thread must have been equipped with the first slot, which gave `counters`.
     pub fn start(
         process: Process,
@@ -114,21 +117,35 @@ impl<'a> Supervisor<'a> {
         job: &'a Job,
     ) -> Result<Self> {
         let (first, home) = (process.tracee.pid(), process.home());
-        let supervisor = Self {
-            family: Family::follow(process.tracee).map_err(lost)?,
-            slots,
-            has_lost_a_process: false,
-            channels,
-            reader,
-            job,
-            home,
-            threads: [(first, Thread { slot: 0, process: first, counters })].into_iter().collect(),
-            unused: 1,
-            abandoned: FxHashMap::default(),
-        };
-        supervisor.tell(News::Started { slot: 0, process: first, task: first });
+        let mut supervisor =
+            Self::new(Family::follow(process.tracee).map_err(lost)?, home, slots, channels, reader, job);
+        supervisor.unused = 1;
+        supervisor.add(first, Thread { slot: 0, process: first, counters });
         Task(first).resume(0);
         Ok(supervisor)
+    }
+}
+
+impl<'a, T: Tasks> Supervisor<'a, T> {
+    /// It knows of no thread until [`Self::enrol`] is called.
+    pub fn new(
+        family: T,
+        home: Home,
+        slots: Arc<Slots>,
+        channels: &'a Channels,
+        reader: ToReader,
+        job: &'a Job,
+    ) -> Self {
+        let (threads, abandoned) = Default::default();
+        Self { family, slots, has_lost_a_process: false, channels, reader, job, home, threads, unused: 0, abandoned }
+    }
+
+    pub fn has_threads(&self) -> bool {
+        !self.threads.is_empty()
+    }
+
+    pub fn used_slots(&self) -> impl Iterator<Item = Slot<'_>> {
+        self.threads.values().map(|thread| self.slots.get(thread.slot))
     }
 
     pub fn slot_of(&self, task: Task) -> Option<Slot<'_>> {
@@ -142,18 +159,20 @@ impl<'a> Supervisor<'a> {
     pub fn next_event(&mut self) -> Result<Event> {
         loop {
             match self.family.next_change().map_err(lost)? {
-                Change::Started { task, process } => {
-                    let Some(slot) = self.take_slot() else { return Ok(Event::NoSlot(Task(task))) };
-                    self.welcome(Task(task), process, slot);
-                }
+                Change::Started { task, process } if self.enrol(Task(task), process) => Task(task).resume(0),
+                Change::Started { task, .. } => return Ok(Event::NoSlot(Task(task))),
+                Change::Held { is_whole } => return Ok(Event::Held { is_whole }),
                 Change::Spawned { task, child } => return Ok(Event::Spawn { task: Task(task), child: Task(child) }),
                 Change::Signalled { task, signal } => return Ok(Event::Signal { task: Task(task), signal }),
                 Change::Exiting { task, exit } => {
-                    let cpu_time = self.retire(task, matches!(exit, Exit::Signal(_)));
+                    let cpu_time = self.retire(
+                        task,
+                        LastReadings { was_killed: matches!(exit, Exit::Signal(_)), ..LastReadings::default() },
+                    );
                     return Ok(Event::Exit { task: Task(task), cpu_time });
                 }
                 Change::Gone { task, replaced } => {
-                    self.retire(task, true);
+                    self.retire(task, LastReadings { was_killed: true, ..LastReadings::default() });
                     self.abandoned.remove(&task);
                     self.has_lost_a_process |= replaced;
                 }
@@ -183,32 +202,44 @@ impl<'a> Supervisor<'a> {
         Some(self.unused - 1)
     }
 
-    fn welcome(&mut self, task: Task, process: Pid, slot: usize) {
-        let abandoned = self.abandoned.remove(&process).unwrap_or_default();
+    /// Gives a stopped thread a slot and counters. False if there is no slot.
+    pub fn enrol(&mut self, task: Task, process: Pid) -> bool {
+        let Some(slot) = self.take_slot() else { return false };
         let equipped = self.remote(task).and_then(|remote| {
-            abandoned.into_iter().for_each(|counters| counters.close(&remote));
+            self.close_counters(process, &remote);
             equip(&remote, process, self.slots.get(slot), self.channels, self.job)
         });
         // That fails only if the thread has just been killed, which the next change shows.
-        self.threads.insert(task.0, Thread { slot, process, counters: equipped.unwrap_or_default() });
-        self.tell(News::Started { slot, process, task: task.0 });
-        task.resume(0);
+        self.add(task.0, Thread { slot, process, counters: equipped.unwrap_or_default() });
+        true
+    }
+
+    fn add(&mut self, task: Pid, thread: Thread) {
+        self.tell(News::Started { slot: thread.slot, process: thread.process, task });
+        self.threads.insert(task, thread);
+    }
+
+    /// Closes those of a process's threads that have ended or been dismissed, by way of one that is stopped.
+    pub fn close_counters(&mut self, process: Pid, remote: &Remote) {
+        self.abandoned.remove(&process).into_iter().flatten().for_each(|counters| counters.close(remote));
+    }
+
+    /// Tells the reader that a thread goes on without being tracked.
+    pub fn dismiss(&mut self, task: Task) {
+        self.retire(task.0, LastReadings { runs_on: true, ..LastReadings::default() });
     }
 
     /// Tells the reader that a thread has ended, and gives its CPU time.
-    fn retire(&mut self, task: Pid, was_killed: bool) -> Option<u64> {
+    fn retire(&mut self, task: Pid, how: LastReadings) -> Option<u64> {
         let Thread { slot, process, mut counters } = self.threads.remove(&task)?;
         let statistics = perfql_linux::sysfs::text(format!("/proc/{task}/schedstat")).unwrap_or_default();
         let cpu_time = statistics.split(' ').next().and_then(|time| time.parse().ok()).filter(|time| *time > 0);
-        self.tell(News::Ended {
-            slot,
-            last: LastReadings { channels: counters.last_readings(), cpu_time, was_killed },
-        });
+        self.tell(News::Ended { slot, last: LastReadings { channels: counters.last_readings(), cpu_time, ..how } });
         self.abandoned.entry(process).or_default().push(counters);
         cpu_time
     }
 }
 
-fn lost(error: std::io::Error) -> Error {
+pub fn lost(error: std::io::Error) -> Error {
     failure!("cannot follow the program: {error}")
 }

@@ -6,6 +6,7 @@ pub mod clock;
 pub mod counters;
 pub mod emitter;
 mod endings;
+mod home;
 mod host_program;
 mod module;
 mod process;
@@ -14,6 +15,7 @@ pub mod relocate;
 mod remote;
 mod startup;
 
+pub use home::Home;
 pub use module::Module;
 pub use process::Process;
 pub use remote::{PAGE, Remote};

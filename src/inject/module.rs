@@ -7,6 +7,7 @@ use std::sync::Arc;
 use perfql_base::{Result, failure};
 use perfql_binary::{Elf, ElfAddress, FileKind, LoadBias, RuntimeAddress};
 use perfql_code::target::BinaryFile;
+use perfql_linux::Pid;
 use perfql_linux::maps::Mapping;
 use perfql_linux::tracee::entry_point;
 
@@ -42,13 +43,17 @@ impl Module {
     }
 
     /// Reads the libraries in `mappings` that are not among `known`, in the order in which the loader searches them.
-    pub fn open_libraries(mappings: &[Mapping], known: &[Self]) -> Vec<Self> {
+    pub fn open_libraries(task: Pid, mappings: &[Mapping], known: &[Self]) -> Vec<Self> {
         let mut libraries: Vec<Self> = Vec::new();
         // The loader maps downwards.
         for mapping in mappings.iter().rev().filter(|mapping| mapping.executable && mapping.name.starts_with('/')) {
-            let path = Path::new(&mapping.name);
+            let (path, Range { start, end }) = (Path::new(&mapping.name), &mapping.range);
+            // The first is the very file, even if it was deleted, but takes a privilege. The second is a container's.
+            let sources =
+                [format!("/proc/{task}/map_files/{start:x}-{end:x}"), format!("/proc/{task}/root{}", mapping.name)];
+            let mut sources = sources.iter().map(Path::new).chain([path]);
             if known.iter().chain(&libraries).all(|module| module.binary.path != path)
-                && let Ok(binary) = BinaryFile::open_loaded(path.to_owned(), path)
+                && let Some(binary) = sources.find_map(|source| BinaryFile::open_loaded(path.to_owned(), source).ok())
             {
                 libraries.extend(Self::find(&Arc::new(binary), mappings));
             }

@@ -10,7 +10,7 @@ use perfql_linux::launch::Program;
 use perfql_linux::tracee::{Activity, End, Registers, TraceError, Tracee};
 
 use crate::emitter::{Emitter, emit};
-use crate::{Module, PAGE, Remote, endings};
+use crate::{Home, Module, PAGE, Remote, endings};
 
 const CODE_SIZE: u64 = 8 << 20;
 const VARIABLES_SIZE: u64 = 4 << 20;
@@ -50,7 +50,7 @@ impl Process {
     /// Starts a program, stopped before its loader's first instruction.
     pub fn launch(program: &Program, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
         let tracee = Tracee::launch(program, timeout, cancel)?;
-        let remote = Remote::settle(tracee.task())?;
+        let remote = Remote::of(tracee.task(), Home::on_own_page(tracee.task())?)?;
         let name = program.args.first().cloned().unwrap_or_default();
         let mut process = Self::of(tracee, remote)?;
         process.running = format!("while starting, {}", name.display());
@@ -60,7 +60,7 @@ impl Process {
 
     /// Forks a stopped thread. The copy has only that thread, and is stopped with its registers.
     pub fn fork(original: &Remote, timeout: Option<Duration>, cancel: &Cancel) -> Result<Self> {
-        let tracee = Tracee::fork(original.task, original.home().0, timeout, cancel)?;
+        let tracee = Tracee::fork(original.task, original.home().address.0, timeout, cancel)?;
         let remote = Remote::of(tracee.task(), original.home())?;
         Self::of(tracee, remote)
     }
@@ -152,7 +152,7 @@ impl Process {
     pub fn call(&mut self, function: RuntimeAddress) -> Result<u64> {
         let mut start = self.registers_at(function);
         start.rsp -= 8;
-        self.write_words(RuntimeAddress(start.rsp), &[self.trap().0])?;
+        self.write_words(RuntimeAddress(start.rsp), &[self.home().trap().0])?;
         Ok(self.run_aside(start)?.rax)
     }
 

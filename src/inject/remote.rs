@@ -9,6 +9,8 @@ use perfql_linux::Errno;
 use perfql_linux::maps::{self, Mapping};
 use perfql_linux::tracee::{Memory, Registers, Task};
 
+use crate::home::Home;
+
 pub const PAGE: u64 = 4096;
 /// Where perfql's own memory goes if it need not be near a binary. There it leaves the program's own layout alone.
 const FAR_AWAY: u64 = 0x2000_0000_0000;
@@ -18,15 +20,10 @@ const LOWEST_MAPPABLE: u64 = 0x10_0000;
 const HEAP_ROOM: u64 = 256 << 20;
 const LONGEST_INSTRUCTION: usize = 15;
 
-/// The page that every traced process gets first: a `syscall`, and then an `int3` for functions to return to.
-const HOME_CODE: [u8; 3] = [0x0f, 0x05, 0xcc];
-const SYSCALL_SIZE: usize = 2;
-
 pub struct Remote {
     pub task: Task,
     memory: Memory,
-    /// The page with `HOME_CODE`. Threads and forks have it at the same address.
-    home: RuntimeAddress,
+    home: Home,
 }
 
 fn lost(error: impl std::fmt::Display) -> Error {
@@ -34,32 +31,13 @@ fn lost(error: impl std::fmt::Display) -> Error {
 }
 
 impl Remote {
-    /// Takes hold of a program that has not run yet, and gives it the home page.
-    pub(crate) fn settle(task: Task) -> Result<Self> {
-        // The first system call borrows the bytes of the program's next instruction.
-        let borrowed = RuntimeAddress(task.registers().map_err(lost)?.rip);
-        let mut remote = Self::of(task, borrowed)?;
-        let original = remote.read(borrowed, SYSCALL_SIZE)?;
-        remote.write(borrowed, &HOME_CODE[..SYSCALL_SIZE])?;
-        let home = remote.map_code(None, &HOME_CODE)?;
-        remote.write(borrowed, &original)?;
-        remote.home = home;
-        Ok(remote)
-    }
-
-    /// Another thread of a process that has its home page at `home`, or of a fork of one.
-    pub fn of(task: Task, home: RuntimeAddress) -> Result<Self> {
+    /// A thread of a process that has its home at `home`, or of a fork of one.
+    pub fn of(task: Task, home: Home) -> Result<Self> {
         Ok(Self { task, memory: Memory::of(task.0).map_err(lost)?, home })
     }
 
-    /// The `syscall` instruction through which perfql makes its system calls.
-    pub fn home(&self) -> RuntimeAddress {
+    pub fn home(&self) -> Home {
         self.home
-    }
-
-    /// An `int3`.
-    pub(crate) fn trap(&self) -> RuntimeAddress {
-        self.home + SYSCALL_SIZE as u64
     }
 
     pub fn registers(&self) -> Result<Registers> {
@@ -108,7 +86,7 @@ impl Remote {
     }
 
     pub fn system_call(&self, number: i64, arguments: &[u64]) -> Result<u64, Errno> {
-        self.task.system_call(self.home.0, number, arguments)
+        self.home.system_call(self, number, arguments)
     }
 
     /// A system call that must succeed. `purpose` completes "cannot ... in the program".
@@ -134,6 +112,10 @@ impl Remote {
         let mapped = self.system_call(libc::SYS_mmap, &[wanted, size, protection as u64, flags as u64, u64::MAX])?;
         // A kernel before 4.17 takes the address for a hint.
         if address.is_some() && mapped != wanted { Err(Errno::EEXIST) } else { Ok(RuntimeAddress(mapped)) }
+    }
+
+    pub fn unmap(&self, addresses: Range<u64>) -> Result<()> {
+        self.require("unmap memory", libc::SYS_munmap, &[addresses.start, addresses.end - addresses.start]).map(drop)
     }
 
     /// Zeroed memory, far from the program's own.
@@ -168,9 +150,10 @@ impl Remote {
 
     /// The gaps between the program's mappings, but for the room that its heap and its stack grow into.
     pub fn free_space(&self) -> Result<Vec<Range<u64>>> {
-        let heap_end = self.require("find the heap", libc::SYS_brk, &[0])?.next_multiple_of(PAGE);
+        let mappings = self.mappings()?;
+        let heap_end = maps::heap_end(self.task.0, &mappings).unwrap_or_default().next_multiple_of(PAGE);
         let (mut free, mut start) = (Vec::new(), LOWEST_MAPPABLE);
-        for mapping in self.mappings()?.iter().take_while(|mapping| mapping.name != "[stack]") {
+        for mapping in mappings.iter().take_while(|mapping| mapping.name != "[stack]") {
             if (start..=mapping.range.start).contains(&heap_end) {
                 start = heap_end + HEAP_ROOM;
             }

@@ -97,7 +97,7 @@ impl Process {
     /// It adds them to `modules`, which holds the executable, and gives the function that the loader calls for
     /// debuggers whenever the libraries change.
     pub fn load_libraries(&mut self, modules: &mut Vec<Module>) -> Result<RuntimeAddress> {
-        let loader = Module::open_libraries(&self.mappings()?, modules).pop();
+        let loader = Module::open_libraries(self.task.0, &self.mappings()?, modules).pop();
         let hook_of =
             |loader: &Module| Some(loader.runtime(loader.elf().find_function("_dl_debug_state").ok()?.address));
         let Some(hook) = loader.as_ref().and_then(hook_of) else {
@@ -106,7 +106,7 @@ impl Process {
         let known: Vec<Module> = modules.iter().cloned().chain(loader.clone()).collect();
         loop {
             self.initial = self.run_to(&[hook])?;
-            let libraries = Module::open_libraries(&self.mappings()?, &known);
+            let libraries = Module::open_libraries(self.task.0, &self.mappings()?, &known);
             if !libraries.is_empty() {
                 // The loader comes last, since it has private copies of some of libc's functions.
                 modules.extend(libraries.into_iter().chain(loader));

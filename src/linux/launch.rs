@@ -256,6 +256,11 @@ impl HeldChild {
         self.child.pid
     }
 
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn kill(&mut self) -> io::Result<Finished> {
+        self.child.kill()
+    }
+
     /// Lets it `exec`, and returns once it has.
     pub fn release(mut self) -> Result<Child, LaunchError> {
         // A child that has already failed has closed the pipe, and says why below.

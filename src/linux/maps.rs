@@ -25,6 +25,16 @@ pub fn mappings(pid: Pid) -> io::Result<Vec<Mapping>> {
     Ok(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/maps"))?).lines().filter_map(parse).collect())
 }
 
+/// Where a process's heap ends, or would start if it has none yet.
+pub fn heap_end(pid: Pid, mappings: &[Mapping]) -> Option<u64> {
+    /// Its position among the fields that follow the state in a `stat` file.
+    const START_BRK_FIELD: usize = 43;
+    if let Some(heap) = mappings.iter().rfind(|mapping| mapping.name == "[heap]") {
+        return Some(heap.range.end);
+    }
+    crate::threads::state_of(pid.as_raw(), pid.as_raw())?.1.split(' ').nth(START_BRK_FIELD)?.parse().ok()
+}
+
 fn parse(line: &str) -> Option<Mapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let mut fields = line.splitn(6, ' ');

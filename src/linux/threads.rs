@@ -19,6 +19,12 @@ pub fn process_of(thread: i32) -> Option<i32> {
     sysfs::field(&sysfs::text(format!("/proc/{thread}/status"))?, "Tgid")?.parse().ok()
 }
 
+/// The thread that traces another, if one does.
+pub fn tracer_of(thread: Pid) -> Option<i32> {
+    let status = sysfs::text(format!("/proc/{thread}/status"))?;
+    sysfs::field(&status, "TracerPid")?.parse().ok().filter(|tracer| *tracer != 0)
+}
+
 pub fn all_processes() -> Vec<i32> {
     sysfs::entries("/proc").iter().filter_map(|(name, _)| name.parse().ok()).collect()
 }
@@ -51,6 +57,18 @@ pub(crate) fn state_of(process: i32, thread: i32) -> Option<(char, String)> {
 /// Whether a thread wants no CPU. `None` if it has ended.
 pub fn is_asleep(process: i32, thread: i32) -> Option<bool> {
     state_of(process, thread).filter(|(state, _)| !"ZX".contains(*state)).map(|(state, _)| state != 'R')
+}
+
+/// Whether a signal such as SIGSTOP has stopped a thread.
+pub fn is_stopped(process: i32, thread: i32) -> bool {
+    state_of(process, thread).is_some_and(|(state, _)| state == 'T')
+}
+
+/// How many seccomp filters a thread has. Its strict mode counts as one, and so do any before Linux 5.9.
+pub fn seccomp_filters(thread: Pid) -> u32 {
+    let status = sysfs::text(format!("/proc/{thread}/status")).unwrap_or_default();
+    let number = |key: &str| sysfs::field(&status, key).and_then(|number| number.parse().ok()).unwrap_or(0);
+    number("Seccomp_filters").max(number("Seccomp").min(1))
 }
 
 pub struct Position {

@@ -1,5 +1,6 @@
 //! A process under ptrace. Only its first thread is traced, and only the thread that launched it may use it.
 
+mod attached;
 mod family;
 mod memory;
 mod task;
@@ -9,7 +10,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-pub use family::{Change, Family};
+pub use attached::Attached;
+pub use family::{Change, Family, Tasks};
 pub use memory::Memory;
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};

@@ -21,18 +21,23 @@ pub fn now() -> Option<u64> {
 pub fn frequency() -> Option<f64> {
     static FREQUENCY: OnceLock<Option<f64>> = OnceLock::new();
     *FREQUENCY.get_or_init(|| {
-        let (first_ticks, first_time) = both_clocks()?;
+        let (first_ticks, first_time) = both_clocks(ClockId::CLOCK_MONOTONIC_RAW)?;
         std::thread::sleep(Duration::from_millis(2));
-        let (ticks, time) = both_clocks()?;
+        let (ticks, time) = both_clocks(ClockId::CLOCK_MONOTONIC_RAW)?;
         Some(ticks.wrapping_sub(first_ticks) as f64 / (time - first_time).as_secs_f64())
     })
 }
 
+/// The counter, and the nanoseconds of the monotonic clock, at one moment.
+pub fn with_monotonic_clock() -> Option<(u64, u64)> {
+    both_clocks(ClockId::CLOCK_MONOTONIC).map(|(ticks, time)| (ticks, time.as_nanos() as u64))
+}
+
 /// Both clocks at one moment: of several tries, the one that took least time, so that no interrupt lies between them.
-fn both_clocks() -> Option<(u64, Duration)> {
+fn both_clocks(clock: ClockId) -> Option<(u64, Duration)> {
     let read = |_| {
         let before = now()?;
-        let time = clock_gettime(ClockId::CLOCK_MONOTONIC_RAW).ok()?;
+        let time = clock_gettime(clock).ok()?;
         let took = now()?.wrapping_sub(before);
         Some((took, before.wrapping_add(took / 2), time.into()))
     };

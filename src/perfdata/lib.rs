@@ -39,7 +39,7 @@ pub use kept::{CacheKey, KeptFile};
 pub use losses::Losses;
 pub use record::{Mode, Record, kind};
 pub use recording::{ChunkReader, Recording};
-pub use sample::{Branch, CodeAddress, Details, Sample, SampleDecoder};
+pub use sample::{Branch, CodeAddress, Details, Sample, SampleDecoder, translate_addresses};
 pub use sideband::Change;
 pub use stream::{Ending, Source};
 pub use timeline::{During, NameId, Timeline};

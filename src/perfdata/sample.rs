@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 use crate::attr::{Attr, branch, field, read};
 use crate::cursor::{Cursor, Words};
 use crate::events::Events;
-use crate::record::{Mode, Record};
+use crate::record::{HEADER_SIZE, Mode, Record, kind};
+use crate::unwind::Unwinder;
 use crate::wall_clock::ThreadState;
 
 /// `PERF_CONTEXT_*`: entries of a call chain that say whose addresses follow.
@@ -124,6 +125,24 @@ impl SampleDecoder {
     }
 }
 
+/// Replaces addresses of code in the samples among `records`: their own, and any word of their chains, registers and stacks.
+pub fn translate_addresses(events: &Events, mut records: &mut [u8], translate: impl Fn(u64) -> Option<u64>) {
+    while let Some(record) = Record::first(records) {
+        let size = record.size();
+        let sample = if record.kind == kind::SAMPLE { Sample::of_record(events, record) } else { None };
+        let parts = sample.map_or([0..0, 0..0], |Sample { layout, ip, tail, .. }| {
+            let before_ip = HEADER_SIZE + 8 * usize::from(layout.has(field::IDENTIFIER));
+            [before_ip..before_ip + 8 * usize::from(ip.is_some()), size - tail.len()..size]
+        });
+        for part in parts {
+            for word in records[part].as_chunks_mut().0 {
+                *word = translate(u64::from_le_bytes(*word)).map_or(*word, u64::to_le_bytes);
+            }
+        }
+        records = &mut records[size..];
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Counters<'a> {
     words: Words<'a>,
@@ -229,6 +248,16 @@ impl<'a> Sample<'a> {
     /// The first sample of a record.
     pub fn of_record(events: &'a Events, record: Record<'a>) -> Option<Self> {
         Some(Self::parse(events, record)?.0)
+    }
+
+    /// Where its thread was in user space, if the sample says. `machine` is as `uname -m` names it.
+    pub fn user_address(&self, machine: &str) -> Option<u64> {
+        if self.mode == Mode::User {
+            return self.ip;
+        }
+        let (details, mut first) = (self.details(), None);
+        details.recorded_frames(self.mode, |frame| first = first.or((frame.mode == Mode::User).then_some(frame)));
+        first.or_else(|| Some(Unwinder::new(Some(machine), &details)?.frame())).map(|frame| frame.address)
     }
 
     /// Where a field is damaged, it and those after it are absent.

@@ -14,7 +14,7 @@ use crate::units::Unit;
 use crate::{Options, Result};
 
 /// Numbers that say which thing was measured, or how, and are not its result.
-const IDENTIFIERS: [&str; 25] = [
+const IDENTIFIERS: [&str; 28] = [
     "call",
     "total_operations",
     "pid",
@@ -33,6 +33,9 @@ const IDENTIFIERS: [&str; 25] = [
     "sample",
     "time",
     "start",
+    "finish",
+    "result",
+    "stored",
     "iterations",
     "operations",
     "rejected",

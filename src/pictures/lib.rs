@@ -12,6 +12,7 @@ mod options;
 mod picture;
 mod stacks;
 mod text;
+mod timeline;
 
 use arrow::array::RecordBatch;
 use perfql_base::units;

@@ -15,6 +15,7 @@ use crate::columns::Table;
 use crate::options::Kind;
 use crate::stacks::{Shows, Stacks, firefox, flame, folded, pprof};
 use crate::text::printable;
+use crate::timeline::Timeline;
 use crate::{Options, Result, escape_html};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,15 +26,17 @@ pub enum Format {
     Folded,
     Pprof,
     Firefox,
+    Trace,
 }
 
 /// Each format's name, and how its files' names end.
-const FORMATS: [(Format, &str, &[&str]); 6] = [
+const FORMATS: [(Format, &str, &[&str]); 7] = [
     (Format::Svg, "svg", &[".svg"]),
     (Format::Png, "png", &[".png"]),
     (Format::Html, "html", &[".html", ".htm"]),
     (Format::Folded, "folded", &[".folded", ".collapsed"]),
     (Format::Pprof, "pprof", &[".pprof", ".pprof.gz", ".pb.gz"]),
+    (Format::Trace, "trace", &[".trace.json", ".trace.json.gz"]),
     (Format::Firefox, "firefox", &[".firefox.json", ".json.gz"]),
 ];
 
@@ -52,6 +55,7 @@ impl Format {
 enum Content {
     Rows(SchemaRef, Vec<RecordBatch>),
     Stacks(Box<Stacks>),
+    Calls(Timeline),
 }
 
 pub struct Picture {
@@ -82,7 +86,12 @@ impl Picture {
         if options.baseline.is_some() && (shows != Some(Shows::Names) || format == Format::Folded) {
             fail!("the option baseline is for flame graphs");
         }
+        let is_of_calls = format == Format::Trace || format == Format::Firefox && stack_columns(schema).is_empty();
         let content = match shows {
+            _ if is_of_calls && Timeline::suits(schema) => Content::Calls(Timeline::default()),
+            _ if format == Format::Trace => {
+                fail!("a trace needs the columns name, start and finish, as profile gives them")
+            }
             Some(shows) => Content::Stacks(Box::new(Stacks::new(schema, options, shows)?)),
             None => chart::check(&table, options).map(|()| Content::Rows(Arc::clone(schema), Vec::new()))?,
         };
@@ -99,6 +108,7 @@ impl Picture {
     pub fn reads(&self, column: &str, data_type: &DataType) -> bool {
         match &self.content {
             Content::Stacks(stacks) => stacks.reads(column),
+            Content::Calls(_) => Timeline::reads(column),
             Content::Rows(..) => chart::may_read(column, data_type, &self.options),
         }
     }
@@ -107,7 +117,7 @@ impl Picture {
     pub fn reads_debug_info(&self) -> bool {
         match &self.content {
             Content::Stacks(stacks) => stacks.reads_debug_info(),
-            Content::Rows(..) => true,
+            Content::Rows(..) | Content::Calls(_) => true,
         }
     }
 
@@ -119,6 +129,7 @@ impl Picture {
     pub fn size(&self) -> usize {
         match &self.content {
             Content::Stacks(stacks) => stacks.size(),
+            Content::Calls(timeline) => timeline.size(),
             Content::Rows(_, batches) => batches.last().map_or(0, |batch| self.rows * batch.num_columns() * 16),
         }
     }
@@ -137,6 +148,7 @@ impl Picture {
         self.rows += batch.num_rows();
         match &mut self.content {
             Content::Stacks(stacks) => stacks.add(&batch)?,
+            Content::Calls(timeline) => timeline.add(&batch)?,
             Content::Rows(schema, batches) => {
                 *schema = batch.schema();
                 batches.push(batch);
@@ -149,7 +161,10 @@ impl Picture {
     pub fn notes(&self) -> Vec<String> {
         match &self.content {
             Content::Stacks(stacks) => stacks.notes(),
-            Content::Rows(..) => Vec::new(),
+            Content::Calls(Timeline { left_out: rows @ 1.., .. }) => {
+                vec![format!("{rows} rows have no times, and are left out")]
+            }
+            Content::Rows(..) | Content::Calls(_) => Vec::new(),
         }
     }
 
@@ -160,6 +175,7 @@ impl Picture {
             (Format::Folded, Content::Stacks(stacks)) => folded::write(stacks)?.into_bytes(),
             (Format::Pprof, Content::Stacks(stacks)) => pprof::write(stacks)?,
             (Format::Firefox, Content::Stacks(stacks)) => firefox::write(stacks, self.options.title.as_deref())?,
+            (_, Content::Calls(timeline)) => timeline.write(),
             (Format::Png, _) => png::write(&self.scene()?)?,
             (Format::Html, _) => self.html_page()?.into_bytes(),
             _ => svg::write(&self.scene()?).into_bytes(),
@@ -185,6 +201,7 @@ impl Picture {
         self.check_event()?;
         match &self.content {
             _ if self.rows == 0 => fail!("there are no rows to draw"),
+            Content::Calls(_) => fail!("calls on a timeline are a file for another viewer"),
             Content::Stacks(stacks) if stacks.events.is_empty() => fail!("no row has a weight above 0 to draw"),
             Content::Stacks(stacks) => flame::check_baseline(stacks, &self.options).map(|()| flames(stacks)),
             Content::Rows(schema, batches) => Ok(chart(Chart::new(

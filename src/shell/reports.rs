@@ -37,6 +37,8 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "diff",
     "waits",
     "syscalls",
+    "slow_calls",
+    "allocations",
     "stat",
     "topdown",
 ];

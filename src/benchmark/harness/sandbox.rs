@@ -239,7 +239,7 @@ fn add_rule(program: &mut Vec<u64>, tests: &[Test], action: u32) {
 
 pub fn confine(process: &mut Process, policy: Policy) -> Result<()> {
     let mut program = Vec::new();
-    for tests in policy.rules(process.home().0) {
+    for tests in policy.rules(process.home().address.0) {
         add_rule(&mut program, &tests, libc::SECCOMP_RET_ALLOW);
     }
     if policy.may_start_threads {

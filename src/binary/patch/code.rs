@@ -1,9 +1,10 @@
-//! All the instructions of a binary, with the ways in which control can arrive at each.
+//! The instructions of a binary, with the ways in which control can arrive at each.
 
 use std::ops::Range;
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
+use super::pieces::{Piece, Role};
 use crate::{Disassembler, ElfAddress, Image, falls_through, jump_target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,13 +52,18 @@ pub struct Code<'a> {
     /// Direct jumps as (target, source), in order.
     jumps: Vec<(usize, usize)>,
     pub landing_pads: Vec<usize>,
+    /// Whether it holds all of the binary's code, and all may be patched.
+    pub is_whole: bool,
 }
 
 const BUCKET: u64 = 32;
 /// A jump reaches no further.
 const MAX_SPAN: u64 = 1 << 31;
-/// The longest table of offsets between labels that is looked for.
-const MAX_LABEL_TABLE: u64 = 4096;
+/// The longest jump table that is looked for, and the longest table of offsets between labels.
+const MAX_TABLE_BYTES: u64 = 256 << 10;
+const MAX_LABEL_TABLE_BYTES: u64 = 16 << 10;
+/// So many pieces are decoded between two looks for a cancellation.
+const PIECES_AT_ONCE: usize = 1024;
 /// A jump table has ended once this many entries in a row lead into other functions.
 const MAX_STRAY_ENTRIES: u32 = 64;
 
@@ -97,11 +103,22 @@ struct References {
     anchors: Vec<u64>,
     pointers: Vec<u64>,
     fillers: Vec<usize>,
+    switches: Vec<Switch>,
+}
+
+/// A function with a computed jump, and the addresses that it computes.
+struct Switch {
+    function: Range<u64>,
+    /// Those inside it.
+    labels: Vec<u64>,
+    /// The others, each of which may be that of a jump table.
+    tables: Vec<u64>,
 }
 
 impl<'a> Code<'a> {
-    pub fn read(image: &'a Image<'a>) -> Option<Self> {
-        let (elf, disassembler) = (image.elf()?, Disassembler::new(image));
+    /// `None` if it is too large for a jump to cross, or if the work is cancelled.
+    pub fn read(disassembler: &Disassembler<'a>, pieces: &[Piece], is_cancelled: &dyn Fn() -> bool) -> Option<Self> {
+        let image = disassembler.image;
         let mut code = Self {
             image,
             slots: Vec::new(),
@@ -109,32 +126,20 @@ impl<'a> Code<'a> {
             buckets: Vec::new(),
             jumps: Vec::new(),
             landing_pads: Vec::new(),
+            is_whole: pieces.iter().all(|piece| piece.role == Role::Patchable),
         };
         let mut references = References::default();
-        let symbols = elf.symbols().iter().filter(|symbol| symbol.is_code());
-        references.anchors.extend(symbols.clone().map(|symbol| symbol.address.0));
-        let functions = symbols.filter(|symbol| symbol.kind != crate::SymbolKind::CodeLabel || symbol.size > 0);
-        let mut extents: Vec<Range<u64>> = functions.map(|s| s.address.0..s.address.0.saturating_add(s.size)).collect();
-        extents.extend(image.frames().ranges());
-        extents.sort_unstable_by_key(|extent| extent.start);
-        let mut sections: Vec<Range<u64>> =
-            image.code_ranges().filter(|range| !image.is_plt(ElfAddress(range.start))).collect();
-        sections.sort_unstable_by_key(|section| section.start);
-        for section in sections {
-            let first = extents.partition_point(|extent| extent.start < section.start);
-            let inside = &extents[first..extents.partition_point(|extent| extent.start < section.end).max(first)];
-            let (mut at, mut known_until) = (section.start, section.start);
-            let mut groups = inside.chunk_by(|a, b| a.start == b.start).peekable();
-            while let Some(group) = groups.next() {
-                let (start, next) = (group[0].start, groups.peek().map_or(section.end, |group| group[0].start));
-                code.decode(&disassembler, at..start, false, &mut references);
-                let stated = group.iter().map(|extent| extent.end).max().unwrap_or(start);
-                known_until = known_until.max(if stated == start { next } else { stated });
-                at = known_until.min(next);
-                code.decode(&disassembler, start..at, true, &mut references);
+        let symbols = image.elf()?.symbols().iter().filter(|symbol| symbol.is_code());
+        references.anchors.extend(symbols.map(|symbol| symbol.address.0));
+        for some in pieces.chunks(PIECES_AT_ONCE) {
+            if is_cancelled() {
+                return None;
             }
-            code.decode(&disassembler, at..section.end, false, &mut references);
+            for piece in some.iter().filter(|piece| piece.role != Role::Unread) {
+                code.decode(disassembler, piece, &mut references);
+            }
         }
+        references.anchors.extend(code.table_targets(&references.switches));
         references.pointers.extend(image.stored_pointers().iter().map(|target| target.0));
         code.index()?;
         code.resolve(references);
@@ -142,22 +147,21 @@ impl<'a> Code<'a> {
     }
 
     /// Adds the instructions of a function, or of a gap between functions.
-    fn decode(&mut self, disassembler: &Disassembler, range: Range<u64>, is_function: bool, found: &mut References) {
-        if range.is_empty() {
-            return;
-        }
+    fn decode(&mut self, disassembler: &Disassembler, piece: &Piece, found: &mut References) {
+        let (range, is_function) = (piece.range.clone(), piece.is_function);
         let (first, listing) = (self.slots.len(), disassembler.all_of(range.clone()));
         let instructions = &listing.instructions;
         let is_sound = instructions.last().is_some_and(|last| last.next_ip() == range.end)
             && instructions.iter().all(|i| if is_function { !i.is_invalid() } else { is_filler(i) });
+        let may_change = is_sound && piece.role == Role::Patchable;
         let (mut labels, mut tables) = (Vec::new(), Vec::new());
         for i in instructions.iter().filter(|i| i.next_ip() <= range.end) {
             let (at, mut slot) = (self.slots.len(), slot(i));
-            slot.pinned |= !is_sound;
+            slot.pinned |= !may_change;
             match jump_target(i) {
                 Some(target) if !slot.pinned => found.jumps.push((target, at)),
                 _ if i.op0_kind() == OpKind::NearBranch64 => found.anchors.push(i.near_branch_target()),
-                _ if is_sound && is_filler(i) => found.fillers.push(at),
+                _ if may_change && is_filler(i) => found.fillers.push(at),
                 _ if i.mnemonic() == Mnemonic::Lea && i.is_ip_rel_memory_operand() => {
                     let target = i.memory_displacement64();
                     found.pointers.push(target);
@@ -175,7 +179,11 @@ impl<'a> Code<'a> {
         }
         if instructions.iter().any(Instruction::is_jmp_near_indirect) {
             found.anchors.extend(listing.jump_tables.into_values().flatten());
-            found.anchors.extend(self.table_targets(&labels, &tables, &range));
+            labels.sort_unstable();
+            labels.dedup();
+            tables.sort_unstable();
+            tables.dedup();
+            found.switches.push(Switch { function: range, labels, tables });
         }
         if is_function && first < self.slots.len() {
             self.slots[first].anchored = true;
@@ -185,30 +193,45 @@ impl<'a> Code<'a> {
 
     /// More places that a computed jump may reach: those of tables that also lead out of the function, and of
     /// tables of offsets from one of its labels.
-    fn table_targets(&self, labels: &[u64], tables: &[u64], function: &Range<u64>) -> Vec<u64> {
+    fn table_targets(&self, switches: &[Switch]) -> Vec<u64> {
+        // The entries from `table` to `end`, as offsets from `base`.
+        let entries = |table: u64, end: u64, base: u64| {
+            let offsets = (table..end).step_by(4).map_while(|at| self.image.read(ElfAddress(at), 4));
+            offsets.map(move |(offset, _)| base.wrapping_add(offset as i32 as u64))
+        };
+        // Each table ends where the next starts, so no entry is read for more than a few of them.
+        let mut starts = Vec::new();
+        for Switch { function, tables, .. } in switches {
+            let leads_inside = |at: &&u64| entries(**at, at.saturating_add(4), **at).any(|to| function.contains(&to));
+            starts.extend(tables.iter().filter(leads_inside));
+        }
+        starts.sort_unstable();
+
         let mut targets = Vec::new();
-        for table in tables {
-            let offsets =
-                |count: u64| (0..count).map_while(|at| self.image.read(ElfAddress(table.wrapping_add(4 * at)), 4));
-            let from =
-                |base: u64, count| offsets(count).map(move |(offset, _)| base.wrapping_add(offset as i32 as u64));
-            let own_size = tables.iter().filter_map(|other| other.checked_sub(*table)).filter(|size| *size > 0).min();
-            let is_code = |target: &u64| self.image.code_at(ElfAddress(*target)).is_some();
-            // Reading on past a table's end finds addresses that mean nothing, so only whole functions' parts count.
-            let mut strays = 0;
-            for target in from(*table, own_size.map_or(1 << 16, |size| size / 4)).take_while(is_code) {
-                if function.contains(&target) || self.is_fragment(target) {
-                    targets.push(target);
-                    strays = 0;
-                } else if strays == MAX_STRAY_ENTRIES {
-                    break;
-                } else {
-                    strays += 1;
+        for Switch { function, labels, tables } in switches {
+            for (position, &table) in tables.iter().enumerate() {
+                let next_starts =
+                    [tables.get(position + 1), starts.get(starts.partition_point(|start| *start <= table))];
+                let end =
+                    next_starts.into_iter().flatten().fold(table.saturating_add(MAX_TABLE_BYTES), |a, b| a.min(*b));
+                let is_code = |target: &u64| self.image.code_at(ElfAddress(*target)).is_some();
+                // Reading on past a table's end finds addresses that mean nothing, so only whole functions' parts count.
+                let mut strays = 0;
+                for target in entries(table, end, table).take_while(is_code) {
+                    if function.contains(&target) || self.is_fragment(target) {
+                        targets.push(target);
+                        strays = 0;
+                    } else if strays == MAX_STRAY_ENTRIES {
+                        break;
+                    } else {
+                        strays += 1;
+                    }
+                }
+                for label in labels {
+                    let end = table.saturating_add(MAX_LABEL_TABLE_BYTES);
+                    targets.extend(entries(table, end, *label).take_while(|to| function.contains(to)));
                 }
             }
-            targets.extend(
-                labels.iter().flat_map(|label| from(*label, MAX_LABEL_TABLE).take_while(|to| function.contains(to))),
-            );
         }
         targets
     }

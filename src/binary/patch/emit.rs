@@ -56,12 +56,18 @@ struct Stubs<'a> {
     /// Jumps whose displacement is written last: where each ends, its slot, and its target's ELF address.
     jumps: Vec<(u64, usize, u64)>,
     starts: Vec<(u64, u64)>,
+    stand_ins: Vec<(u64, u64)>,
     encoder: Encoder,
 }
 
 impl Stubs<'_> {
     fn here(&self) -> u64 {
         self.base + self.bytes.len() as u64
+    }
+
+    /// Notes that the next instruction stands for the one at an ELF address.
+    fn stand_in_for(&mut self, address: u64) {
+        self.stand_ins.push((self.here(), address.wrapping_add(self.bias)));
     }
 
     fn copy_of(&self, at: usize) -> Option<u64> {
@@ -136,9 +142,16 @@ impl Stubs<'_> {
     fn copy(&mut self, at: usize, is_last_of_run: bool) -> Option<()> {
         let (slot, instruction, probes) = (self.code.slots[at], self.code.instruction(at), self.probes);
         let placed = probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
-        let leaves_if_taken = slot.falls_through && placed.last().is_some_and(|last| last.probe == Probe::Leave);
+        let leaves_if_taken =
+            slot.falls_through && placed.last().is_some_and(|last| last.probe.kind() == Probe::Leave.kind());
         self.copies[at] = self.bytes.len() as u32;
-        placed[..placed.len() - usize::from(leaves_if_taken)].iter().for_each(|placed| self.probe(placed.probe, at));
+        for placed in &placed[..placed.len() - usize::from(leaves_if_taken)] {
+            self.stand_in_for(slot.address);
+            self.probe(placed.probe, at);
+        }
+        if slot.kind != Kind::Padding {
+            self.stand_in_for(slot.address);
+        }
         // iced numbers the conditions from 1, in the order of their encoding.
         let condition = (instruction.condition_code() as u8).wrapping_sub(1);
         match slot.kind {
@@ -146,7 +159,7 @@ impl Stubs<'_> {
             Kind::Call => return self.call(instruction),
             Kind::ShortJump | Kind::NearJump if leaves_if_taken => {
                 self.bytes.extend([JCC_SHORT | condition ^ 1, (self.size_of(Probe::Leave) + JUMP) as u8]);
-                self.probe(Probe::Leave, at);
+                self.probe(placed[placed.len() - 1].probe, at);
                 self.jump(&[JMP], at, instruction.near_branch_target());
             }
             Kind::ShortJump | Kind::NearJump if slot.falls_through => {
@@ -157,6 +170,7 @@ impl Stubs<'_> {
             _ => self.bytes.extend(self.code.bytes(at)),
         }
         if slot.falls_through && is_last_of_run {
+            self.stand_in_for(slot.end());
             self.bytes.extend(branch(JMP, self.here(), slot.end().wrapping_add(self.bias)));
         }
         Some(())
@@ -198,8 +212,8 @@ pub fn emit(
     let size = (recorder.code.len() as u64 + copied + probed).next_multiple_of(PAGE);
     let base = find_space(code, bias, size, free)?;
     let (bytes, copies, encoder) = (recorder.code.clone(), vec![0; code.slots.len()], Encoder::new(64));
-    let mut stubs =
-        Stubs { code, probes, recorder, bias, base, bytes, copies, jumps: Vec::new(), starts: Vec::new(), encoder };
+    let (jumps, starts, stand_ins) = Default::default();
+    let mut stubs = Stubs { code, probes, recorder, bias, base, bytes, copies, jumps, starts, stand_ins, encoder };
     let is_last_of_run = |at: usize| !(code.adjoins(at + 1) && layout.displaced[at + 1]);
     let mut stuck: Vec<usize> = displaced().filter(|at| stubs.copy(*at, is_last_of_run(*at)).is_none()).collect();
     for (end, source, target) in std::mem::take(&mut stubs.jumps) {
@@ -241,14 +255,19 @@ pub fn emit(
     }
 
     let pages = edits.island_pages();
+    let original = |at: usize| code.slots[at].address.wrapping_add(bias);
+    let moved = displaced().filter(|at| !layout.is_entrance(*at)).map(|at| (original(at), copy_of(at))).collect();
+    stubs.stand_ins.extend(layout.hops.iter().map(|(entrance, hole)| (hole.wrapping_add(bias), original(*entrance))));
     stubs.bytes.resize(stubs.bytes.len().next_multiple_of(PAGE as usize), INT3);
     let rejoins = probes.0.iter().filter(|(_, placed)| placed.iter().any(|placed| placed.probe == Probe::Rejoin));
     Some(Ok(Rewrite {
         mappings: [(base, stubs.bytes)].into_iter().chain(pages).collect(),
         edits: edits.changed.into_iter().map(|(address, bytes)| (address.wrapping_add(bias), bytes)).collect(),
         recorder: base,
-        rejoins: rejoins.map(|(at, _)| code.slots[*at].address.wrapping_add(bias)).collect(),
+        rejoins: rejoins.map(|(at, _)| original(*at)).collect(),
         starts: stubs.starts,
+        stand_ins: stubs.stand_ins,
+        moved,
         ..Rewrite::default()
     }))
 }

@@ -7,13 +7,19 @@
 mod code;
 mod edits;
 mod emit;
+mod pieces;
 mod probes;
 mod room;
+mod scope;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{ElfAddress, Image, LoadBias, Region};
+use rustc_hash::FxHashSet;
+
+use crate::{Disassembler, ElfAddress, Image, LoadBias, Region};
 use code::Code;
+use pieces::Role;
 use probes::{Memo, Probes};
 use room::Layout;
 
@@ -31,6 +37,8 @@ pub enum Tracked {
         /// Whether any call through a pointer may lead to it, and so to such a tail call.
         by_pointer: bool,
     },
+    /// Functions that have probes in some binary. A tail call to one by way of the loader ends at that one's `ret`.
+    Imports(Arc<FxHashSet<String>>),
 }
 
 /// What a probe reports. Those with a number name what is tracked.
@@ -43,6 +51,8 @@ pub enum Probe {
     Return,
     /// A tail call to code that has no probes.
     Leave,
+    /// The same to `memset` or one of its kin, whose result is their first argument.
+    LeaveForCopy,
     /// The place that such a call returns to.
     Rejoin,
     /// The place where an exception or a `longjmp` arrives.
@@ -55,7 +65,7 @@ impl Probe {
 
     pub const KINDS: usize = 8;
 
-    /// Which variant it is, as an index.
+    /// Which variant it is, as an index. Both ways to leave have the same.
     pub fn kind(self) -> usize {
         self.number() as usize % Self::KINDS
     }
@@ -69,6 +79,7 @@ impl Probe {
             Self::Pass(id) => id << 3 | 3,
             Self::Return => 4,
             Self::Leave => 5,
+            Self::LeaveForCopy => 1 << 3 | 5,
             Self::Rejoin => 6,
             Self::Land => 7,
         }
@@ -82,7 +93,8 @@ impl Probe {
             (2, id) => Self::End(id),
             (3, id) => Self::Pass(id),
             (4, _) => Self::Return,
-            (5, _) => Self::Leave,
+            (5, 0) => Self::Leave,
+            (5, _) => Self::LeaveForCopy,
             (6, _) => Self::Rejoin,
             _ => Self::Land,
         }
@@ -115,6 +127,10 @@ pub struct Rewrite {
     pub rejoins: Vec<u64>,
     /// For each `Enter` and `Begin` probe: where the recorder returns to, and the instruction that the probe precedes.
     pub starts: Vec<(u64, u64)>,
+    /// Each new instruction at which a thread's registers and stack are the program's own, and the address that it stands for.
+    pub stand_ins: Vec<(u64, u64)>,
+    /// Each displaced instruction that no longer works where it was, and where it has gone.
+    pub moved: Vec<(u64, u64)>,
     /// Whether a tracked call can end in a tail call to code without probes.
     pub has_tail_calls: bool,
     /// Whether the address of such a function is stored or computed somewhere.
@@ -133,11 +149,19 @@ pub fn rewrite(
     free: &[Range<u64>],
     is_cancelled: &dyn Fn() -> bool,
 ) -> Option<Rewrite> {
-    let mut code = Code::read(image)?;
+    let (disassembler, mut pieces) = (Disassembler::new(image), pieces::pieces(image));
+    scope::narrow(image, &disassembler, &mut pieces, tracked);
+    let mut code = Code::read(&disassembler, &pieces, is_cancelled)?;
     let mut memo = Memo::default();
     // Each round that fails rules out some instruction for good, so this ends.
     while !is_cancelled() {
         let probes = Probes::place(&code, tracked, &mut memo);
+        // Then any call through a pointer needs a probe where it returns.
+        if memo.has_tail_calls_by_pointer && !code.is_whole {
+            pieces.iter_mut().for_each(|piece| piece.role = Role::Patchable);
+            (code, memo) = (Code::read(&disassembler, &pieces, is_cancelled)?, Memo::default());
+            continue;
+        }
         let stuck = match Layout::make(&code, &probes) {
             Ok(layout) => match emit::emit(&code, &layout, &probes, bias, recorder, free)? {
                 Ok(rewrite) => {

@@ -68,8 +68,17 @@ fn stays_inside(code: &Code, at: usize, jump: &Instruction, unit: &Range<usize>)
         || !jump.is_ip_rel_memory_operand() && code.image.frames().is_frameless(ElfAddress(jump.ip())) == Some(false)
 }
 
-fn exits(code: &Code, unit: &Range<usize>) -> Exits {
+/// The probe for a tail call to code that has none.
+fn leave_by(code: &Code, at: usize) -> Probe {
+    const COPYING: [&str; 7] = ["memset", "memcpy", "memmove", "strcpy", "strncpy", "strcat", "strncat"];
+    let callee = code.image.imported_callee(&code.instruction(at));
+    if callee.is_some_and(|name| COPYING.contains(&name)) { Probe::LeaveForCopy } else { Probe::Leave }
+}
+
+fn exits(code: &Code, unit: &Range<usize>, probed: Option<&FxHashSet<String>>) -> Exits {
     let mut exits = Exits::default();
+    let is_probed =
+        |jump: &Instruction| probed.zip(code.image.imported_callee(jump)).is_some_and(|(all, name)| all.contains(name));
     for at in unit.clone() {
         match code.slots[at].kind {
             Kind::Return => exits.returns.push(at),
@@ -79,6 +88,7 @@ fn exits(code: &Code, unit: &Range<usize>) -> Exits {
                     Destination::Slot(target) if !unit.contains(&target) => {
                         exits.continuations.extend(code.unit_of(target))
                     }
+                    Destination::Away if is_probed(&jump) => {}
                     Destination::Away if kind != Kind::IndirectJump || !stays_inside(code, at, &jump, unit) => {
                         exits.leaves.push(at)
                     }
@@ -117,7 +127,7 @@ fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<(usize, Placed)>
             let at = code.at(address.0)?;
             vec![(at, placed(Probe::Enter(id), at..code.units[code.unit_of(at)?].end))]
         }
-        Tracked::Callers { .. } => Vec::new(),
+        Tracked::Callers { .. } | Tracked::Imports(_) => Vec::new(),
         Tracked::Label(copies) => slots(copies)?.into_iter().map(|at| (at, placed(Probe::Pass(id), 0..0))).collect(),
         Tracked::Region(region) => {
             // A region may end with its function, and then the returns end it.
@@ -143,23 +153,33 @@ fn leaving(watched: &FxHashSet<usize>, known: &FxHashMap<usize, Exits>) -> FxHas
     closure(direct, |unit| predecessors.get(&unit).cloned().unwrap_or_default())
 }
 
+pub fn returns_twice(name: &str) -> bool {
+    name.ends_with("setjmp")
+}
+
+/// Whether it is the function that a C++ `catch`, or Rust's `catch_unwind`, calls first.
+pub fn catches_exception(name: &str) -> bool {
+    const RUST_NAMES: [&str; 2] = ["9panicking3try7cleanup", "9panicking12catch_unwind7cleanup"];
+    name == "__cxa_begin_catch" || name.contains("7cleanup") && RUST_NAMES.iter().any(|part| name.contains(part))
+}
+
 /// The places at which a call can be found to have ended without a `ret` that has a probe.
 fn arrivals(code: &Code, leaving: &FxHashSet<usize>, imports: &[String], by_pointer: bool) -> Vec<(usize, Probe)> {
     let image = code.image;
     let symbols = image.elf().map(|elf| elf.symbols()).unwrap_or_default();
-    let returns_twice = |name: &str| name.ends_with("setjmp");
-    let own_setjmps: Vec<u64> =
-        symbols.iter().filter(|symbol| returns_twice(&symbol.name)).map(|s| s.address.0).collect();
+    let lands = |name: &str| returns_twice(name) || !code.is_whole && catches_exception(name);
+    let own_landings: Vec<ElfAddress> =
+        symbols.iter().filter(|symbol| lands(&symbol.name)).map(|s| s.address).collect();
     let mut arrivals: Vec<(usize, Probe)> = code.landing_pads.iter().map(|at| (*at, Probe::Land)).collect();
     for at in (0..code.slots.len()).filter(|at| code.slots[*at].kind == Kind::Call && code.adjoins(at + 1)) {
         let call = code.instruction(at);
         let probe = match (destination(code, &call), image.imported_callee(&call)) {
-            (Destination::Slot(callee), _) if own_setjmps.contains(&code.slots[callee].address) => Some(Probe::Land),
+            _ if image.branch_target(&call).is_some_and(|callee| own_landings.contains(&callee)) => Some(Probe::Land),
             (Destination::Slot(callee), _) => {
                 code.unit_of(callee).filter(|unit| leaving.contains(unit)).map(|_| Probe::Rejoin)
             }
             (_, Some(name)) if imports.iter().any(|import| import == name) => Some(Probe::Rejoin),
-            (_, Some(name)) => returns_twice(name).then_some(Probe::Land),
+            (_, Some(name)) => lands(name).then_some(Probe::Land),
             _ => by_pointer.then_some(Probe::Rejoin),
         };
         // After a call that ends its function comes only padding, or the next function.
@@ -187,19 +207,21 @@ impl Probes {
         let (known, found, skipped) = (&mut memo.exits, &mut memo.arrivals, &mut memo.skipped);
         let mut callers: Option<(&[String], bool)> = None;
         let mut watched = FxHashSet::default();
+        let probed =
+            tracked.iter().find_map(|(_, item)| if let Tracked::Imports(names) = item { Some(&**names) } else { None });
         probes.0.reserve(2 * tracked.len());
         known.reserve(tracked.len());
         for (id, item) in tracked {
             if let Tracked::Callers { imports, by_pointer } = item {
                 callers = Some((imports, *by_pointer));
                 continue;
-            } else if skipped.contains(id) {
+            } else if skipped.contains(id) || matches!(item, Tracked::Imports(_)) {
                 continue;
             }
             let marks = marks(code, *id, item).unwrap_or_default();
             let starts = marks.iter().filter(|(_, placed)| matches!(placed.probe, Probe::Enter(_) | Probe::Begin(_)));
             let units = closure(starts.filter_map(|(at, _)| code.unit_of(*at)), |unit| {
-                known.entry(unit).or_insert_with(|| exits(code, &code.units[unit])).continuations.clone()
+                known.entry(unit).or_insert_with(|| exits(code, &code.units[unit], probed)).continuations.clone()
             });
             let exits = units.iter().flat_map(|unit| known[unit].returns.iter().chain(&known[unit].leaves)).copied();
             let loops = marks.iter().flat_map(|(at, placed)| placed.loops(code, *at));
@@ -214,7 +236,7 @@ impl Probes {
         }
         for unit in &watched {
             known[unit].returns.iter().for_each(|at| probes.add(*at, Probe::Return));
-            known[unit].leaves.iter().for_each(|at| probes.add(*at, Probe::Leave));
+            known[unit].leaves.iter().for_each(|at| probes.add(*at, leave_by(code, *at)));
         }
         if !watched.is_empty() || callers.is_some() {
             let arrivals = found.get_or_insert_with(|| {
@@ -268,7 +290,7 @@ fn sort(placed: &mut Vec<Placed>) {
         Probe::Enter(_) => (2, 0),
         Probe::Begin(_) => (3, usize::MAX - placed.bypassed_by.end),
         Probe::Pass(_) | Probe::End(_) => (4, 0),
-        Probe::Return | Probe::Leave => (5, 0),
+        Probe::Return | Probe::Leave | Probe::LeaveForCopy => (5, 0),
     });
     placed.dedup_by_key(|placed| placed.probe);
 }

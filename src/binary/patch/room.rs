@@ -108,7 +108,7 @@ impl<'a> Layout<'a> {
             .filter(|source| !self.displaced[*source])
     }
 
-    fn is_entrance(&self, at: usize) -> bool {
+    pub fn is_entrance(&self, at: usize) -> bool {
         let slot = &self.code.slots[at];
         let is_fallen_into = || self.code.is_fallen_into(at) && !self.displaced[at - 1];
         self.displaced[at]

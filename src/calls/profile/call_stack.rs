@@ -5,39 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use perfql_binary::patch::Probe;
 use rustc_hash::FxHashSet;
 
-use super::recorder::{HEADER_WORDS, STALL};
-use crate::ring::MISSING;
+use super::call::{Call, Ending, Sink, Spent, Values};
+use super::clock::Clock;
+use super::recorder::{Design, HEADER_WORDS, PAUSE, value};
+use crate::supervisor::LastReadings;
 
 /// Tail calls nest this deep. Past that each ends its caller, or a threaded interpreter would fill the memory.
 const MAX_TAIL_CALLS: u16 = 64;
-/// How much, in probes, a reading that came out too low may be made up for by the next ones.
+/// How much, in probes, a reading that came out too low may be made up for by the next ones of its function.
 const MAX_DEBT: f64 = 2.0;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Return,
-    /// By an exception or a `longjmp`.
-    Unwind,
-    /// By a tail call whose return could not be seen.
-    Jump,
-    /// Its thread or process ended first.
-    Exit,
-}
-
-/// `N` is at least the number of channels.
-#[derive(Clone, Copy)]
-pub struct Call<const N: usize> {
-    pub site: u32,
-    pub id: i64,
-    /// 0 for none.
-    pub parent: i64,
-    pub depth: u32,
-    /// The time-stamp counter at its entry.
-    pub start: u64,
-    /// While the call is open: the thread's totals at its entry.
-    pub inclusive: [f64; N],
-    pub exclusive: [f64; N],
-    pub is_recursive: bool,
+/// A call that has not ended.
+struct Frame<const N: usize> {
+    call: Call<N>,
     stack: u64,
     is_region: bool,
     /// It is a signal handler on a stack of its own, so the calls below it cannot be compared with it.
@@ -45,43 +25,40 @@ pub struct Call<const N: usize> {
     tail_calls: u16,
 }
 
-pub trait Sink<const N: usize> {
-    fn call(&mut self, call: &Call<N>, ending: Ending, thread: (i32, i32));
-}
-
-/// What all threads share.
+/// What all threads share. `N` is at least the number of channels.
 pub struct Context<const N: usize> {
+    rejoins: FxHashSet<u32>,
+    channels: usize,
+    /// Where the registers are in a record, if it has them.
+    first_value: Option<usize>,
+    /// For each site, and never positive: what is to be taken out of its next stretch.
+    owed: Vec<[f64; N]>,
+    last_id: i64,
+    /// As the thread that was read last has measured it.
     pub probe_cost: [f64; N],
-    pub rejoins: FxHashSet<u32>,
-    pub sites: usize,
-    pub last_id: i64,
 }
 
-/// A thread's readings, less what the probes and the stalls cost.
-#[derive(Clone, Copy)]
-struct Clock<const N: usize> {
-    readings: [u64; N],
-    totals: [f64; N],
-    /// Never positive: what is to be taken out of the next interval.
-    owed: [f64; N],
-    probe_cost: [f64; N],
-}
-
-impl<const N: usize> Clock<N> {
-    /// What the program has spent since the last readings.
-    #[inline(always)]
-    fn advance(&mut self, reading: impl Fn(usize) -> Option<u64>) -> [f64; N] {
-        let mut spent = [0.0; N];
-        for (channel, spent) in spent.iter_mut().enumerate() {
-            let (Some(now), cost) = (reading(channel), self.probe_cost[channel]) else { break };
-            let before = std::mem::replace(&mut self.readings[channel], now);
-            let net = now.wrapping_sub(before) as i64 as f64 - cost + self.owed[channel];
-            let positive = if net > 0.0 { net } else { 0.0 };
-            self.owed[channel] = if net - positive > -MAX_DEBT * cost { net - positive } else { -MAX_DEBT * cost };
-            *spent = if channel > 0 && (now == MISSING || before == MISSING) { f64::NAN } else { positive };
-            self.totals[channel] += *spent;
+impl<const N: usize> Context<N> {
+    pub fn new(design: &Design, sites: usize, rejoins: FxHashSet<u32>) -> Self {
+        Self {
+            rejoins,
+            channels: design.counters + 1,
+            first_value: design.has_values.then(|| design.first_value()),
+            owed: vec![[0.0; N]; sites],
+            last_id: 0,
+            probe_cost: [0.0; N],
         }
-        spent
+    }
+
+    /// One stretch of a site's own code. It is never negative, yet a site's stretches add up to what was read.
+    #[inline(always)]
+    fn settle(&mut self, site: u32, mut channels: [f64; N], probe_cost: &[f64; N]) -> Spent<N> {
+        for ((spent, owed), cost) in channels.iter_mut().zip(&mut self.owed[site as usize]).zip(probe_cost) {
+            let net = *spent + *owed;
+            *spent = if net < 0.0 { 0.0 } else { net };
+            *owed = if net < 0.0 { net.max(-MAX_DEBT * cost) } else { 0.0 };
+        }
+        Spent { channels, stretches: 1 }
     }
 }
 
@@ -89,139 +66,194 @@ impl<const N: usize> Clock<N> {
 struct Record<'a>(&'a [AtomicU64]);
 
 impl Record<'_> {
+    fn word(self, position: usize) -> u64 {
+        self.0[position].load(Ordering::Relaxed)
+    }
+
     fn number(self) -> u32 {
-        self.0[0].load(Ordering::Relaxed) as u32
+        self.word(0) as u32
     }
 
     fn top_of_stack(self) -> u32 {
-        (self.0[0].load(Ordering::Relaxed) >> 32) as u32
+        (self.word(0) >> 32) as u32
     }
 
     fn stack(self) -> u64 {
-        self.0[1].load(Ordering::Relaxed)
+        self.word(1)
     }
 
-    fn reading(self, channel: usize) -> Option<u64> {
-        self.0.get(HEADER_WORDS + channel).map(|word| word.load(Ordering::Relaxed))
+    #[inline(always)]
+    fn readings(self, channels: usize) -> impl Fn(usize) -> Option<u64> {
+        move |channel| (channel < channels).then(|| self.word(HEADER_WORDS + channel))
+    }
+
+    fn values_at_entry(self, first: usize) -> Box<Values> {
+        let arguments = std::array::from_fn(|position| self.word(first + value::ARGUMENTS + position));
+        Box::new(Values { return_address: self.word(first + value::CALLER), arguments, result: None, stored: None })
+    }
+
+    /// For the record at which a call ends.
+    fn add_result<const N: usize>(self, first_value: Option<usize>, call: &mut Call<N>) {
+        if let Some((first, values)) = first_value.zip(call.values.as_mut()) {
+            values.result = match Probe::from_number(self.number()) {
+                Probe::Leave => None,
+                Probe::LeaveForCopy => Some(self.word(first + value::ARGUMENTS)),
+                _ => Some(self.word(first + value::RESULT)),
+            };
+            values.stored = Some(self.word(first + value::STORED)).filter(|stored| *stored != 0);
+        }
     }
 }
 
 pub struct Thread<const N: usize> {
     ids: (i32, i32),
-    open: Vec<Call<N>>,
+    open: Vec<Frame<N>>,
     /// How many calls of each site are open.
     active: Vec<u32>,
     clock: Clock<N>,
+    /// What all its calls have spent so far.
+    total: Spent<N>,
+    /// Whether its last record was one of the routine's own.
+    is_paused: bool,
+    /// The ticks for which perfql had held it by then.
+    held: u64,
     was_signalled: bool,
     new_stacks: u32,
 }
 
 impl<const N: usize> Thread<N> {
-    pub fn new(context: &Context<N>, process: i32, task: i32, start: u64) -> Self {
-        let mut clock = Clock { readings: [0; N], totals: [0.0; N], owed: [0.0; N], probe_cost: context.probe_cost };
-        clock.readings[0] = start;
+    pub fn new(context: &Context<N>, process: i32, task: i32) -> Self {
         Self {
             ids: (process, task),
             open: Vec::new(),
-            active: vec![0; context.sites],
-            clock,
+            active: vec![0; context.owed.len()],
+            clock: Clock::new(),
+            total: Spent::NOTHING,
+            is_paused: false,
+            held: 0,
             was_signalled: false,
             new_stacks: 0,
         }
     }
 
+    /// The time-stamp counter at its last record.
+    pub fn read_until(&self) -> u64 {
+        self.clock.readings[0]
+    }
+
     #[inline(always)]
-    fn charge_innermost(&mut self, spent: [f64; N]) {
-        if let Some(call) = self.open.last_mut() {
-            call.exclusive.iter_mut().zip(spent).for_each(|(own, spent)| *own += spent);
+    fn charge_innermost(&mut self, context: &mut Context<N>, channels: [f64; N]) {
+        if let Some(Frame { call, .. }) = self.open.last_mut() {
+            let spent = context.settle(call.site, channels, &self.clock.probe_cost);
+            call.exclusive.add(&spent);
+            self.total.add(&spent);
         }
     }
 
     #[inline(always)]
-    fn new_call(&self, context: &mut Context<N>, clock: &Clock<N>, site: u32, stack: u64) -> Call<N> {
+    fn new_call(&self, context: &mut Context<N>, site: u32, entry: Option<Record>, sink: &mut impl Sink<N>) -> Call<N> {
         context.last_id += 1;
-        let outer = self.open.last();
-        Call {
+        let outer = self.open.last().map(|outer| &outer.call);
+        let call = Call {
             site,
             id: context.last_id,
             parent: outer.map_or(0, |outer| outer.id),
             depth: outer.map_or(0, |outer| outer.depth + 1),
-            start: clock.readings[0],
-            inclusive: clock.totals,
-            exclusive: [0.0; N],
+            start: self.read_until(),
+            finish: self.read_until(),
+            inclusive: self.total,
+            exclusive: Spent::NOTHING,
             is_recursive: self.active[site as usize] > 0,
-            stack,
-            is_region: false,
-            is_on_new_stack: false,
-            tail_calls: outer.filter(|outer| outer.stack == stack).map_or(0, |outer| outer.tail_calls + 1),
-        }
+            values: context.first_value.zip(entry).map(|(first, entry)| entry.values_at_entry(first)),
+        };
+        sink.begin(&call, self.ids);
+        call
     }
 
     #[inline(always)]
-    fn begin(&mut self, context: &mut Context<N>, site: u32, stack: u64) -> &mut Call<N> {
-        self.open.push(self.new_call(context, &self.clock, site, stack));
-        self.active[site as usize] += 1;
-        let innermost = self.open.len() - 1;
-        &mut self.open[innermost]
+    fn push(&mut self, call: Call<N>, stack: u64, is_region: bool, is_on_new_stack: bool) {
+        let tail_calls = self.open.last().filter(|outer| outer.stack == stack).map_or(0, |outer| outer.tail_calls + 1);
+        self.active[call.site as usize] += 1;
+        self.new_stacks += u32::from(is_on_new_stack);
+        self.open.push(Frame { call, stack, is_region, is_on_new_stack, tail_calls });
     }
 
     #[inline(always)]
     fn end(&mut self, at: usize, ending: Ending, sink: &mut impl Sink<N>) {
-        let call = &mut self.open[at];
+        let Frame { mut call, is_on_new_stack, .. } = self.open.remove(at);
         self.active[call.site as usize] -= 1;
-        self.new_stacks -= u32::from(call.is_on_new_stack);
-        call.inclusive.iter_mut().zip(self.clock.totals).for_each(|(entry, total)| *entry = total - *entry);
-        sink.call(call, ending, self.ids);
-        if at + 1 < self.open.len() {
-            self.open[at..].rotate_left(1);
+        self.new_stacks -= u32::from(is_on_new_stack);
+        (call.inclusive, call.finish) = (self.total.since(&call.inclusive), self.read_until());
+        if ending == Ending::UnseenUnwind {
+            (call.inclusive, call.exclusive) = (Spent::UNKNOWN, Spent::UNKNOWN);
         }
-        self.open.pop();
+        sink.end(call, ending, self.ids);
     }
 
     /// Ends the innermost calls whose stack pointers at entry were below `limit`.
     #[inline(always)]
-    fn end_below(&mut self, limit: u64, ending: impl Fn(&Call<N>) -> Ending, sink: &mut impl Sink<N>) {
-        while let Some(call) = self.open.last().filter(|call| call.stack < limit) {
-            let is_last = call.is_on_new_stack;
-            self.end(self.open.len() - 1, ending(call), sink);
+    fn end_below(&mut self, limit: u64, ending: impl Fn(&mut Frame<N>) -> Ending, sink: &mut impl Sink<N>) {
+        while let Some(frame) = self.open.last_mut().filter(|frame| frame.stack < limit) {
+            let (is_last, ending) = (frame.is_on_new_stack, ending(frame));
+            self.end(self.open.len() - 1, ending, sink);
             if is_last {
                 return;
             }
         }
     }
 
+    /// Ends what a call at `stack` shows to have ended, and says whether that call is on a stack of its own.
     #[inline(always)]
-    fn enter(&mut self, context: &mut Context<N>, site: u32, stack: u64, was_signalled: bool, sink: &mut impl Sink<N>) {
-        let is_on_new_stack = was_signalled && self.open.last().is_some_and(|call| call.stack < stack);
+    fn make_way(&mut self, stack: u64, was_signalled: bool, sink: &mut impl Sink<N>) -> bool {
+        let is_on_new_stack = was_signalled && self.open.last().is_some_and(|frame| frame.stack < stack);
         if !is_on_new_stack {
-            self.end_below(stack, |call| if call.is_region { Ending::Return } else { Ending::Unwind }, sink);
+            self.end_below(stack, |frame| if frame.is_region { Ending::Return } else { Ending::UnseenUnwind }, sink);
         }
-        if self.open.last().is_some_and(|call| call.stack == stack && call.tail_calls >= MAX_TAIL_CALLS) {
+        if self.open.last().is_some_and(|frame| frame.stack == stack && frame.tail_calls >= MAX_TAIL_CALLS) {
             self.end(self.open.len() - 1, Ending::Jump, sink);
         }
-        self.new_stacks += u32::from(is_on_new_stack);
-        self.begin(context, site, stack).is_on_new_stack = is_on_new_stack;
+        is_on_new_stack
     }
 
     #[inline(always)]
-    fn leave(&mut self, stack: u64, ending: Ending, sink: &mut impl Sink<N>) {
+    fn leave(&mut self, context: &Context<N>, record: Record, ending: Ending, sink: &mut impl Sink<N>) {
+        let stack = record.stack();
         // A handler on another stack may have left by `siglongjmp`.
         if self.new_stacks > 0
-            && let Some(own) = self.open.iter().rposition(|call| call.stack == stack && !call.is_region)
+            && let Some(own) = self.open.iter().rposition(|frame| frame.stack == stack && !frame.is_region)
         {
-            (own + 1..self.open.len()).rev().for_each(|at| self.end(at, Ending::Unwind, sink));
+            (own + 1..self.open.len()).rev().for_each(|at| self.end(at, Ending::UnseenUnwind, sink));
         }
-        self.end_below(
-            stack + 1,
-            |call| if call.stack == stack || call.is_region { ending } else { Ending::Unwind },
-            sink,
-        );
+        let ending_of = |frame: &mut Frame<N>| {
+            if frame.stack == stack {
+                record.add_result(context.first_value, &mut frame.call);
+            }
+            if frame.stack == stack || frame.is_region { ending } else { Ending::UnseenUnwind }
+        };
+        self.end_below(stack.saturating_add(1), ending_of, sink);
     }
 
     /// The open pass through a region, if no call has started since.
     fn open_region(&self, site: u32) -> Option<usize> {
-        let regions = self.open.iter().rev().take_while(|call| call.is_region);
-        regions.zip((0..self.open.len()).rev()).find(|(call, _)| call.site == site).map(|(_, at)| at)
+        let regions = self.open.iter().rev().take_while(|frame| frame.is_region);
+        regions.zip((0..self.open.len()).rev()).find(|(frame, _)| frame.call.site == site).map(|(_, at)| at)
+    }
+
+    /// Accounts for the time up to a record that is one of the routine's own, or follows one.
+    #[cold]
+    fn pause(&mut self, context: &mut Context<N>, record: Record) {
+        let (number, readings) = (record.number(), record.readings(context.channels));
+        let held = if number == PAUSE { record.stack() } else { self.held };
+        let newly_held = held.wrapping_sub(std::mem::replace(&mut self.held, held));
+        self.was_signalled |= newly_held != 0;
+        if std::mem::replace(&mut self.is_paused, number >= PAUSE) {
+            self.clock.pass(number, readings);
+            context.probe_cost = self.clock.probe_cost;
+        } else {
+            let mut spent = self.clock.advance(readings);
+            spent[0] -= newly_held as f64;
+            self.charge_innermost(context, spent);
+        }
     }
 
     pub fn take<'a>(
@@ -230,16 +262,18 @@ impl<const N: usize> Thread<N> {
         records: impl Iterator<Item = &'a [AtomicU64]>,
         sink: &mut impl Sink<N>,
     ) {
-        let (mut records, mut clock) = (records.map(Record).peekable(), self.clock);
+        let mut records = records.map(Record).peekable();
         while let Some(record) = records.next() {
             let (number, stack) = (record.number(), record.stack());
-            if number == STALL {
-                (0..N).for_each(|channel| clock.owed[channel] -= record.reading(channel).unwrap_or(0) as f64);
-                clock.owed[0] -= stack as f64;
-                self.was_signalled |= stack != 0;
-                continue;
+            if number >= PAUSE || self.is_paused {
+                self.pause(context, record);
+                if self.is_paused {
+                    continue;
+                }
+            } else {
+                let spent = self.clock.advance(record.readings(context.channels));
+                self.charge_innermost(context, spent);
             }
-            self.charge_innermost(clock.advance(|channel| record.reading(channel)));
             // Most calls make no others, and need not be kept at all.
             if let Probe::Enter(site) = Probe::from_number(number)
                 && (site as usize) < self.active.len()
@@ -248,45 +282,68 @@ impl<const N: usize> Thread<N> {
                 && let Some(exit) =
                     records.next_if(|next| next.number() == Probe::Return.number() && next.stack() == stack)
             {
-                let call = self.new_call(context, &clock, site, stack);
-                let spent = clock.advance(|channel| exit.reading(channel));
-                sink.call(&Call { inclusive: spent, exclusive: spent, ..call }, Ending::Return, self.ids);
+                let mut call = self.new_call(context, site, Some(record), sink);
+                let spent = self.clock.advance(exit.readings(context.channels));
+                let spent = context.settle(site, spent, &self.clock.probe_cost);
+                self.total.add(&spent);
+                (call.inclusive, call.exclusive, call.finish) = (spent, spent, self.read_until());
+                exit.add_result(context.first_value, &mut call);
+                sink.end(call, Ending::Return, self.ids);
             } else {
-                self.clock = clock;
                 self.apply(context, record, sink);
             }
         }
-        self.clock = clock;
     }
 
     #[inline(always)]
     fn apply(&mut self, context: &mut Context<N>, record: Record, sink: &mut impl Sink<N>) {
-        let (number, stack) = (record.number(), record.stack());
-        let was_signalled = std::mem::take(&mut self.was_signalled);
-        match Probe::from_number(number) {
+        const RETURN_ADDRESS_BYTES: u64 = 8;
+        let (stack, was_signalled) = (record.stack(), std::mem::take(&mut self.was_signalled));
+        match Probe::from_number(record.number()) {
             // The program can write to the ring, so nothing in it is trusted.
-            Probe::Enter(site) | Probe::Begin(site) | Probe::Pass(site) if site as usize >= context.sites => {}
-            Probe::Enter(site) => self.enter(context, site, stack, was_signalled, sink),
-            Probe::Return => self.leave(stack, Ending::Return, sink),
-            Probe::Leave if context.rejoins.contains(&record.top_of_stack()) => {}
-            Probe::Leave => self.leave(stack, Ending::Jump, sink),
-            Probe::Rejoin => self.end_below(stack, |_| Ending::Return, sink),
+            Probe::Enter(site) | Probe::Begin(site) | Probe::Pass(site) if site as usize >= self.active.len() => {}
+            Probe::Enter(site) => {
+                let is_on_new_stack = self.make_way(stack, was_signalled, sink);
+                let call = self.new_call(context, site, Some(record), sink);
+                self.push(call, stack, false, is_on_new_stack);
+            }
+            Probe::Return => self.leave(context, record, Ending::Return, sink),
+            Probe::Leave | Probe::LeaveForCopy if context.rejoins.contains(&record.top_of_stack()) => {}
+            Probe::Leave | Probe::LeaveForCopy => self.leave(context, record, Ending::Jump, sink),
+            Probe::Rejoin => {
+                let ending = |frame: &mut Frame<N>| {
+                    if frame.stack + RETURN_ADDRESS_BYTES == stack {
+                        record.add_result(context.first_value, &mut frame.call);
+                    }
+                    Ending::Return
+                };
+                self.end_below(stack, ending, sink);
+            }
             Probe::Land => self.end_below(stack, |_| Ending::Unwind, sink),
             // A loop's back edge may come by the label again.
             Probe::Begin(site) if self.open_region(site).is_some_and(|at| self.open[at].stack == stack) => {}
-            Probe::Begin(site) => self.begin(context, site, stack).is_region = true,
+            Probe::Begin(site) => {
+                let pass = self.new_call(context, site, None, sink);
+                self.push(pass, stack, true, false);
+            }
             Probe::End(site) => self.open_region(site).into_iter().for_each(|at| self.end(at, Ending::Return, sink)),
             Probe::Pass(site) => {
-                let pass = self.begin(context, site, stack);
-                (pass.inclusive, pass.exclusive) = ([f64::NAN; N], [f64::NAN; N]);
-                self.end(self.open.len() - 1, Ending::Return, sink);
+                let pass = self.new_call(context, site, None, sink);
+                sink.end(
+                    Call { inclusive: Spent::UNKNOWN, exclusive: Spent::UNKNOWN, ..pass },
+                    Ending::Return,
+                    self.ids,
+                );
             }
         }
     }
 
-    pub fn finish(mut self, readings: &[u64], sink: &mut impl Sink<N>) {
-        let spent = self.clock.advance(|channel| readings.get(channel).copied());
-        self.charge_innermost(spent);
-        (0..self.open.len()).rev().for_each(|at| self.end(at, Ending::Exit, sink));
+    pub fn finish(mut self, context: &mut Context<N>, last: &LastReadings, sink: &mut impl Sink<N>) {
+        let spent = self.clock.advance(|channel| last.channels.get(channel).copied());
+        if !self.is_paused {
+            self.charge_innermost(context, spent);
+        }
+        let ending = if last.runs_on { Ending::Detach } else { Ending::Exit };
+        (0..self.open.len()).rev().for_each(|at| self.end(at, ending, sink));
     }
 }

@@ -1,198 +1,186 @@
-//! Prepares a program that has just been started: finds what to track, measures the probes, and patches them in.
+//! Finds what to track in a program, and plans its probes. Nothing in the program changes yet.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use perfql_base::{Job, Result, fail};
-use perfql_binary::patch::Tracked;
-use perfql_binary::{ElfAddress, RuntimeAddress};
-use perfql_inject::{Module, Process};
-use perfql_linux::tracee::Registers;
+use perfql_base::Result;
+use perfql_binary::RuntimeAddress;
+use perfql_binary::patch::{Rewrite, Tracked};
+use perfql_inject::{Module, Remote};
 use rustc_hash::FxHashSet;
 
-use super::recorder::{self, HEADER_WORDS, PAIRS_PER_TURN, Routine, STALL};
-use super::selection::{Selected, drop_repeats, select};
-use crate::patching;
-use crate::ring::{CHUNK, Slot};
+use super::recorder::{self, Design};
+use super::selection::{Selected, needs_libraries, select};
+use super::session::Session;
+use super::values::{Integers, integers_of};
+use crate::Site;
+use crate::patching::{self, Edits, Limit};
 
-const CALIBRATION_ROUNDS: usize = 4;
+/// It gives its block through a pointer, and not as its result. Allocators add prefixes of their own.
+const STORING_FUNCTION: &str = "posix_memalign";
 
-/// A tracked function, region or label, as its rows show it.
-pub struct Site {
-    pub file: Arc<str>,
-    pub address: ElfAddress,
-    pub name: String,
-    pub symbol: Option<String>,
-}
-
-#[derive(Default)]
-pub struct Patched {
+pub struct Plan {
+    /// The executable first.
+    pub modules: Vec<Module>,
     pub sites: Vec<Site>,
+    /// With arguments: their types at each site.
+    pub integers: Option<Vec<Integers>>,
+    pub design: Design,
+    pub patches: Arc<Patches>,
+}
+
+pub struct Patches {
+    /// One for each binary that changes.
+    pub rewrites: Vec<Rewrite>,
+    /// The position of each one's binary in the plan's.
+    modules: Vec<usize>,
+    /// The addresses at which a record is half written, each with the one from which that is started again.
+    half_written: Vec<(Range<u64>, u64)>,
+}
+
+impl Patches {
+    /// Where a thread that is at `address` must go on from after a signal, if not from there.
+    pub fn restart_from(&self, address: u64) -> Option<u64> {
+        self.half_written.iter().find(|(addresses, _)| addresses.contains(&address)).map(|(_, restart)| *restart)
+    }
+
     /// The low halves of the return addresses that have a `Rejoin` probe.
-    pub rejoins: FxHashSet<u32>,
-    /// The addresses at which a record is half written.
-    pub restartable: Vec<Range<u64>>,
-}
-
-/// The binaries, the executable first, and what `functions` names in them. The loader gets to run only if that is not
-/// all in the executable.
-pub fn find(process: &mut Process, functions: Option<&[String]>, job: &Job) -> Result<(Vec<Module>, Vec<Selected>)> {
-    let mut modules = vec![Module::open_executable(process)?];
-    patching::check_patchable(&modules[0])?;
-    let mut selected = match select(functions, &modules) {
-        Err(_) if functions.is_some() && !modules[0].is_static_executable() => {
-            process.load_libraries(&mut modules)?;
-            select(functions, &modules)?
-        }
-        selected => selected?,
-    };
-    if functions.is_none() && modules[0].elf().section(".symtab").is_none() {
-        let path = modules[0].binary.path.display();
-        job.notice(format!("{path} is stripped, so only the functions that it exports are tracked"));
+    pub fn rejoins(&self) -> FxHashSet<u32> {
+        self.rewrites.iter().flat_map(|rewrite| &rewrite.rejoins).map(|address| *address as u32).collect()
     }
-    for item in selected.iter_mut().filter(|item| item.is_indirect) {
-        if item.module == 0 {
-            fail!(
-                "{} is an indirect function, which the program has yet to resolve; name its implementations",
-                item.name
-            );
-        }
-        let module = &modules[item.module];
-        let implementation = RuntimeAddress(process.call(module.runtime(item.address()))?);
-        item.tracked = Tracked::Function(module.bias.to_elf(implementation));
+
+    /// The memory of all the stubs.
+    pub fn new_code(&self) -> impl Iterator<Item = Range<u64>> {
+        self.rewrites.iter().flat_map(patching::stub_memory)
     }
-    drop_repeats(&mut selected);
-    Ok((modules, selected))
-}
 
-/// Runs `turns` turns of the calibration loop, and gives the records of its probes.
-fn run_probes<'a>(
-    process: &mut Process,
-    start: RuntimeAddress,
-    slot: Slot<'a>,
-    turns: u64,
-) -> Result<Vec<&'a [AtomicU64]>> {
-    process.run_aside(Registers { r12: turns, gs_base: slot.address.0, ..process.registers_at(start) })?;
-    Ok(slot.unread().filter(|record| record[0].load(Ordering::Relaxed) as u32 != STALL).collect())
-}
-
-/// Maps a copy of the routine with the calibration loop, and gives the loop's address.
-fn map_calibration(process: &Process, routine: &Routine) -> Result<RuntimeAddress> {
-    let mut code = routine.recorder.code.clone();
-    let offset = code.len().next_multiple_of(64);
-    code.resize(offset, 0);
-    code.extend(recorder::calibration(routine, offset as u64)?);
-    Ok(process.map_code(None, &code)? + offset as u64)
-}
-
-/// What a probe adds to each channel: the mean of the middle half of many short runs of probes.
-pub fn measure_probe_cost(process: &mut Process, routine: &Routine, slot: Slot, counters: usize) -> Result<Vec<f64>> {
-    const RUN: usize = 2 * PAIRS_PER_TURN;
-    let start = map_calibration(process, routine)?;
-    let mut costs = vec![Vec::new(); counters + 1];
-    for _ in 0..CALIBRATION_ROUNDS {
-        let records = run_probes(process, start, slot, CHUNK / 2 / RUN as u64)?;
-        for (channel, costs) in costs.iter_mut().enumerate() {
-            let firsts = records.iter().step_by(RUN);
-            let readings: Vec<u64> =
-                firsts.map(|record| record[HEADER_WORDS + channel].load(Ordering::Relaxed)).collect();
-            costs.extend(readings.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])));
-        }
-        slot.reset();
+    /// Each new instruction that stands for one of the program's, with the address of that.
+    pub fn stand_ins(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.rewrites.iter().flat_map(|rewrite| rewrite.stand_ins.iter().copied())
     }
-    let middle_mean = |mut costs: Vec<u64>| {
-        costs.sort_unstable();
-        let middle = &costs[costs.len() / 4..costs.len() * 3 / 4];
-        middle.iter().map(|cost| *cost as f64).sum::<f64>() / (middle.len() * RUN) as f64
-    };
-    Ok(costs.into_iter().map(middle_mean).collect())
 }
 
-pub fn patch(
-    process: &Process,
-    modules: &[Module],
-    selected: Vec<Selected>,
-    routine: &Routine,
-    job: &Job,
-) -> Result<Patched> {
-    let (mut patched, mut skipped) = (Patched::default(), Vec::new());
+impl Session<'_> {
+    pub fn design(&self) -> Design {
+        Design { counters: self.channels.counters(), has_values: self.has_arguments, ..Design::default() }
+    }
+
+    /// The binaries, and what `functions` names in them. `add_libraries` is called only if that is not all in the executable.
+    pub fn find(
+        &self,
+        executable: Module,
+        add_libraries: impl FnOnce(&mut Vec<Module>) -> Result<()>,
+        limit: Limit,
+    ) -> Result<(Vec<Module>, Vec<Selected>)> {
+        patching::check_patchable(&executable)?;
+        if self.functions.is_none() && executable.elf().section_address(".symtab").is_none() {
+            let path = executable.binary.path.display();
+            self.job.notice(format!("{path} is stripped, so only the functions that it exports are tracked"));
+        }
+        let (items, mut modules) = (self.functions.unwrap_or_default(), vec![executable]);
+        if !modules[0].is_static_executable() && needs_libraries(items, &modules[0], limit) {
+            add_libraries(&mut modules)?;
+        }
+        let selected = select(items, &modules, limit);
+        limit.check()?;
+        Ok((modules, selected?))
+    }
+}
+
+impl Plan {
+    pub fn new(
+        session: &Session,
+        remote: &Remote,
+        modules: Vec<Module>,
+        selected: &[Selected],
+        mut design: Design,
+        limit: Limit,
+    ) -> Result<Self> {
+        let storing = (0..).zip(selected).filter(|(_, item)| item.name.ends_with(STORING_FUNCTION));
+        design.storing_sites = storing.map(|(site, _)| site).collect();
+        let routine = recorder::routine(&design)?;
+        let mut patches = Patches { rewrites: Vec::new(), modules: Vec::new(), half_written: Vec::new() };
+        let (mut free, mut skipped) = (remote.free_space()?, Vec::new());
+        let exported = Arc::new(exported_names(&modules, selected));
+        for (position, module) in modules.iter().enumerate() {
+            let own = (0..).zip(selected).filter(|(_, item)| item.module == position);
+            let mut tracked: Vec<(u32, Tracked)> = own.map(|(id, item)| (id, item.tracked.clone())).collect();
+            // What a library's function throws is usually caught in the executable.
+            if tracked.is_empty() && position == 0 && module.elf().section_address(".gcc_except_table").is_some() {
+                tracked.push((0, Tracked::Callers { imports: Vec::new(), by_pointer: false }));
+            } else if tracked.is_empty() {
+                continue;
+            }
+            tracked.push((0, Tracked::Imports(Arc::clone(&exported))));
+            let rewrite = patching::plan(module, &tracked, &routine.recorder, &free, limit)?;
+            free = patching::stub_memory(&rewrite).fold(free, without);
+            let at = |offset: u64| rewrite.recorder + offset;
+            let half_written = routine.half_written.iter().map(|own| (at(own.start)..at(own.end), at(routine.restart)));
+            patches.half_written.extend(half_written);
+            skipped.extend(rewrite.skipped.iter().map(|id| selected[*id as usize].name.as_str()));
+            patches.rewrites.push(rewrite);
+            patches.modules.push(position);
+        }
+        if !skipped.is_empty() {
+            skipped.sort_unstable();
+            skipped.dedup();
+            let names = super::some_of(&skipped);
+            session.job.notice(format!("not tracked, because the code cannot be patched safely: {names}"));
+        }
+        let integers = session.has_arguments.then(|| integers_of(&modules, selected));
+        Ok(Self { sites: sites(&modules, selected), modules, integers, design, patches: Arc::new(patches) })
+    }
+
+    /// For each rewrite: what its binary's file has in the place of each edit.
+    pub fn originals(&self) -> Vec<Edits> {
+        let undoing = |(rewrite, module): (&Rewrite, &usize)| {
+            let module = &self.modules[*module];
+            let original = |(address, edited): &(u64, Vec<u8>)| {
+                let bytes = module.elf().bytes_at(module.bias.to_elf(RuntimeAddress(*address))).unwrap_or_default();
+                (*address, bytes[..edited.len().min(bytes.len())].to_vec())
+            };
+            rewrite.edits.iter().map(original).collect()
+        };
+        self.patches.rewrites.iter().zip(&self.patches.modules).map(undoing).collect()
+    }
+}
+
+/// The names by which the selected functions of libraries can be imported.
+fn exported_names(modules: &[Module], selected: &[Selected]) -> FxHashSet<String> {
+    let mut names = FxHashSet::default();
+    for item in selected.iter().filter(|item| item.module > 0 && matches!(item.tracked, Tracked::Function(_))) {
+        let symbols = modules[item.module].elf().symbols();
+        let from_there = &symbols[symbols.partition_point(|symbol| symbol.address < item.address())..];
+        let aliases = from_there.iter().take_while(|symbol| symbol.address == item.address());
+        names.extend(aliases.filter(|symbol| symbol.global).map(|symbol| symbol.name.clone()));
+    }
+    // The loader may give a name to a binary in which it is not tracked.
     for (position, module) in modules.iter().enumerate() {
-        let own = (0..).zip(&selected).filter(|(_, item)| item.module == position);
-        let tracked: Vec<(u32, Tracked)> = own.map(|(id, item)| (id, item.tracked.clone())).collect();
-        if tracked.is_empty() {
-            continue;
+        let tracked =
+            FxHashSet::from_iter(selected.iter().filter(|item| item.module == position).map(Selected::address));
+        let others = module.elf().symbols().iter().filter(|symbol| symbol.global && !symbol.superseded);
+        for symbol in others.filter(|symbol| !tracked.contains(&symbol.address)) {
+            names.remove(&symbol.name);
         }
-        let rewrite = patching::prepare(process, module, &tracked, &routine.recorder, job)?;
-        patching::apply(process, &rewrite.edits)?;
-        patched.rejoins.extend(rewrite.rejoins.iter().map(|address| *address as u32));
-        patched
-            .restartable
-            .push(rewrite.recorder + routine.restartable.start..rewrite.recorder + routine.restartable.end);
-        skipped.extend(rewrite.skipped.iter().map(|id| selected[*id as usize].name.as_str()));
     }
-    if !skipped.is_empty() {
-        skipped.sort_unstable();
-        skipped.dedup();
-        job.notice(format!("not tracked, because the code cannot be patched safely: {}", super::some_of(&skipped)));
-    }
+    names
+}
+
+/// Free memory, less a part of one of its gaps.
+fn without(free: Vec<Range<u64>>, taken: Range<u64>) -> Vec<Range<u64>> {
+    let around = |gap: Range<u64>| [gap.start..gap.end.min(taken.start), gap.start.max(taken.end)..gap.end];
+    free.into_iter().flat_map(around).filter(|gap| !gap.is_empty()).collect()
+}
+
+fn sites(modules: &[Module], selected: &[Selected]) -> Vec<Site> {
     let files: Vec<Arc<str>> = modules.iter().map(|module| module.binary.path_text().into()).collect();
-    let site = |item: Selected| {
+    let site = |item: &Selected| {
         let (module, address) = (&modules[item.module], item.address());
         let symbol = match item.tracked {
             Tracked::Function(_) if !item.name.starts_with("0x") => Some(item.name.clone()),
             _ => module.elf().function_at(address).map(|symbol| symbol.readable_name().into_owned()),
         };
-        Site { file: Arc::clone(&files[item.module]), address, name: item.name, symbol }
+        Site { file: Arc::clone(&files[item.module]), address, name: item.name.clone(), symbol }
     };
-    patched.sites = selected.into_iter().map(site).collect();
-    Ok(patched)
-}
-
-#[cfg(test)]
-mod tests {
-    use perfql_inject::rdpmc::{CAPABILITIES, INDEX, MAY_RDPMC, OFFSET, WIDTH};
-    use perfql_linux::launch::Program;
-
-    use super::*;
-    use crate::ring::{DESCRIPTORS, MISSING, PAGES, SCRATCH, Slots};
-
-    /// The time and the count of each probe, given the counter's page. `rdtsc` stands in for `rdpmc`.
-    fn probes(page: &[(usize, u64)]) -> Vec<[u64; 2]> {
-        let mut process = Process::launch(&Program::new("/bin/true"), None, &Job::default().cancel).unwrap();
-        let mut routine = recorder::routine(1).unwrap();
-        let code = &mut routine.recorder.code;
-        let reads: Vec<usize> =
-            (0..code.len()).filter(|at| code[*at..].starts_with(&[0x0f, 0x33, 0x48, 0xc1])).collect();
-        assert_eq!(reads.len(), 3);
-        reads.into_iter().for_each(|at| code[at + 1] = 0x31);
-        let slots = Slots::share(&process, recorder::record_words(1)).unwrap();
-        let (slot, start) = (slots.get(0), map_calibration(&process, &routine).unwrap());
-        for (field, value) in page {
-            process.write_words(slot.address + SCRATCH + *field as u64, &[*value]).unwrap();
-        }
-        slot.write(PAGES, slot.address.0 + SCRATCH);
-        slot.write(DESCRIPTORS, u64::MAX);
-        let records = run_probes(&mut process, start, slot, 2).unwrap();
-        assert_eq!(records.len(), 4 * PAIRS_PER_TURN);
-        records.iter().map(|record| [0, 1].map(|at| record[HEADER_WORDS + at].load(Ordering::Relaxed))).collect()
-    }
-
-    #[test]
-    fn probes_read_a_counter_through_its_page() {
-        let readings = probes(&[(INDEX, 1), (OFFSET, 1 << 50), (CAPABILITIES, MAY_RDPMC), (WIDTH, 40)]);
-        for [[time, count], [next_time, _]] in readings.array_windows() {
-            let raw = count.wrapping_sub(1 << 50) as i64;
-            assert!((-1 << 39..1 << 39).contains(&raw), "{raw:x} is not a signed number of 40 bits");
-            assert!((raw as u64).wrapping_sub(*time) % (1 << 40) <= next_time - time);
-        }
-    }
-
-    #[test]
-    fn a_counter_that_is_off_or_may_not_be_read_falls_back_on_its_descriptor() {
-        for page in [[(INDEX, 0), (CAPABILITIES, MAY_RDPMC), (WIDTH, 48)], [(INDEX, 1), (CAPABILITIES, 0), (WIDTH, 48)]]
-        {
-            assert!(probes(&page).iter().all(|[_, count]| *count == MISSING));
-        }
-    }
+    selected.iter().map(site).collect()
 }

@@ -8,13 +8,16 @@ use perfql_base::{Job, Output, Result};
 use perfql_linux::Pid;
 use rustc_hash::FxHashSet;
 
+use super::Profile;
 use super::call_stack::{Context, Thread};
-use super::rows::{self, Collected, Table};
-use super::{Profile, Ready, some_of};
+use super::collected::Collected;
+use super::rows::{self, Table};
+use super::session::{Ready, check_complete};
+use super::values::Callers;
 use crate::channels::Channels;
 use crate::drain::{self, drain};
 use crate::ring::{MAX_COUNTERS, Slot};
-use crate::supervisor::{LastReadings, ToSupervisor};
+use crate::supervisor::LastReadings;
 
 const BATCH_ROWS: usize = 8192;
 /// A program that makes few calls still gives its rows this often.
@@ -24,93 +27,106 @@ const MAX_DELAY: Duration = Duration::from_millis(100);
 struct Reader<'a, const N: usize> {
     context: Context<N>,
     collected: Collected<N>,
+    callers: Option<Callers>,
     table: Table<'a>,
     output: &'a mut dyn Output,
     emitted_at: Instant,
+}
+
+impl<const N: usize> Reader<'_, N> {
+    fn emit_calls(&mut self) -> Result<()> {
+        let mut calls = self.collected.take_calls(&self.context.probe_cost);
+        if let Some(callers) = &mut self.callers {
+            for row in &mut calls {
+                let (process, values) = (Pid::from_raw(row.thread.0), row.call.values.as_ref());
+                row.caller = values.and_then(|values| callers.find(process, values.return_address));
+            }
+        }
+        if !calls.is_empty() {
+            self.output.emit(self.table.of_calls(&calls).into_batch()?)?;
+        }
+        self.emitted_at = Instant::now();
+        Ok(())
+    }
 }
 
 impl<const N: usize> drain::Reader for Reader<'_, N> {
     type Thread = Thread<N>;
 
     fn start(&mut self, process: Pid, task: Pid) -> Thread<N> {
-        Thread::new(&self.context, process.as_raw(), task.as_raw(), self.table.launched_at)
+        Thread::new(&self.context, process.as_raw(), task.as_raw())
     }
 
     fn take<'a>(&mut self, thread: &mut Thread<N>, records: impl Iterator<Item = &'a [AtomicU64]>) -> Result<()> {
         thread.take(&mut self.context, records, &mut self.collected);
-        if self.collected.waiting() >= BATCH_ROWS || self.emitted_at.elapsed() > MAX_DELAY {
-            self.collected.emit_calls(&self.table, self.output)?;
-            self.emitted_at = Instant::now();
-        }
-        Ok(())
+        let is_due = self.collected.waiting() >= BATCH_ROWS || self.emitted_at.elapsed() > MAX_DELAY;
+        if is_due { self.emit_calls() } else { Ok(()) }
+    }
+
+    fn check(&self, slot: Slot) -> Result<()> {
+        check_complete(slot)
     }
 
     fn finish(&mut self, thread: Thread<N>, _: Slot, last: &LastReadings) -> Result<()> {
-        thread.finish(&last.channels, &mut self.collected);
+        thread.finish(&mut self.context, last, &mut self.collected);
         Ok(())
     }
 }
 
 impl Profile {
-    /// Emits the rows. It ends when the supervisor does.
-    pub(super) fn read(
-        &self,
-        ready: Ready,
-        channels: &Channels,
-        supervisor: ToSupervisor,
-        job: &Job,
-        output: &mut dyn Output,
-    ) -> Result<()> {
+    /// Lets the program run, and emits the rows. It ends when the supervisor does.
+    pub(super) fn read(&self, ready: Ready, channels: &Channels, job: &Job, output: &mut dyn Output) -> Result<()> {
         // Time alone, and time with cycles, are the usual cases, and get code of their own.
         let read = match channels.counters() {
             0 => Self::read_channels::<1>,
             1 => Self::read_channels::<2>,
             _ => Self::read_channels::<{ MAX_COUNTERS + 1 }>,
         };
-        read(self, ready, channels, supervisor, job, output)
+        read(self, ready, channels, job, output)
     }
 
     fn read_channels<const N: usize>(
         &self,
         ready: Ready,
         channels: &Channels,
-        supervisor: ToSupervisor,
         job: &Job,
         output: &mut dyn Output,
     ) -> Result<()> {
-        let Ready { slots, patched, probe_cost, launched_at } = ready;
-        let (events, sites) = (&self.events, &patched.sites[..]);
-        let schema = rows::schema(events, self.summary);
+        let Ready { slots, supervisor, design, sites, patches, values, gate, .. } = ready;
+        let (integers, callers) = values.unzip();
+        let (events, integers) = (&self.events, integers.as_deref());
+        let schema = rows::schema(events, self.summary, self.has_arguments);
         let names = schema.fields().iter().map(|field| field.name().as_str());
         let wanted: FxHashSet<&str> = names.filter(|name| output.wants(name)).collect();
         let (provenance, wants) = (&Provenance::now(), &|name: &str| wanted.contains(name));
         let mut reader = Reader::<N> {
-            context: Context {
-                probe_cost: std::array::from_fn(|channel| probe_cost.get(channel).copied().unwrap_or_default()),
-                rejoins: patched.rejoins,
-                sites: sites.len(),
-                last_id: 0,
+            context: Context::new(&design, sites.len(), patches.rejoins()),
+            collected: Collected::new(sites.len(), self.summary, std::array::from_fn(|at| channels.is_time(at))),
+            callers: callers.filter(|_| wants("caller")),
+            table: Table {
+                events,
+                channels: Some(channels),
+                sites: &sites,
+                integers,
+                provenance,
+                launched_at: gate.open(),
+                wants,
             },
-            collected: Collected::new(sites.len(), self.summary),
-            table: Table { events, channels: Some(channels), sites, provenance, launched_at, wants },
             output,
             emitted_at: Instant::now(),
         };
         drain(&slots, supervisor, &mut reader, job)?;
+        reader.emit_calls()?;
 
-        let Reader { mut collected, table, output, .. } = reader;
-        collected.emit_calls(&table, output)?;
-        if let Some(summary) = collected.summary(&table)? {
-            output.emit(summary)?;
+        let Reader { mut collected, context, table, output, .. } = reader;
+        if self.summary {
+            output.emit(table.of_totals(&collected.summary(&context.probe_cost)).into_batch()?)?;
         }
-        let cut_short = sites.iter().zip(&collected.cut_short).filter(|(_, is_cut)| **is_cut);
-        let cut_short: Vec<&str> = cut_short.map(|(site, _)| site.name.as_str()).collect();
-        if !cut_short.is_empty() {
-            job.notice(format!(
-                "some calls are measured only up to a tail call whose return cannot be seen (ended_by = 'jump'); \
-                 -fno-optimize-sibling-calls avoids that: {}",
-                some_of(&cut_short)
-            ));
+        if events.shown.iter().map(|event| event.column.as_str()).chain(["exclusive", "ended_by"]).any(wants) {
+            collected.report_times(&sites, context.probe_cost[0], "functions", job);
+        }
+        if wants("result") {
+            collected.report_results(&sites, job);
         }
         Ok(())
     }

@@ -1,14 +1,38 @@
 //! Calls as rows: one for each, or one for each site.
 
-use arrow::array::RecordBatch;
+use std::sync::Arc;
+
 use arrow::datatypes::SchemaRef;
 use perfql_base::columns::{Cell, Columns, Provenance};
 use perfql_base::event_set::EventSet;
-use perfql_base::{Output, Result};
 
-use super::call_stack::{Call, Ending, Sink};
-use super::install::Site;
+use super::call::{ARGUMENTS, Call, Ending, Spent};
+use super::values::{Caller, Integers};
+use crate::Site;
 use crate::channels::Channels;
+
+pub struct Ended<const N: usize> {
+    pub call: Call<N>,
+    pub ending: Ending,
+    pub thread: (i32, i32),
+    pub caller: Option<Arc<Caller>>,
+}
+
+/// All the calls of one site.
+#[derive(Clone, Copy)]
+pub struct Total<const N: usize> {
+    pub site: u32,
+    pub calls: u64,
+    pub inclusive: Spent<N>,
+    pub exclusive: Spent<N>,
+}
+
+/// A row of a summary.
+pub struct Summed<const N: usize> {
+    pub total: Total<N>,
+    /// Of the inclusive times, and of the exclusive. A channel that is no time has NaN.
+    pub uncertainties: [[f64; N]; 2],
+}
 
 /// What a table of calls is built from.
 pub struct Table<'a> {
@@ -16,6 +40,8 @@ pub struct Table<'a> {
     /// `None` while only the schema is wanted.
     pub channels: Option<&'a Channels>,
     pub sites: &'a [Site],
+    /// For each site, if the rows have arguments.
+    pub integers: Option<&'a [Integers]>,
     pub provenance: &'a Provenance,
     pub launched_at: u64,
     pub wants: &'a dyn Fn(&str) -> bool,
@@ -27,6 +53,14 @@ struct Wanted<'a, Row>(Columns<'a, Row>, &'a dyn Fn(&str) -> bool);
 impl<'a, Row> Wanted<'a, Row> {
     fn column<T: Cell>(self, name: &str, cell: impl FnMut(&'a Row) -> T) -> Self {
         if self.1(name) { Self(self.0.column(name, cell), self.1) } else { self }
+    }
+
+    fn nested(self, name: &str, build: impl FnOnce(Self) -> Self) -> Self {
+        if self.1(name) { Self(self.0.nested(name, |fields| build(Wanted(fields, &|_| true)).0), self.1) } else { self }
+    }
+
+    fn with_provenance(self, provenance: &Provenance) -> Columns<'a, Row> {
+        if Provenance::COLUMNS.into_iter().any(self.1) { self.0.provenance(provenance) } else { self.0 }
     }
 }
 
@@ -53,22 +87,30 @@ impl<'a> Table<'a> {
         columns
     }
 
-    fn with_values<Row>(
-        &self,
-        columns: Wanted<'a, Row>,
-        inclusive: fn(&Row) -> &[f64],
-        exclusive: fn(&Row) -> &[f64],
-    ) -> Columns<'a, Row> {
-        let mut columns = self.event_columns(columns, inclusive).0;
-        if (self.wants)("exclusive") {
-            columns = columns.nested("exclusive", |fields| self.event_columns(Wanted(fields, &|_| true), exclusive).0);
-        }
-        let has_provenance = Provenance::COLUMNS.into_iter().any(self.wants);
-        if has_provenance { columns.provenance(self.provenance) } else { columns }
+    fn value_columns<const N: usize>(&self, columns: Wanted<'a, Ended<N>>) -> Wanted<'a, Ended<N>> {
+        let Some(integers) = self.integers else { return columns };
+        let typed = |row: &Ended<N>, position: usize, register: u64| {
+            integers[row.call.site as usize][position].map(|integer| integer.in_register(register))
+        };
+        let argument = |fields: Wanted<'a, Ended<N>>, position: usize| {
+            let name = format!("arg{position}");
+            fields.column(&name, |row| typed(row, position, row.call.values.as_ref()?.arguments[position]))
+        };
+        columns
+            .nested("data", |fields| (0..ARGUMENTS).fold(fields, argument))
+            .column("result", |row| typed(row, ARGUMENTS, row.call.values.as_ref()?.result?))
+            .column("stored", |row| Some(row.call.values.as_ref()?.stored? as i64))
+            .nested("caller", |fields| {
+                fields
+                    .column("file", |row| Some(row.caller.as_ref()?.file.as_str()))
+                    .column("address", |row| Some(row.caller.as_ref()?.address.0))
+                    .column("symbol", |row| row.caller.as_ref()?.symbol.as_deref())
+            })
     }
 
-    fn of_calls<const N: usize>(&self, rows: &'a [Ended<N>]) -> Columns<'a, Ended<N>> {
+    pub fn of_calls<const N: usize>(&self, rows: &'a [Ended<N>]) -> Columns<'a, Ended<N>> {
         let nanoseconds_per_tick = self.channels.map_or(0.0, |channels| channels.nanoseconds_per_tick);
+        let since_launch = |ticks: u64| (ticks.saturating_sub(self.launched_at) as f64 * nanoseconds_per_tick) as i64;
         let columns = self
             .site_columns(rows, |row| row.call.site)
             .column("pid", |row| i64::from(row.thread.0))
@@ -76,98 +118,40 @@ impl<'a> Table<'a> {
             .column("call_id", |row| row.call.id)
             .column("parent_id", |row| Some(row.call.parent).filter(|parent| *parent != 0))
             .column("depth", |row| i64::from(row.call.depth))
-            .column("start", |row| {
-                (row.call.start.saturating_sub(self.launched_at) as f64 * nanoseconds_per_tick) as i64
-            })
+            .column("start", |row| since_launch(row.call.start))
             .column("ended_by", |row| match row.ending {
                 Ending::Return => "return",
-                Ending::Unwind => "unwind",
+                Ending::Unwind | Ending::UnseenUnwind => "unwind",
                 Ending::Jump => "jump",
                 Ending::Exit => "exit",
+                Ending::Detach => "detach",
             });
-        self.with_values(columns, |row| &row.call.inclusive, |row| &row.call.exclusive)
+        let columns = self
+            .event_columns(columns, |row| &row.call.inclusive.channels)
+            .nested("exclusive", |fields| self.event_columns(fields, |row| &row.call.exclusive.channels))
+            .column("finish", |row| since_launch(row.call.finish));
+        self.value_columns(columns).with_provenance(self.provenance)
     }
 
-    fn of_totals<const N: usize>(&self, rows: &'a [Total<N>]) -> Columns<'a, Total<N>> {
-        let columns = self.site_columns(rows, |row| row.site).column("calls", |row| row.calls);
-        self.with_values(columns, |row| &row.inclusive, |row| &row.exclusive)
+    pub fn of_totals<const N: usize>(&self, rows: &'a [Summed<N>]) -> Columns<'a, Summed<N>> {
+        let columns = self.site_columns(rows, |row| row.total.site).column("calls", |row| row.total.calls as i64);
+        self.event_columns(columns, |row| &row.total.inclusive.channels)
+            .nested("exclusive", |fields| self.event_columns(fields, |row| &row.total.exclusive.channels))
+            .nested("uncertainty", |fields| self.event_columns(fields, |row| &row.uncertainties[0]))
+            .nested("exclusive_uncertainty", |fields| self.event_columns(fields, |row| &row.uncertainties[1]))
+            .with_provenance(self.provenance)
     }
 }
 
-pub fn schema(events: &EventSet, summary: bool) -> SchemaRef {
+pub fn schema(events: &EventSet, summary: bool, has_arguments: bool) -> SchemaRef {
     let table = Table {
         events,
         channels: None,
         sites: &[],
+        integers: has_arguments.then_some(&[]),
         provenance: &Provenance::default(),
         launched_at: 0,
         wants: &|_| true,
     };
     if summary { table.of_totals::<1>(&[]).schema() } else { table.of_calls::<1>(&[]).schema() }
-}
-
-struct Ended<const N: usize> {
-    call: Call<N>,
-    ending: Ending,
-    thread: (i32, i32),
-}
-
-#[derive(Clone, Copy)]
-struct Total<const N: usize> {
-    site: u32,
-    calls: i64,
-    inclusive: [f64; N],
-    exclusive: [f64; N],
-}
-
-/// The calls that have ended and have yet to be emitted.
-pub struct Collected<const N: usize> {
-    calls: Vec<Ended<N>>,
-    /// By site, for a summary.
-    totals: Option<Vec<Total<N>>>,
-    /// By site: whether a call was measured only up to a tail call.
-    pub cut_short: Vec<bool>,
-}
-
-impl<const N: usize> Sink<N> for Collected<N> {
-    #[inline(always)]
-    fn call(&mut self, call: &Call<N>, ending: Ending, thread: (i32, i32)) {
-        if ending == Ending::Jump {
-            self.cut_short[call.site as usize] = true;
-        }
-        let Some(totals) = &mut self.totals else { return self.calls.push(Ended { call: *call, ending, thread }) };
-        let total = &mut totals[call.site as usize];
-        total.calls += 1;
-        for channel in 0..N {
-            total.exclusive[channel] += call.exclusive[channel];
-            total.inclusive[channel] += if call.is_recursive { 0.0 } else { call.inclusive[channel] };
-        }
-    }
-}
-
-impl<const N: usize> Collected<N> {
-    pub fn new(sites: usize, summary: bool) -> Self {
-        let totals = (0..sites as u32).map(|site| Total { site, calls: 0, inclusive: [0.0; N], exclusive: [0.0; N] });
-        Self { calls: Vec::new(), totals: summary.then(|| totals.collect()), cut_short: vec![false; sites] }
-    }
-
-    pub fn waiting(&self) -> usize {
-        self.calls.len()
-    }
-
-    pub fn emit_calls(&mut self, table: &Table, output: &mut dyn Output) -> Result<()> {
-        if !self.calls.is_empty() {
-            output.emit(table.of_calls(&self.calls).into_batch()?)?;
-        }
-        self.calls.clear();
-        Ok(())
-    }
-
-    /// The costliest first.
-    pub fn summary(&self, table: &Table) -> Result<Option<RecordBatch>> {
-        let Some(totals) = &self.totals else { return Ok(None) };
-        let mut called: Vec<Total<N>> = totals.iter().filter(|total| total.calls > 0).copied().collect();
-        called.sort_by(|a, b| b.exclusive[0].max(0.0).total_cmp(&a.exclusive[0].max(0.0)));
-        table.of_totals(&called).into_batch().map(Some)
-    }
 }

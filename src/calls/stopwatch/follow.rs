@@ -4,7 +4,7 @@ use perfql_base::repetition::Player;
 use perfql_base::{Error, Job, Result, refuse};
 use perfql_binary::RuntimeAddress;
 use perfql_inject::{Process, Remote};
-use perfql_linux::tracee::{Registers, Task};
+use perfql_linux::tracee::{Family, Registers, Task};
 use rustc_hash::FxHashMap;
 
 use super::install::Installer;
@@ -36,7 +36,7 @@ impl Goal<'_> {
 }
 
 pub struct Follower<'a> {
-    supervisor: Supervisor<'a>,
+    supervisor: Supervisor<'a, Family>,
     installer: Installer<'a>,
     goal: Goal<'a>,
     player: Option<&'a Player<'a>>,
@@ -49,7 +49,7 @@ pub struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     pub fn new(
-        supervisor: Supervisor<'a>,
+        supervisor: Supervisor<'a, Family>,
         installer: Installer<'a>,
         goal: Goal<'a>,
         player: Option<&'a Player>,
@@ -116,6 +116,7 @@ impl<'a> Follower<'a> {
                 Event::NoSlot(_) => {
                     refuse!("more than {} threads were alive at once", self.supervisor.slots.count() - 1)
                 }
+                Event::Held { .. } => {}
                 Event::Finished(exit) => return Ok(exit.map_or(Ending::TimedOut, Ending::Exited)),
             }
         }
@@ -193,7 +194,7 @@ impl<'a> Follower<'a> {
             let _ = patching::apply(&process, std::slice::from_ref(original));
         }
         let slots = &self.supervisor.slots;
-        process.require("unmap the buffers", libc::SYS_munmap, &[slots.address.0, slots.size()])?;
+        process.unmap(slots.addresses())?;
         Ok(Capture { number, process, had_threads })
     }
 }

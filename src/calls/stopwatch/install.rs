@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::routine::Routine;
 use super::{Place, Stopwatch};
-use crate::patching;
+use crate::patching::{self, Limit};
 
 const INT3: u8 = 0xcc;
 /// The size of a direct call or a jump. A jump that the patcher writes may also read this far into what follows it.
@@ -91,7 +91,7 @@ impl<'a> Installer<'a> {
             let may_catch = is_in_library && other == 0;
             if (has_foreign_tail_calls || may_catch) && caller.elf().bytes().len() < LARGE_BINARY {
                 let callers = Tracked::Callers { imports: imports.clone(), by_pointer: has_foreign_tail_calls };
-                let rewrite = patching::prepare(process, caller, &[(0, callers)], &self.routine.recorder, self.job)?;
+                let rewrite = self.prepare(process, caller, &[(0, callers)])?;
                 self.apply(process, &rewrite)?;
             }
         }
@@ -136,8 +136,7 @@ impl<'a> Installer<'a> {
     ) -> Result<Rewrite> {
         // A library may call its own function through the loader.
         let callers = Tracked::Callers { imports: self.stopwatch.symbol_names(), by_pointer: false };
-        let mut rewrite =
-            patching::prepare(remote, &module, &[(0, tracked), (1, callers)], &self.routine.recorder, self.job)?;
+        let mut rewrite = self.prepare(remote, &module, &[(0, tracked), (1, callers)])?;
         if !rewrite.skipped.is_empty() {
             refuse!(
                 "{} cannot be patched safely; benchmark a function that calls it, or give it data",
@@ -155,6 +154,13 @@ impl<'a> Installer<'a> {
         self.apply(remote, &rewrite)?;
         self.module = Some(module);
         Ok(rewrite)
+    }
+
+    /// Plans the probes for one binary, and maps their stubs.
+    fn prepare(&self, remote: &Remote, module: &Module, tracked: &[(u32, Tracked)]) -> Result<Rewrite> {
+        let limit = Limit::new(&self.job.cancel, None);
+        let rewrite = patching::plan(module, tracked, &self.routine.recorder, &remote.free_space()?, limit)?;
+        patching::map_stubs(remote, &rewrite).map(|()| rewrite)
     }
 
     fn apply(&mut self, remote: &Remote, rewrite: &Rewrite) -> Result<()> {

@@ -27,8 +27,15 @@ pub enum Change {
     Exiting { task: Pid, exit: Exit },
     /// It has ended, or called `exec` and is no longer traced.
     Gone { task: Pid, replaced: bool },
-    /// The first process has ended, and the rest have been killed.
+    /// The first process has ended, or was interrupted. Of a [`Family`], the rest have been killed.
     Finished { exit: Exit, interruption: Option<Interruption> },
+    /// The tasks have stopped as [`super::Attached::hold`] asked: all of them, or as many as did so in time.
+    Held { is_whole: bool },
+}
+
+/// Traced threads and processes.
+pub trait Tasks {
+    fn next_change(&mut self) -> io::Result<Change>;
 }
 
 /// Dropping it kills them all.
@@ -82,35 +89,6 @@ impl Family {
         }
     }
 
-    pub fn next_change(&mut self) -> io::Result<Change> {
-        loop {
-            if let Some(exit) = self.exit
-                && self.tasks.is_empty()
-            {
-                return Ok(Change::Finished { exit, interruption: self.interruption });
-            }
-            let (found, interruption) = match self.exit {
-                None => self.first.watchdog.guard(self.deadline, || peek(None)),
-                Some(_) => (peek(None), None),
-            };
-            self.interruption = self.interruption.or(interruption);
-            let (task, ended) = found?;
-            let status = self.collect(task)?;
-            if ended {
-                self.tasks.remove(&task);
-                if task == self.first.pid() {
-                    self.exit = Some(Exit::from_status(status));
-                    self.kill_all();
-                }
-                return Ok(Change::Gone { task, replaced: false });
-            }
-            if let Some(change) = self.interpret_stop(task, status) {
-                return Ok(change);
-            }
-            Task(task).resume(0);
-        }
-    }
-
     fn interpret_stop(&mut self, task: Pid, status: i32) -> Option<Change> {
         let is_new = self.tasks.insert(task);
         match status >> 16 {
@@ -149,6 +127,37 @@ impl Family {
             // A stop of the whole process has no signal to deliver. Nobody would end it, so it is not kept up.
             0 => ptrace::getsiginfo(task).ok().map(|_| Change::Signalled { task, signal: libc::WSTOPSIG(status) }),
             _ => None,
+        }
+    }
+}
+
+impl Tasks for Family {
+    fn next_change(&mut self) -> io::Result<Change> {
+        loop {
+            if let Some(exit) = self.exit
+                && self.tasks.is_empty()
+            {
+                return Ok(Change::Finished { exit, interruption: self.interruption });
+            }
+            let (found, interruption) = match self.exit {
+                None => self.first.watchdog.guard(self.deadline, || peek(None)),
+                Some(_) => (peek(None), None),
+            };
+            self.interruption = self.interruption.or(interruption);
+            let (task, ended) = found?;
+            let status = self.collect(task)?;
+            if ended {
+                self.tasks.remove(&task);
+                if task == self.first.pid() {
+                    self.exit = Some(Exit::from_status(status));
+                    self.kill_all();
+                }
+                return Ok(Change::Gone { task, replaced: false });
+            }
+            if let Some(change) = self.interpret_stop(task, status) {
+                return Ok(change);
+            }
+            Task(task).resume(0);
         }
     }
 }

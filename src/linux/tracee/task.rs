@@ -16,6 +16,13 @@ const NT_X86_XSTATE: usize = 0x202;
 const YMM_UPPER_HALVES: std::ops::Range<usize> = 576..832;
 const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
 
+/// The kernel's own results for an interrupted system call that it will make again: `ERESTARTSYS` and `ERESTARTNOINTR`,
+/// `ERESTARTNOHAND`, and `ERESTART_RESTARTBLOCK`, which goes on by way of `restart_syscall`.
+const RESTART: [i64; 2] = [-512, -513];
+const RESTART_UNLESS_HANDLED: i64 = -514;
+const RESTART_WITH_TIME_LEFT: i64 = -516;
+const SYSCALL_SIZE: u64 = 2;
+
 /// Its methods work only on the thread that traces it, and only while it is stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Task(pub Pid);
@@ -71,14 +78,20 @@ impl Task {
     /// Makes a system call by way of the `syscall` instruction at `instruction`, and leaves the registers as they were.
     /// Signals wait meanwhile. A thread that has ended gives `ESRCH`.
     pub fn system_call(self, instruction: u64, number: i64, arguments: &[u64]) -> Result<u64, Errno> {
-        let (saved, blocked) = (self.registers()?, self.signal_mask(libc::PTRACE_GETSIGMASK, 0)?);
-        let mut call = Registers { rip: instruction, rax: number as u64, orig_rax: u64::MAX, ..saved };
+        self.system_call_on(self.registers()?.rsp, instruction, number, arguments)
+    }
+
+    /// The same, with another stack pointer meanwhile.
+    pub fn system_call_on(self, stack: u64, instruction: u64, number: i64, arguments: &[u64]) -> Result<u64, Errno> {
+        let (saved, blocked) = (self.registers()?, self.blocked_signals()?);
+        let mut call = Registers { rip: instruction, rsp: stack, rax: number as u64, orig_rax: u64::MAX, ..saved };
         let slots = [&mut call.rdi, &mut call.rsi, &mut call.rdx, &mut call.r10, &mut call.r8, &mut call.r9];
         for (position, slot) in slots.into_iter().enumerate() {
             *slot = arguments.get(position).copied().unwrap_or(0);
         }
-        self.signal_mask(libc::PTRACE_SETSIGMASK, u64::MAX)?;
+        // Signals are blocked only while it is at `instruction`, whose code may unblock them if the tracer dies.
         self.set_registers(call)?;
+        self.signal_mask(libc::PTRACE_SETSIGMASK, u64::MAX)?;
         // It stops once on the way into the kernel, and once on the way out.
         let mut stops = 0;
         while stops < 2 {
@@ -90,11 +103,42 @@ impl Task {
             stops += u32::from(libc::WSTOPSIG(status) == SYSTEM_CALL_STOP);
         }
         let result = self.registers()?.rax;
-        self.set_registers(saved)?;
         self.signal_mask(libc::PTRACE_SETSIGMASK, blocked)?;
+        self.set_registers(saved)?;
         match result as i64 {
             error @ -4095..0 => Err(Errno::from_raw(-error as i32)),
             _ => Ok(result),
+        }
+    }
+
+    pub fn blocked_signals(self) -> Result<u64, Errno> {
+        self.signal_mask(libc::PTRACE_GETSIGMASK, 0)
+    }
+
+    /// Takes a thread whose system call was interrupted back to before that call, as the kernel would on resuming it.
+    /// It gives the registers, which then no longer depend on the kind of stop.
+    pub fn rewind_system_call(self) -> Result<Registers, Errno> {
+        let mut registers = self.registers()?;
+        let number = match registers.rax as i64 {
+            _ if (registers.orig_rax as i64) < 0 => return Ok(registers),
+            result if RESTART.contains(&result) || result == RESTART_UNLESS_HANDLED => registers.orig_rax,
+            RESTART_WITH_TIME_LEFT => libc::SYS_restart_syscall as u64,
+            _ => return Ok(registers),
+        };
+        (registers.rax, registers.orig_rax, registers.rip) = (number, u64::MAX, registers.rip - SYSCALL_SIZE);
+        self.set_registers(registers).map(|()| registers)
+    }
+
+    /// A stop makes `epoll_wait` and some other calls fail with `EINTR`. This has the kernel make them again instead.
+    pub(super) fn hide_interruption(self) {
+        const CANNOT_BE_REPEATED: [i64; 2] = [libc::SYS_close, libc::SYS_connect];
+        if let Ok(registers) = self.registers()
+            && let number @ 0.. = registers.orig_rax as i64
+            && registers.rax as i64 == -i64::from(libc::EINTR)
+            && !CANNOT_BE_REPEATED.contains(&number)
+        {
+            // That fails only if the thread has just been killed.
+            let _ = self.set_registers(Registers { rax: RESTART_UNLESS_HANDLED as u64, ..registers });
         }
     }
 
@@ -123,8 +167,21 @@ impl Task {
 /// Waits until `task`, or else any child or tracee of this thread, has something to report. It gives that task, and
 /// whether it has ended.
 pub(super) fn peek(task: Option<Pid>) -> io::Result<(Pid, bool)> {
+    peek_with(task, 0)
+}
+
+/// The same for any task, without waiting.
+pub(super) fn try_peek() -> io::Result<Option<(Pid, bool)>> {
+    match peek_with(None, libc::WNOHANG) {
+        Ok((task, has_ended)) => Ok((task.as_raw() != 0).then_some((task, has_ended))),
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn peek_with(task: Option<Pid>, flags: i32) -> io::Result<(Pid, bool)> {
     let (kind, id) = task.map_or((libc::P_ALL, 0), |task| (libc::P_PID, task.as_raw() as u32));
-    let flags = libc::WEXITED | libc::WNOWAIT | libc::__WALL | libc::__WNOTHREAD;
+    let flags = flags | libc::WEXITED | libc::WNOWAIT | libc::__WALL | libc::__WNOTHREAD;
     // SAFETY: `siginfo_t` is plain integers, for which zero is valid.
     let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
     // SAFETY: the pointer is to a live local variable.
@@ -133,6 +190,6 @@ pub(super) fn peek(task: Option<Pid>) -> io::Result<(Pid, bool)> {
             return Err(errno.into());
         }
     }
-    // SAFETY: a successful `waitid` fills in `si_pid`.
+    // SAFETY: a successful `waitid` fills in `si_pid`, or leaves it zero.
     Ok((Pid::from_raw(unsafe { info.si_pid() }), info.si_code != libc::CLD_TRAPPED))
 }

@@ -202,7 +202,13 @@ impl Counting {
     }
 
     /// One run of each command of a list. Its rows keep the list's order, whose first `compare` takes for the baseline.
-    fn run_list(&self, runner: &mut Runner, programs: &[Option<Program>], run: u64, job: &Job) -> Result<Vec<Vec<Row<'_>>>> {
+    fn run_list(
+        &self,
+        runner: &mut Runner,
+        programs: &[Option<Program>],
+        run: u64,
+        job: &Job,
+    ) -> Result<Vec<Vec<Row<'_>>>> {
         let subject = &self.request.subject;
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
         runner.run_each(programs.len(), prepare, |position, ready, player| {

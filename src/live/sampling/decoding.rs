@@ -5,26 +5,33 @@ use perfql_perfdata::{Events, WallClock};
 use perfql_samples::{Decoder, quality};
 
 use super::Run;
+use super::during::During;
 use super::rounds::{Round, Rounds};
 use super::rows::Rows;
 
 /// Beyond this, records are decoded even while the program runs.
 const MAX_DEFERRED_BYTES: usize = 256 << 20;
 
-pub struct Decoding {
+pub struct Decoding<'a> {
     rounds: Rounds,
-    rows: Rows,
+    rows: Rows<'a>,
     wall_clock: Option<WallClock>,
     deferred: Vec<Round>,
     /// How many more bytes may be deferred.
     room: usize,
 }
 
-impl Decoding {
+impl<'a> Decoding<'a> {
     /// Programs that are compared must not share the machine with perfql's own work, so for them it `defers` that.
-    pub fn new(events: Events, decoder: Decoder, wall_clock: Option<WallClock>, defers: bool) -> Self {
+    pub fn new(
+        events: Events,
+        decoder: Decoder,
+        wall_clock: Option<WallClock>,
+        during: Option<During<'a>>,
+        defers: bool,
+    ) -> Self {
         let room = if defers { MAX_DEFERRED_BYTES } else { 0 };
-        Self { rounds: Rounds::new(events), rows: Rows::new(decoder), wall_clock, deferred: Vec::new(), room }
+        Self { rounds: Rounds::new(events), rows: Rows::new(decoder, during), wall_clock, deferred: Vec::new(), room }
     }
 
     pub fn take(&mut self, round: Round, output: &mut dyn Output, job: &Job) -> Result<()> {
@@ -34,9 +41,11 @@ impl Decoding {
     }
 
     fn decode(&mut self, output: &mut dyn Output, job: &Job) -> Result<()> {
-        for round in std::mem::take(&mut self.deferred) {
+        for mut round in std::mem::take(&mut self.deferred) {
             job.check_cancelled()?;
+            self.rows.during.iter().for_each(|during| during.translate(&self.rounds.events, &mut round));
             let settled = self.rounds.advance(Round::clone(&round), |_, _| {});
+            self.rows.during.iter().for_each(|during| during.wait_until(self.rounds.settled));
             self.rows.catch_up(&self.rounds, output, job)?;
             match &mut self.wall_clock {
                 Some(wall_clock) => {
@@ -45,6 +54,9 @@ impl Decoding {
                     self.rows.follow(&self.rounds, wall_clock, false, output)?;
                 }
                 None => self.rows.decode(&self.rounds, &settled, output)?,
+            }
+            if let Some(during) = &mut self.rows.during {
+                during.release(self.rounds.settled, output)?;
             }
         }
         Ok(())
@@ -64,6 +76,10 @@ impl Decoding {
             quality::report_unknown_time(job, name, wall_clock);
         }
         self.rows.retry(&self.rounds, output, job)?;
+        if let Some(during) = &mut self.rows.during {
+            during.release(u64::MAX, output)?;
+            during.report(job);
+        }
         let quality = &self.rows.decoder.quality;
         quality.report(job, name);
         if selection.mixes_events() {

@@ -4,6 +4,7 @@
 
 mod attrs;
 mod decoding;
+mod during;
 mod existing;
 mod keeper;
 mod reading;
@@ -21,10 +22,12 @@ use std::sync::{Arc, mpsc};
 
 use arrow::datatypes::SchemaRef;
 use decoding::Decoding;
+use during::During;
 use keeper::Keeper;
 use perfql_base::event_set::{EventSet, find_events};
 use perfql_base::repetition::Player;
 use perfql_base::{Error, Job, Measurement, Output, Result, fail, failure};
+use perfql_calls::Tracked;
 pub use perfql_linux::events::Rate;
 use perfql_linux::events::{Catalog, Event, EventKind};
 use perfql_linux::limits::MoreFiles;
@@ -57,6 +60,8 @@ pub struct Request {
     pub call_graph: Option<CallGraph>,
     pub save: Option<PathBuf>,
     pub runs: Option<u64>,
+    /// The functions whose calls are tracked.
+    pub during: Option<Vec<String>>,
     /// Whether the commands were given as a list, even of one.
     pub is_list: bool,
     /// [`Sampling::new`] sets it, from `events`.
@@ -81,13 +86,33 @@ pub struct Sampling {
     events: EventSet,
     /// All the columns of its samples.
     everything: Selection,
+    /// Whether each tracked call is a row too.
+    wants_calls: bool,
+}
+
+/// Takes an event that is not the kernel's out of some lists of events, and says whether it was there.
+fn take_event(event: &str, lists: &mut Vec<String>) -> bool {
+    let is_it = |name: &&str| name.trim().replace('_', "-").eq_ignore_ascii_case(event);
+    let was_there = lists.iter().any(|list| list.split(',').any(|name| is_it(&name)));
+    if was_there {
+        lists
+            .iter_mut()
+            .for_each(|list| *list = list.split(',').filter(|name| !is_it(name)).collect::<Vec<_>>().join(","));
+        lists.retain(|list| !list.trim().is_empty());
+    }
+    was_there
 }
 
 impl Sampling {
     pub fn new(mut request: Request) -> Result<Self> {
         request.subject.check()?;
         let (catalog, mut lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
-        request.is_wall_clock = wall_clock::take_from(&mut lists);
+        request.is_wall_clock = take_event(WALL_CLOCK, &mut lists);
+        let wants_calls = take_event(during::CALLS, &mut lists);
+        during::check(&request, wants_calls)?;
+        if wants_calls && lists.is_empty() && !request.is_wall_clock {
+            fail!("name an event to sample beside {}; for calls alone, use profile", during::CALLS);
+        }
         let is_derived = |kind| matches!(kind, EventKind::Tool | EventKind::Topdown);
         if let Some(event) = find_events(&catalog, &lists)?.iter().find(|event| is_derived(event.kind)) {
             fail!("{} can be counted but not sampled; use counting, or sample cycles or cpu-clock", event.name);
@@ -107,7 +132,7 @@ impl Sampling {
         }
         let trace_fields = events.shown.iter().flat_map(|event| recorder::trace_fields(event.trace_folder.as_deref()));
         let everything = Selection::everything_of(request.is_wall_clock, perfql_samples::united_fields(trace_fields));
-        let sampling = Self { names: request.subject.names()?, events, everything, request };
+        let sampling = Self { names: request.subject.names()?, events, everything, wants_calls, request };
         sampling.check_repetition()?;
         Ok(sampling)
     }
@@ -147,7 +172,11 @@ impl Sampling {
             recorder.enable()?;
         }
         let processes = if self.request.subject.all_cpus { all_processes() } else { ready.processes.clone() };
-        if let Some(sleepers) = sleepers {
+        // A command that is tracked waits for perfql, and its life has yet to begin.
+        let is_held = self.request.during.is_some() && self.request.subject.pids.is_empty();
+        if let Some(sleepers) = sleepers
+            && !is_held
+        {
             let listed: HashSet<Option<Pid>> = ready.threads.iter().copied().collect();
             let tasks = processes.iter().flat_map(|&pid| threads_of(pid).into_iter().map(move |tid| (pid, tid)));
             let observed = tasks.filter(|(_, tid)| listed.contains(&None) || listed.contains(&Some(*tid)));
@@ -167,17 +196,18 @@ struct Run<'a> {
     selection: &'a Selection,
     names: &'a Arc<Names>,
     job: &'a Job,
+    tracked: Option<&'a Tracked<'a>>,
 }
 
 impl Sampling {
     /// Records until the subject ends. What has not gone to `output` by then comes with [`Decoding::finish`].
-    fn sample(
+    fn sample<'a>(
         &self,
-        &Run { name, selection, names, job }: &Run,
+        &Run { name, selection, names, job, tracked }: &Run<'a>,
         ready: Ready,
         player: Option<&Player>,
         output: &mut dyn Output,
-    ) -> Result<(Decoding, Option<Outcome>)> {
+    ) -> Result<(Decoding<'a>, Option<Outcome>)> {
         let save = &self.request.save;
         // After the fork, so that the program keeps the limit that the user set.
         let _more_files = MoreFiles::allow();
@@ -192,9 +222,11 @@ impl Sampling {
             (save.is_some() || selection.reads_binaries()).then(|| Keeper::new(events.clone(), names, &origin));
         let wall_clock = sleepers.as_ref().map(|_| WallClock::new(&events, &Metadata::default())).transpose();
         let wall_clock = wall_clock.map_err(|cause| failure!("cannot sample wall-clock: {cause}"))?;
-        let mut decoding = Decoding::new(events, decoder, wall_clock, self.request.is_repeated());
+        let during = tracked.map(|tracked| During::new(tracked, selection.schema()));
+        let mut decoding = Decoding::new(events, decoder, wall_clock, during, self.request.is_repeated());
         let existing = self.begin(&recorder, &ready, sleepers.as_mut())?;
         let mut running = ready.start(player)?;
+        tracked.inspect(|tracked| (tracked.start)());
         let backlog = &AtomicUsize::new(existing.len());
         let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
         let (mut emitted, mut saved) = (Ok(()), Ok(()));
@@ -210,7 +242,8 @@ impl Sampling {
                         recording.cancel.request();
                     }
                 };
-                reading::record(recorder, sleepers, &mut running, recording, backlog, send)?;
+                reading::record(recorder, sleepers, tracked.is_some(), &mut running, recording, backlog, send)?;
+                tracked.inspect(|tracked| (tracked.stop)());
                 running.finish(job, name)
             });
             let keeper = &mut keeper;
@@ -256,8 +289,12 @@ impl Measurement for Sampling {
         };
         let others =
             others.iter().map(|event| if falls_back { "cpu-clock" } else { event.name.trim_end_matches(":S") });
-        let (names, samples) = (own.into_iter().chain(others), self.everything.schema());
-        let schema = if self.request.is_repeated() { repeated::with_labels(&samples) } else { samples };
+        let names = own.into_iter().chain(others).chain(self.wants_calls.then_some(during::CALLS));
+        let schema = match self.everything.schema() {
+            samples if self.request.is_repeated() => repeated::with_labels(&samples),
+            samples if self.request.during.is_some() => during::with_column(&samples),
+            samples => samples,
+        };
         perfql_samples::declaring_events(&schema, names)
     }
 
@@ -265,11 +302,14 @@ impl Measurement for Sampling {
         if self.request.is_repeated() {
             return self.run_repeatedly(job, output);
         }
-        let subject = &self.request.subject;
-        let ready = Ready::new(subject, subject.programs()?[0].as_ref())?;
-        let mut selection = self.everything.clone();
+        let (subject, mut selection) = (&self.request.subject, self.everything.clone());
         selection.columns.retain(|column| output.wants(column.name()));
-        let run = Run { name: &self.names[0], selection: &selection, names: &Arc::new(Names::new(job.clone())), job };
+        let names = &Arc::new(Names::new(job.clone()));
+        let run = Run { name: &self.names[0], selection: &selection, names, job, tracked: None };
+        if let Some(functions) = &self.request.during {
+            return self.run_during(functions, &run, output);
+        }
+        let ready = Ready::new(subject, subject.programs()?[0].as_ref())?;
         let (decoding, _) = self.sample(&run, ready, None, output)?;
         decoding.finish(&run, output)
     }

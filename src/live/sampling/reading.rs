@@ -14,11 +14,14 @@ use crate::subject::Running;
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 /// While sleeping threads are looked for, the rings are emptied far more often than a round need be sent.
 const ROUND_PERIOD: Duration = Duration::from_millis(20);
+/// A switch of this thread only marks a time.
+const NO_THREAD: (i32, i32) = (0, 0);
 
-/// `send` is given each round.
+/// `send` is given each round. With `tells_time`, even one without samples says how far the time has come.
 pub fn record(
     mut recorder: Recorder,
     mut sleepers: Option<Sleepers>,
+    tells_time: bool,
     running: &mut Running,
     job: &Job,
     backlog: &AtomicUsize,
@@ -30,6 +33,11 @@ pub fn record(
         recorder.wait(running, next_look, job)?;
         if backlog.load(Ordering::Relaxed) >= MAX_BACKLOG_BYTES {
             continue;
+        }
+        if tells_time {
+            let mut mark = recorder.synthesizer();
+            mark.switch(NO_THREAD, monotonic_now(), false);
+            round.extend(mark.records);
         }
         let records = match &mut sleepers {
             Some(sleepers) => sleepers.drain(&mut recorder),
@@ -49,8 +57,8 @@ pub fn record(
     recorder.disable();
     round.extend(recorder.drain());
     if let Some(sleepers) = sleepers {
-        // A switch of no thread, which says until when those that sleep have slept.
-        ending.switch((0, 0), end, false);
+        // It says until when those that sleep have slept.
+        ending.switch(NO_THREAD, end, false);
         recorder.full_cpus().for_each(|cpu| ending.overflow(cpu, end));
         sleepers.report(job);
     }

@@ -77,7 +77,13 @@ impl Sampling {
         let mut selection = self.everything.clone();
         selection.columns.retain(|own| output.wants(own.name()) || wants_costs && COST_COLUMNS.contains(&own.name()));
         let names = Arc::new(Names::new(job.clone()));
-        let run_of = |position: usize| Run { name: &self.names[position], selection: &selection, names: &names, job };
+        let run_of = |position: usize| Run {
+            name: &self.names[position],
+            selection: &selection,
+            names: &names,
+            job,
+            tracked: None,
+        };
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
 
         let mut runs = Runs::new(subject.repetition, self.request.runs.unwrap_or(1), subject.launch.timeout);

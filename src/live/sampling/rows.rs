@@ -10,6 +10,7 @@ use perfql_perfdata::{Events, Record, Sample, SampleDecoder, ThreadState, WallCl
 use perfql_samples::Decoder;
 use tempfile::SpooledTempFile;
 
+use super::during::During;
 use super::rounds::Rounds;
 
 /// Beyond this, waiting samples go to a temporary file.
@@ -20,18 +21,27 @@ const RETRY_PAUSE_FACTOR: u32 = 20;
 /// After this long with no row but waiting ones, the user is told why.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub struct Rows {
+pub struct Rows<'a> {
     pub decoder: Decoder,
+    /// With it, the rows go there and not to the output.
+    pub during: Option<During<'a>>,
     samples: SampleDecoder,
     waiting: Waiting,
     next_retry: Instant,
     last_row: Instant,
 }
 
-impl Rows {
-    pub fn new(decoder: Decoder) -> Self {
+impl<'a> Rows<'a> {
+    pub fn new(decoder: Decoder, during: Option<During<'a>>) -> Self {
         let now = Instant::now();
-        Self { decoder, samples: SampleDecoder::default(), waiting: Waiting::new(), next_retry: now, last_row: now }
+        Self {
+            decoder,
+            during,
+            samples: SampleDecoder::default(),
+            waiting: Waiting::new(),
+            next_retry: now,
+            last_row: now,
+        }
     }
 
     /// For when `rounds` has advanced.
@@ -85,9 +95,12 @@ impl Rows {
 
     /// `kept` gets the first failure to hold a sample back. One without a record has no code to wait for.
     fn push(&mut self, rounds: &Rounds, sample: &Sample, record: Option<Record>, kept: &mut io::Result<()>) {
-        if !self.decoder.push(&rounds.timeline, sample)
-            && let Some(record) = record.filter(|_| kept.is_ok())
-        {
+        if self.during.as_mut().is_some_and(|during| during.leaves_out(sample)) {
+            return;
+        }
+        let was_taken = self.decoder.push(&rounds.timeline, sample);
+        self.during.iter_mut().for_each(|during| during.add(sample, was_taken));
+        if !was_taken && let Some(record) = record.filter(|_| kept.is_ok()) {
             *kept = self.waiting.push(record, sample);
         }
     }
@@ -108,9 +121,10 @@ impl Rows {
         file.rewind().map_err(cannot_wait)?;
         let (mut file, mut bytes) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
-            if let Some((record, sample)) = Waiting::read(&mut file, &mut bytes, &rounds.events).map_err(cannot_wait)?
-                && !self.decoder.push(&rounds.timeline, &sample)
-            {
+            let (record, sample) = Waiting::read(&mut file, &mut bytes, &rounds.events).map_err(cannot_wait)?;
+            let was_taken = self.decoder.push(&rounds.timeline, &sample);
+            self.during.iter_mut().for_each(|during| during.add_again(was_taken));
+            if !was_taken {
                 self.waiting.push(record, &sample).map_err(cannot_wait)?;
             }
             if self.decoder.is_full() {
@@ -125,7 +139,9 @@ impl Rows {
     fn emit(&mut self, output: &mut dyn Output) -> Result<()> {
         let Some(batch) = self.decoder.finish()? else { return Ok(()) };
         self.last_row = Instant::now();
-        output.emit(batch)
+        let Some(during) = &mut self.during else { return output.emit(batch) };
+        during.hold(batch);
+        Ok(())
     }
 }
 
@@ -161,18 +177,19 @@ impl Waiting {
         file: &mut impl Read,
         bytes: &'a mut Vec<u8>,
         events: &'a Events,
-    ) -> io::Result<Option<(Record<'a>, Sample<'a>)>> {
+    ) -> io::Result<(Record<'a>, Sample<'a>)> {
         let mut words = [[0; 8]; 5];
         file.read_exact(words.as_flattened_mut())?;
         let [event, period, time, state, size] = words.map(u64::from_ne_bytes);
         bytes.resize(size as usize, 0);
         file.read_exact(bytes)?;
-        Ok(Record::first(bytes).and_then(|record| {
+        let read = Record::first(bytes).and_then(|record| {
             let mut sample = Sample::of_record(events, record)?;
             (sample.event, sample.period, sample.time) =
                 (event as usize, (period > 0).then_some(period), (time > 0).then_some(time));
             sample.state = state.checked_sub(1).map(|state| ThreadState::ALL[state as usize]);
             Some((record, sample))
-        }))
+        });
+        read.ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 }

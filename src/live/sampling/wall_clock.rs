@@ -10,7 +10,7 @@ use perfql_linux::clocks::monotonic_now;
 use perfql_linux::events::{Catalog, Rate};
 use perfql_linux::sysfs;
 use perfql_linux::threads::{Position, is_asleep, position_of};
-use perfql_perfdata::{Architecture, Events, Record, Sleeper, Switch, Synthesizer, ThreadState, WALL_CLOCK};
+use perfql_perfdata::{Architecture, Events, Record, Sleeper, Switch, Synthesizer, ThreadState};
 
 use super::recorder::{Recorder, Sampled};
 use super::{CallGraph, Request, attrs};
@@ -32,19 +32,6 @@ const LEAST_STACK_BYTES: u32 = 16 << 10;
 const LOOK_PERIOD: Duration = Duration::from_millis(2);
 /// No more are read at a time, so that the rings are not kept waiting.
 const MAX_READ_AT_ONCE: usize = 64;
-
-/// Takes it out of some lists of events, and says whether it was there.
-pub fn take_from(lists: &mut Vec<String>) -> bool {
-    let is_it = |name: &&str| name.trim().replace('_', "-").eq_ignore_ascii_case(WALL_CLOCK);
-    let was_there = lists.iter().any(|list| list.split(',').any(|name| is_it(&name)));
-    if was_there {
-        lists
-            .iter_mut()
-            .for_each(|list| *list = list.split(',').filter(|name| !is_it(name)).collect::<Vec<_>>().join(","));
-        lists.retain(|list| !list.trim().is_empty());
-    }
-    was_there
-}
 
 /// Its own events, and then those of `others`.
 pub fn events(catalog: &Catalog, others: &[String], rate: Option<Rate>) -> Result<EventSet> {

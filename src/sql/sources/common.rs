@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
+use datafusion::common::{Result, plan_err};
 use perfql_base::access::Access;
 use perfql_base::command::{Launch, Stream};
 use perfql_base::repetition::Repetition;
@@ -61,7 +61,8 @@ pub const FOLDERS: &[(&str, &str)] = &[(
 /// The unit of a column of samples.
 pub fn sample_unit(column: &str) -> Option<Unit> {
     match column {
-        "time" => Some(Unit::Instant),
+        "time" | "during.start" => Some(Unit::Instant),
+        "during.duration_time" => Some(Unit::counted_by("duration_time")),
         "period" => Some(Unit::Periods),
         "ip" | "address" | "data_address" => Some(Unit::Address),
         _ => None,
@@ -70,8 +71,10 @@ pub fn sample_unit(column: &str) -> Option<Unit> {
 
 /// The unit of a column of `benchmark`, `counting` or `profile`. `runs` has the same, and may have samples too.
 pub fn measured_unit(column: &str) -> Option<Unit> {
-    match column.strip_prefix("exclusive.").unwrap_or(column) {
-        "start" => Some(Unit::Instant),
+    let of_events = ["exclusive.", "uncertainty.", "exclusive_uncertainty."];
+    match of_events.iter().find_map(|prefix| column.strip_prefix(prefix)).unwrap_or(column) {
+        "caller.address" => Some(Unit::Address),
+        "start" | "finish" => Some(Unit::Instant),
         event if is_event_column(event) => sample_unit(event).or(Some(Unit::counted_by(event))),
         other => sample_unit(other),
     }
@@ -96,6 +99,14 @@ pub fn launch(arguments: &Arguments) -> Result<Launch> {
         stdout: arguments.read("stdout", stream)?.unwrap_or_default(),
         stderr: arguments.read("stderr", stream)?.unwrap_or_default(),
     })
+}
+
+/// For a call that has no command.
+pub fn refuse_launch(arguments: &Arguments) -> Result<()> {
+    match LAUNCH.iter().map(|parameter| parameter.name).chain(["timeout"]).find(|name| arguments.has(name)) {
+        Some(name) => plan_err!("{name} goes only with a command"),
+        None => Ok(()),
+    }
 }
 
 pub fn repetition(arguments: &Arguments) -> Result<Repetition> {

@@ -6,7 +6,7 @@ use perfql_live::counting::{self, Counting, Split};
 use perfql_live::sampling::{self, CallGraph, Rate, Sampling};
 use perfql_live::subject::Subject;
 
-use super::common::{LAUNCH, PROVENANCE, REPETITION, SAVE, launch, repetition};
+use super::common::{LAUNCH, PROVENANCE, REPETITION, SAVE, launch, refuse_launch, repetition};
 use super::recordings::SAMPLE_COLUMNS;
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source, names_of};
@@ -37,9 +37,8 @@ fn runs(arguments: &Arguments) -> Result<Option<u64>> {
 
 fn subject(arguments: &Arguments) -> Result<Subject> {
     let commands = arguments.read("command", Argument::texts)?;
-    let mut for_commands = LAUNCH.iter().map(|parameter| parameter.name).chain(["timeout"]);
-    if let Some(name) = for_commands.find(|name| commands.is_none() && arguments.has(name)) {
-        return plan_err!("{name} goes only with a command");
+    if commands.is_none() {
+        refuse_launch(arguments)?;
     }
     Ok(Subject {
         commands: commands.unwrap_or_default(),
@@ -171,13 +170,23 @@ pub static SAMPLING: Source = Source {
         LAUNCH,
         &[RUNS, NAME],
         REPETITION,
-        &[CHILDREN],
+        &[
+            CHILDREN,
+            Parameter::optional(
+                "during",
+                "Functions whose calls are tracked, named as in `profile`. The event `'calls'` then gives a row for each call.",
+            ),
+        ],
     ],
     columns: &[
         SAMPLE_COLUMNS,
         &[
             ("name, run, measurement_id, exit_code", "Only with a list, `runs` or `name`: as in `counting`."),
             ("list_position", "With the same: which of the commands it is, counted from 0."),
+            (
+                "during",
+                "Only with `during`: the `call_id`, `name`, `start` and `duration_time` of the innermost tracked call around the row, or NULL. `start` is on the clock of `time`.",
+            ),
         ],
     ],
     units: super::common::sample_unit,
@@ -201,6 +210,7 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
         call_graph: arguments.read("call_graph", call_graph)?,
         save: arguments.read("save", Argument::path)?,
         runs: runs(arguments)?,
+        during: arguments.read("during", Argument::texts)?,
         is_list: arguments.get("command").is_some_and(|command| matches!(command.value, Value::List(_))),
         is_wall_clock: false,
     };

@@ -12,11 +12,11 @@ pub static PROFILE: Source = Source {
                   needs no rebuild.",
     parameters: &[
         &[
-            Parameter::required("command", "The command to run, split as a shell would split it."),
+            Parameter::optional("command", "The command to run, split as a shell would split it."),
             Parameter::optional(
                 "functions",
-                "Names, patterns (`'sqlite3*'`), regions, labels and addresses, each perhaps after `'LIBRARY:'`. By \
-                 default, every function and label of the executable.",
+                "Names, patterns (`'sqlite3*'`), regions, labels and addresses, each perhaps after `'LIBRARY:'`, or \
+                 after `'!'` to leave it out. By default, every function and label of the executable.",
             ),
             Parameter::optional("events", "By default `duration_time`, and with a PMU `cycles`.")
                 .offering(Offer::Events),
@@ -26,21 +26,38 @@ pub static PROFILE: Source = Source {
             SAVE,
         ],
         LAUNCH,
+        &[
+            Parameter::optional("arguments", "`true` adds each call's arguments, result and caller.")
+                .offering(Offer::Boolean),
+            Parameter::optional("pid", "A running process, instead of a command. It is left as it was."),
+            Parameter::optional("duration", "When to stop, such as `'2s'`. By default, when the process ends."),
+        ],
     ],
     columns: &[
         &[
             ("file, address", "The binary, and the ELF virtual address of the entry."),
             ("name, symbol", "The function, region or label; and the function that holds it."),
-            ("calls", "In a summary, which has none of the columns from `pid` to `ended_by`."),
+            ("calls", "In a summary, which has none of the columns from `pid` to `ended_by`, nor `finish`."),
             ("pid, tid", "The process and thread."),
             ("call_id, parent_id, depth", "The call tree. A thread's outermost calls have no parent, and depth 0."),
-            ("start", "Nanoseconds from the program's launch."),
+            ("start", "Nanoseconds from the program's launch, or from when it was patched."),
             (
                 "ended_by",
-                "`return`; `unwind`, by an exception or `longjmp`; `exit`, with its thread; or `jump`, a tail call whose return was not seen.",
+                "`return`; `unwind`, by an exception or `longjmp`; `exit`, with its thread; `jump`, a tail call whose return was not seen; or `detach`, when perfql left the process.",
             ),
-            ("EVENT", "What the call spent, with its callees and without the probes. A summary counts recursion once."),
+            (
+                "EVENT",
+                "What the call spent, with its callees and without the probes. A summary counts recursion once. NULL where the probes leave a time more uncertain than it is large.",
+            ),
             ("exclusive", "A struct of the same, without the tracked callees."),
+            ("uncertainty, exclusive_uncertainty", "In a summary: structs of how far each time may be off."),
+            ("finish", "When the call ended, on the clock of `start`. The probes inside it lie between the two."),
+            (
+                "data, result",
+                "With `arguments`: a struct of the integer arguments `arg0` to `arg5`, and the integer result.",
+            ),
+            ("stored", "With `arguments`: for `posix_memalign`, the pointer that it stored."),
+            ("caller", "With `arguments`: the `file`, `address` and `symbol` of the instruction that made the call."),
         ],
         PROVENANCE,
     ],
@@ -52,14 +69,27 @@ pub static PROFILE: Source = Source {
 
 #[cfg(target_arch = "x86_64")]
 fn bind(arguments: &Arguments) -> Result<Bound> {
+    use datafusion::common::plan_err;
+    use perfql_calls::{Profile, Request, Subject};
+
     use crate::arguments::Argument;
-    let profile = perfql_calls::Profile::new(
-        arguments.required("command")?.text()?,
-        super::common::launch(arguments)?,
-        arguments.read("functions", Argument::texts)?,
-        arguments.read("events", Argument::texts)?,
-        arguments.read("summary", Argument::boolean)?.unwrap_or(false),
-    );
+    let pid = arguments.read("pid", |pid| Ok(pid.integer(1..=i32::MAX.into())? as i32))?;
+    let (launch, duration) = (super::common::launch(arguments)?, arguments.read("duration", Argument::duration)?);
+    let subject = match (arguments.read("command", Argument::text)?, pid) {
+        (Some(text), None) => Subject::Command { text, launch: Box::new(launch), duration },
+        (None, Some(pid)) => {
+            super::common::refuse_launch(arguments)?;
+            Subject::Process { pid, duration }
+        }
+        _ => return plan_err!("give a command or a pid, and not both"),
+    };
+    let profile = Profile::new(Request {
+        subject,
+        functions: arguments.read("functions", Argument::texts)?,
+        events: arguments.read("events", Argument::texts)?,
+        summary: arguments.read("summary", Argument::boolean)?.unwrap_or(false),
+        has_arguments: arguments.read("arguments", Argument::boolean)?.unwrap_or(false),
+    });
     Bound::measurement(profile.map_err(crate::error::external)?)
 }
 

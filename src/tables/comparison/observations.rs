@@ -37,7 +37,7 @@ const DESCRIPTIVE: [&str; 19] = [
     "time",
 ];
 /// Other columns that are not events. In CSV, a host's or a file's name may read as a number.
-const NOT_EVENTS: [&str; 14] = [
+const NOT_EVENTS: [&str; 17] = [
     "iterations",
     "samples",
     "rejected",
@@ -49,6 +49,9 @@ const NOT_EVENTS: [&str; 14] = [
     "parent_id",
     "depth",
     "start",
+    "finish",
+    "result",
+    "stored",
     "line",
     "host",
     "file",
@@ -56,7 +59,19 @@ const NOT_EVENTS: [&str; 14] = [
 /// Events that are compared only when they are named.
 const ON_REQUEST: [&str; 3] = ["user_time", "system_time", "max_rss"];
 /// The structs of a measurement. CSV has a dotted column for each of their fields.
-const STRUCTS: [&str; 8] = ["config", "data", "source", "harness", "running", "exclusive", "counters", "in_place"];
+const STRUCTS: [&str; 11] = [
+    "config",
+    "data",
+    "source",
+    "harness",
+    "running",
+    "exclusive",
+    "counters",
+    "in_place",
+    "uncertainty",
+    "exclusive_uncertainty",
+    "caller",
+];
 
 /// Whether a number of this name, in the rows of a measurement, is an event's.
 pub fn is_event_column(name: &str) -> bool {

@@ -1,5 +1,10 @@
 //! `profile`, on programs whose calls are known.
 
+mod arguments;
+mod during;
+mod running;
+mod times;
+
 use std::collections::BTreeMap;
 
 use serde_json::json;
@@ -89,7 +94,8 @@ fn the_tree_and_its_times_add_up() {
         "CREATE TABLE calls AS FROM profile('./a.out calls');
          SELECT p.name AS parent, count(*) AS n FROM calls c JOIN calls p ON c.parent_id = p.call_id WHERE c.name = 'leaf' GROUP BY ALL ORDER BY n;
          SELECT count(*) - count(DISTINCT call_id) AS repeats, max(depth) AS depth, min(exclusive.duration_time) >= 0 AS positive FROM calls;
-         SELECT count(*) AS wrong FROM calls p JOIN (SELECT parent_id, min(start) AS first, sum(duration_time) AS inside FROM calls GROUP BY ALL) c
+         SELECT count(*) AS wrong FROM calls p JOIN (SELECT parent_id, min(start) AS first, sum(duration_time) AS inside FROM calls
+         GROUP BY ALL HAVING bool_and(duration_time IS NOT NULL OR name = 'milestone')) c
          ON c.parent_id = p.call_id WHERE abs(p.duration_time - p.exclusive.duration_time - c.inside) > 1 OR c.first < p.start",
     );
     let parents = [("hot_begin..hot_end", 30), ("choose", 100), ("tail_calls_leaf", 700)]

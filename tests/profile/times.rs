@@ -1,0 +1,102 @@
+//! Times that the probes would swamp, and the start in large binaries.
+
+use std::fmt::Write;
+
+use serde_json::json;
+
+use crate::support::Sandbox;
+
+const TINY_CALLS: &str = r#"
+    #include <unistd.h>
+    __attribute__((noipa)) long tiny(long x) { return x + 1; }
+    __attribute__((noipa)) long busy(long x) { for (int turn = 0; turn < 1000000; turn++) x = tiny(x); return x; }
+    __attribute__((noipa)) long patient(long x) { usleep(50000); return tiny(x) + 1; }
+    int main() { return busy(0) + patient(0) == 0; }"#;
+
+#[test]
+fn a_time_is_larger_than_its_uncertainty_or_null_and_counts_stay_exact() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.c", TINY_CALLS);
+    sandbox.sh("cc -O2 t.c");
+    let summary = |functions: &str| {
+        sandbox.run(&format!(
+            "SELECT calls, duration_time AS time, uncertainty.duration_time AS off FROM profile('./a.out', summary => true,
+             functions => {functions}) WHERE name IN ('busy', 'patient', 'tiny') ORDER BY name"
+        ))
+    };
+    let all = summary("'*'");
+    let [busy, patient, tiny] = &all.rows()[..] else { panic!("{all:?}") };
+    assert_eq!([&busy["calls"], &patient["calls"], &tiny["calls"]], [1, 1, 1_000_001]);
+    // Two million probes of at least a few nanoseconds, against three.
+    assert!(busy["off"].as_f64() > Some(1e6) && patient["off"].as_f64() < Some(1e4), "{all:?}");
+    assert!(patient["time"].as_f64() >= Some(5e7) && tiny["time"].is_number(), "{all:?}");
+    // A busy machine may add more than the uncertainty, since the time is that of the wall clock.
+    match busy["time"].as_f64() {
+        Some(time) => assert!(Some(time) >= busy["off"].as_f64(), "{all:?}"),
+        None => assert!(all.stderr.contains("busy") && all.stderr.trim_end().ends_with(": tiny"), "{}", all.stderr),
+    }
+
+    let without = summary("'!tiny'");
+    assert!(
+        without.rows().len() == 2 && without.rows()[0]["time"].is_number() && without.stderr.is_empty(),
+        "{without:?}"
+    );
+    sandbox.fails("FROM profile('./a.out', functions => ['tiny', '!tin*'])", &["also left out"]);
+    sandbox.fails("FROM profile('./a.out', functions => '!tinny')", &["tiny"]);
+}
+
+#[test]
+fn an_exception_from_a_library_ends_its_call_where_the_program_catches_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("lib.cpp", "extern \"C\" void fails(int code) { throw code; }");
+    sandbox.write(
+        "main.cpp",
+        "extern \"C\" void fails(int); int main() { for (int turn = 0; turn < 3; turn++) try { fails(turn); } catch (int) {} }",
+    );
+    sandbox.sh("g++ -O2 -shared -fPIC lib.cpp -o libfails.so; g++ -O2 main.cpp -L. -lfails -Wl,-rpath,$PWD");
+    let row = sandbox.row(
+        "SELECT ended_by, count(duration_time) AS timed, max(depth) AS depth FROM profile('./a.out', functions => 'fails') GROUP BY 1",
+    );
+    assert_eq!(row, json!({"ended_by": "unwind", "timed": 3, "depth": 0}));
+}
+
+/// Functions with jump tables, none of which is called, of about 500 bytes each.
+fn ballast(functions: usize) -> String {
+    let mut text = String::from(".section .note.GNU-stack,\"\",@progbits\n");
+    for n in 0..functions {
+        writeln!(
+            text,
+            ".text\n.type unused{n},@function\nunused{n}: lea .Ltable{n}(%rip), %rcx\nmovslq (%rcx,%rdi,4), %rax\nadd %rcx, %rax\n\
+             jmp *%rax\n.Lcase{n}: .fill 160, 3, 0xc0ff48\nret\n.size unused{n}, .-unused{n}\n\
+             .section .rodata\n.Ltable{n}: .rept 4\n.long .Lcase{n} - .Ltable{n}\n.endr"
+        )
+        .unwrap();
+    }
+    text
+}
+
+#[test]
+fn a_few_functions_of_a_large_binary_are_tracked_as_in_a_small_one() {
+    let sandbox = Sandbox::new();
+    sandbox.write("ballast.s", ballast(10_000));
+    for flags in ["-O2", "-O2 -no-pie -fno-pie", "-Os -fno-plt"] {
+        sandbox.sh(&format!("g++ {flags} -w -pthread $FIXTURES/profiled.cpp -o small; g++ {flags} -w -pthread $FIXTURES/profiled.cpp ballast.s -o large"));
+        for (scene, functions) in [
+            ("calls", "['choose', 'tail_calls_leaf', 'fib', 'hot_begin..hot_end']"),
+            ("calls", "'compare'"),
+            ("unwind", "['thrower', 'jumper']"),
+            ("time", "'nap'"),
+        ] {
+            let calls = |program: &str| {
+                let rows = sandbox.rows(&format!(
+                    "SELECT name, ended_by, count(*) AS calls, count(duration_time) > 0 AS is_timed, max(depth) AS depth
+                     FROM profile('./{program} {scene}', functions => {functions}, stdout => 'out') GROUP BY 1, 2 ORDER BY 1, 2"
+                ));
+                (rows, sandbox.sh("cat out"))
+            };
+            let small = calls("small");
+            assert!(!small.0.is_empty() && calls("large") == small, "{flags} {functions}: {small:?}");
+        }
+    }
+    sandbox.fails("FROM profile('./large calls', timeout => '1ms')", &["timeout", "patched"]);
+}
