@@ -14,7 +14,8 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{ForkResult, Pid, fork, setpgid};
 
-use crate::ballast::{Ballast, addresses_of};
+use crate::ballast::{self, Ballast};
+use crate::last_calls::{self, SystemCall, addresses_of};
 use crate::process_group::{Lifeline, kill_group};
 
 /// What to run. It can be started many times.
@@ -144,6 +145,9 @@ pub struct HeldChild {
 const FAILED_CHDIR: i32 = 1;
 const FAILED_TRACE: i32 = 2;
 const FAILED_EXEC: i32 = 3;
+const NOT_RELEASED: i32 = 4;
+/// How many of a child's last system calls are not for dropping its memory, at most.
+const OWN_CALLS: usize = 5;
 
 impl Program {
     pub fn new(path: impl Into<PathBuf>) -> Self {
@@ -191,10 +195,15 @@ impl Program {
         let (wait, go) = io::pipe()?;
         let (mut failure, report) = io::pipe()?;
         let parent = Pid::this();
-        let texts =
-            args.iter().chain(&env).chain([&path]).chain(&cwd).map(|text| addresses_of(text.as_bytes_with_nul()));
-        let ballast =
-            (!traced).then(|| Ballast::find(texts.chain([addresses_of(&argv), addresses_of(&envp)]).collect()));
+        // What goes through the pipes to say "ready" and "go".
+        let mut byte = Box::new([1u8]);
+        let texts = args.iter().chain(&env).chain([&path]).map(|text| addresses_of(text.as_bytes_with_nul()));
+        let mut kept: Vec<_> = texts.chain([addresses_of(&argv), addresses_of(&envp), addresses_of(&*byte)]).collect();
+        let ballast = if traced { Ballast::default() } else { Ballast::find() };
+        // It is never grown, so that it stays among the bytes that are kept.
+        let mut calls = Vec::with_capacity(ballast.most_calls(kept.len() + 1) + OWN_CALLS);
+        kept.push(addresses_of(calls.spare_capacity_mut()));
+        ballast.shed(kept, &mut calls);
 
         // SAFETY: the child makes only async-signal-safe calls, on data prepared above, until it execs or exits.
         match unsafe { fork() }.map_err(io::Error::from)? {
@@ -210,11 +219,6 @@ impl Program {
             }
             // SAFETY: as above; the pointers are to NUL-terminated strings and arrays that are still alive.
             ForkResult::Child => unsafe {
-                let fail = |step: i32| -> ! {
-                    let message = [step, Errno::last_raw()];
-                    libc::write(report.as_raw_fd(), message.as_ptr().cast(), size_of_val(&message));
-                    libc::_exit(127)
-                };
                 libc::setpgid(0, 0);
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 if libc::getppid() != parent.as_raw() {
@@ -226,26 +230,30 @@ impl Program {
                 for (number, stream) in (0..).zip(streams) {
                     libc::dup2(stream, number);
                 }
-                if let Some(ballast) = &ballast {
-                    ballast.shed();
-                }
-                libc::write(report.as_raw_fd(), [1u8].as_ptr().cast(), 1);
                 if cwd.as_ref().is_some_and(|cwd| libc::chdir(cwd.as_ptr()) != 0) {
-                    fail(FAILED_CHDIR);
-                }
-                libc::close(go.as_raw_fd());
-                if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) != 1 {
+                    let message = [FAILED_CHDIR, Errno::last_raw()];
+                    libc::write(report.as_raw_fd(), byte.as_ptr().cast(), 1);
+                    libc::write(report.as_raw_fd(), message.as_ptr().cast(), size_of_val(&message));
                     libc::_exit(127);
                 }
+                libc::close(go.as_raw_fd());
+                let byte = byte.as_mut_ptr().expose_provenance();
+                if !traced {
+                    calls.push(ballast::reset_peak());
+                }
+                calls.push(SystemCall::new(libc::SYS_write, &[report.as_raw_fd() as usize, byte, 1]));
+                let wait = SystemCall::new(libc::SYS_read, &[wait.as_raw_fd() as usize, byte, 1]);
+                calls.push(wait.must_give(1, NOT_RELEASED));
                 if traced {
                     // A crash is reported as an error, and leaves no core file.
                     libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-                    if libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) != 0 {
-                        fail(FAILED_TRACE);
-                    }
+                    let trace = SystemCall::new(libc::SYS_ptrace, &[libc::PTRACE_TRACEME as usize]);
+                    calls.push(trace.must_give(0, FAILED_TRACE));
                 }
-                libc::execve(path.as_ptr(), argv.as_ptr(), envp.as_ptr());
-                fail(FAILED_EXEC)
+                let (argv, envp) = (argv.as_ptr().expose_provenance(), envp.as_ptr().expose_provenance());
+                let exec = SystemCall::new(libc::SYS_execve, &[path.as_ptr().expose_provenance(), argv, envp]);
+                calls.push(exec.must_give(0, FAILED_EXEC));
+                last_calls::make(&mut calls, report.as_raw_fd())
             },
         }
     }

@@ -10,6 +10,7 @@ pub mod events;
 pub mod files;
 pub mod heap;
 pub mod inode;
+mod last_calls;
 pub mod launch;
 pub mod limits;
 pub mod lockstep;
