@@ -3,10 +3,20 @@
 use serde_json::json;
 
 use crate::support::recording::{assert_near, wait_until, with_perf, with_programs};
-use crate::support::{Sandbox, Value, kernel_allows, skip};
+use crate::support::{Sandbox, Value, kernel_allows, skip, skip_on_this_machine};
 
 fn numbers(rows: &[Value], column: &str) -> Vec<f64> {
     rows.iter().map(|row| row[column].as_f64().unwrap_or_else(|| panic!("{column} of {row}"))).collect()
+}
+
+/// A sandbox in which a command can be counted by thread.
+fn with_thread_counts() -> Option<Sandbox> {
+    let sandbox = with_perf()?;
+    if !sandbox.kernel_reports_counts_at_exit() {
+        skip_on_this_machine("this kernel does not report a thread's counts as it ends");
+        return None;
+    }
+    Some(sandbox)
 }
 
 #[test]
@@ -59,13 +69,19 @@ fn max_rss_is_the_programs_and_not_perfqls() {
     let page = sandbox.sh("getconf PAGESIZE").trim().parse::<f64>().unwrap();
     let rows = sandbox
         .rows("CREATE TABLE big AS FROM range(8000000); SELECT max_rss FROM counting(['./touch 0', './touch 10000'])");
-    assert!(numbers(&rows, "max_rss")[0] < 16e6, "{rows:?}");
+    // The kernel keeps the total in batches, so two readings differ by some dozens of pages.
+    let own = sandbox.sh("cc $FIXTURES/peak.c -o peak; ./peak").trim().parse::<f64>().unwrap() * 1024.0;
+    let ours = sandbox.number("SELECT max_rss FROM counting('./peak')");
+    assert!(
+        (ours - own).abs() < 200.0 * page && numbers(&rows, "max_rss")[0] < own + 300.0 * page,
+        "{own} {ours} {rows:?}"
+    );
     assert_near(numbers(&rows, "max_rss")[1], 10_000.0 * page, 0.1);
 }
 
 #[test]
 fn max_rss_is_not_added_up_over_threads() {
-    let Some(sandbox) = with_programs() else { return };
+    let Some(sandbox) = with_thread_counts() else { return };
     let row = sandbox.row(
         "CREATE TABLE t AS FROM counting('./touch 100 2', events => 'page-faults', per => 'thread');
          SELECT mean, (SELECT max(max_rss) FROM t) AS peak FROM summary(t, 'max_rss')",
@@ -90,7 +106,7 @@ fn commands_are_interleaved_after_their_warm_up() {
 
 #[test]
 fn threads_cpus_and_intervals_divide_the_count() {
-    let Some(sandbox) = with_programs() else { return };
+    let Some(sandbox) = with_thread_counts() else { return };
     let rows = |arguments: &str| {
         sandbox.rows(&format!("FROM counting('./touch 8000 3', events => '{{page-faults,task-clock}}', {arguments})"))
     };
@@ -108,6 +124,18 @@ fn threads_cpus_and_intervals_divide_the_count() {
     assert_near(numbers(&intervals, "page_faults").iter().sum(), 24_000.0, 0.01);
     assert_eq!(Some(numbers(&intervals, "duration_time").iter().sum()), numbers(&intervals, "time").pop());
     assert_eq!(intervals.iter().filter(|row| row["exit_code"] == 0).count(), 1);
+}
+
+#[test]
+fn the_first_thread_is_not_charged_with_a_child_that_outlives_the_command() {
+    let Some(sandbox) = with_thread_counts() else { return };
+    sandbox.write(
+        "leave.sh",
+        "(setsid sh -c 'touch ready; while [ -e ready ]; do sleep 0.05; done' &)\nuntil [ -e ready ]; do :; done",
+    );
+    let ran = sandbox.run("SELECT tid FROM counting('sh leave.sh', events => 'page-faults', per => 'thread')");
+    sandbox.sh("rm ready");
+    assert!(ran.says("outlived the command").rows().contains(&json!({"tid": null})));
 }
 
 #[test]

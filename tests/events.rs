@@ -1,65 +1,12 @@
 //! Event names and top-down, on sysfs trees that are built to match real machines, and against `perf stat -vv`.
 
 use perfql_base::event_set::EventSet;
-use perfql_linux::events::{Catalog, Encoding};
-use perfql_linux::topology::Model;
+use perfql_linux::events::{Basic, Catalog, Encoding};
 
+use crate::support::machines::{BUBBLES, INTEL_FORMAT, METRICS, Machine};
 use crate::support::{Sandbox, has_program};
 
-const INTEL_FORMAT: &str = "event=config:0-7 umask=config:8-15,40-47 edge=config:18 any=config:21 inv=config:23 \
-    cmask=config:24-31 ldlat=config1:0-15 offcore_rsp=config1:0-63 frontend=config1:0-23";
-const AMD_FORMAT: &str = "event=config:0-7,32-35 umask=config:8-15 edge=config:18 inv=config:23 cmask=config:24-31";
-const METRICS: &str = "slots=event=0x00,umask=0x4 topdown-retiring=event=0x00,umask=0x80 topdown-bad-spec=event=0x00,umask=0x81 \
-    topdown-fe-bound=event=0x00,umask=0x82 topdown-be-bound=event=0x00,umask=0x83 topdown-heavy-ops=event=0x00,umask=0x84 \
-    mem-loads=event=0xcd,umask=0x1,ldlat=3";
-const ATOM: &str = "topdown-retiring=event=0xc2,umask=0x0 topdown-bad-spec=event=0x73,umask=0x6 \
-    topdown-fe-bound=event=0x71,umask=0x0 topdown-be-bound=event=0x74,umask=0x0";
-const BUBBLES: &str = "topdown-total-slots=event=0x3c,umask=0x0,any=1 topdown-total-slots.scale=2 \
-    topdown-slots-issued=event=0xe,umask=0x1 topdown-slots-retired=event=0xc2,umask=0x2 topdown-fetch-bubbles=event=0x9c,umask=0x1 \
-    topdown-recovery-bubbles=event=0xd,umask=0x3,cmask=1,any=1 topdown-recovery-bubbles.scale=2";
-
-struct Machine {
-    sysfs: Sandbox,
-    cpu: Model,
-}
-
 impl Machine {
-    fn new(vendor: &str, family: u32, model: u32) -> Self {
-        let cpu = Model {
-            vendor: Some(vendor.into()),
-            family: Some(family),
-            model: Some(model),
-            stepping: Some(4),
-            ..Model::default()
-        };
-        Self { sysfs: Sandbox::new(), cpu }
-    }
-
-    /// Each list holds `FILE=CONTENTS` words.
-    fn with(self, pmu: &str, files: &str, format: &str, events: &str) -> Self {
-        for (folder, files) in [("", files), ("format", format), ("events", events)] {
-            let folder = format!("bus/event_source/devices/{pmu}/{folder}");
-            std::fs::create_dir_all(self.sysfs.path(&folder)).unwrap();
-            for (name, contents) in files.split_whitespace().filter_map(|file| file.split_once('=')) {
-                self.sysfs.write(&format!("{folder}/{name}"), format!("{contents}\n"));
-            }
-        }
-        self
-    }
-
-    fn intel(model: u32, events: &str) -> Self {
-        Self::new("GenuineIntel", 6, model).with("cpu", "type=4", INTEL_FORMAT, events)
-    }
-
-    fn amd(family: u32, model: u32) -> Self {
-        Self::new("AuthenticAMD", family, model).with("cpu", "type=4", AMD_FORMAT, "")
-    }
-
-    fn alder_lake() -> Self {
-        let cores = Self::new("GenuineIntel", 6, 0x97).with("cpu_core", "type=4 cpus=0-7", INTEL_FORMAT, METRICS);
-        cores.with("cpu_atom", "type=10 cpus=8-11", INTEL_FORMAT, ATOM)
-    }
-
     fn catalog(&self) -> Catalog {
         Catalog::of_cpu(&self.sysfs.path(""), &self.cpu)
     }
@@ -129,10 +76,58 @@ fn a_count_is_never_asked_to_be_precise_and_a_term_is_never_a_path() {
 
 #[test]
 fn a_hybrid_cpu_has_each_group_once_for_each_kind_of_core() {
-    let machine = Machine::alder_lake();
+    let machine = Machine::alder_lake("0-7", "8-11");
     assert_eq!(machine.opens("{cycles,instructions}"), ["0:400000000 0:400000001", "0:a00000000 0:a00000001"]);
     assert_eq!(machine.opens("cpu_atom/cycles/"), ["0:a00000000"]);
     assert_eq!(machine.opens("mem_load_retired.l1_miss,br_inst_retired.all_branches"), ["4:8d1", "4:c4", "10:c4"]);
+}
+
+#[test]
+fn software_events_stay_in_their_braces_on_every_kind_of_core() {
+    let hybrid = Machine::alder_lake("0-7", "8-11");
+    assert_eq!(hybrid.opens("{cycles,page-faults},cs"), ["0:400000000 1:2", "0:a00000000 1:2", "1:3"]);
+    assert_eq!(hybrid.opens("{page-faults,cpu_atom/cycles/}"), ["1:2 0:a00000000"]);
+    let arm = Machine::new("", 0, 0).with("armv8_pmuv3_0", "type=8 cpus=0-3", "event=config:0-15", "");
+    assert_eq!(arm.opens("{cycles,page-faults}"), ["0:0 1:2"]);
+}
+
+#[test]
+fn a_program_is_kept_to_the_allowed_cores_that_have_its_events() {
+    let machine = Machine::alder_lake("0-7", "8-11");
+    let best = |events: &str, allowed: &[usize]| machine.set(events).best_core_type(allowed);
+    assert_eq!(best("cycles", &[6, 7, 8]), Some(vec![6, 7]));
+    assert_eq!(best("topdown-*", &[6, 7, 8]), Some(vec![6, 7]));
+    assert_eq!(best("cycles", &[8, 9]), Some(vec![8, 9]));
+    assert_eq!(best("cycles,cpu_atom/instructions/", &[6, 7, 8]), Some(vec![8]));
+    assert_eq!((best("cpu_atom/cycles/", &[0]), best("page-faults", &[0, 8])), (None, None));
+    let set = machine.set("{cycles,page-faults},cs");
+    let pmus = |cpu| set.groups_on(cpu).iter().map(|group| group[0].1.pmu.as_str()).collect::<Vec<_>>();
+    assert_eq!([pmus(0), pmus(8)], [["cpu_core", "software"], ["cpu_atom", "software"]]);
+}
+
+#[test]
+fn cycles_and_clocks_are_known_under_any_spelling() {
+    let kind = |machine: &Machine, name: &str| {
+        let event = &machine.set(name).shown[0];
+        (event.basic, event.is_clock)
+    };
+    let (intel, amd) = (Machine::intel(0x6a, METRICS), Machine::amd(0x19, 0x11));
+    for (machine, name) in [(&intel, "cpu_clk_unhalted.thread"), (&intel, "r3c"), (&amd, "ls_not_halted_cyc")] {
+        assert_eq!(kind(machine, name), (Some(Basic::Cycles), false), "{name}");
+    }
+    for name in ["ref-cycles", "bus-cycles", "slots", "topdown.slots_p", "cpu_clk_unhalted.ref_tsc"] {
+        assert_eq!(kind(&intel, name), (None, true), "{name}");
+    }
+    assert_eq!(kind(&intel, "inst_retired.any"), (Some(Basic::Instructions), false));
+    assert_eq!(kind(&amd, "ex_ret_brn"), (Some(Basic::Branches), false));
+    assert_eq!([kind(&intel, "cpu/event=0x3c,cmask=1,edge/"), kind(&amd, "r3c")], [(None, false); 2]);
+}
+
+#[test]
+fn lunar_lakes_fixed_counters_have_the_codes_that_the_kernel_knows_them_by() {
+    let machine = Machine::new("GenuineIntel", 6, 0xbd).with("cpu_atom", "type=10 cpus=4-7", INTEL_FORMAT, "");
+    let names = "topdown_bad_speculation.all,topdown_fe_bound.all,topdown_retiring.all";
+    assert_eq!(machine.opens(names), ["10:73", "10:19c", "10:2c2"]);
 }
 
 #[test]
@@ -164,7 +159,7 @@ fn vendor_names_have_their_published_encodings() {
     for machine in [
         Machine::intel(0x4e, BUBBLES),
         Machine::intel(0xad, METRICS),
-        Machine::alder_lake(),
+        Machine::alder_lake("0-7", "8-11"),
         Machine::amd(0x19, 1),
         Machine::amd(0x1a, 2),
     ] {
@@ -203,7 +198,7 @@ fn top_down_opens_each_cores_counters_and_gives_the_same_four_columns() {
     let without_smt = Machine::intel(0x55, &BUBBLES.replace(",any=1", "").replace("scale=2", "scale=4"));
     assert_eq!(without_smt.topdown_percentages(&[500, 350, 300, 200, 15]), [15.0, 5.5, 10.0, 69.5]);
 
-    let hybrid = Machine::alder_lake();
+    let hybrid = Machine::alder_lake("0-7", "8-11");
     assert_eq!(hybrid.opens("topdown-*"), ["4:400 4:8000 4:8100 4:8200 4:8300 4:10ad", "10:c2 10:673 10:71 10:74"]);
     let (core, atom) = ([100.0, 25.0, 25.0, 25.0, 25.0, 5.0].map(Some), [1.0, 2.0, 3.0, 4.0].map(Some));
     assert_eq!(hybrid.topdown(&[&core[..], &atom].concat()), [26.0, 32.0, 23.0, 29.0].map(Some));

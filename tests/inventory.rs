@@ -50,3 +50,13 @@ fn the_self_test_counts_a_known_loop() {
     let row = sandbox.row("FROM preflight() WHERE name = 'self_test'");
     assert!(row["detail"].as_str().unwrap().contains("page-faults: 500 of 500"), "{row}");
 }
+
+#[test]
+fn the_deeper_self_test_fails_nothing_and_says_what_it_skips() {
+    let Some(sandbox) = crate::support::recording::with_programs() else { return };
+    let rows = sandbox.perfql(&["report", "self_test", "--format", "jsonl"]).rows();
+    let status = |name: &str| rows.iter().find(|row| row["name"] == name).map(|row| row["status"].as_str().unwrap());
+    assert_eq!(["kernel", "page-faults", "sampling by timer"].map(status), ["info", "ok", "ok"].map(Some), "{rows:#?}");
+    assert_eq!(status("hardware counters").is_some(), status("multiplexing").is_none());
+    assert!(rows.iter().all(|row| row["status"] != "failed"), "{rows:#?}");
+}

@@ -23,6 +23,8 @@ mod inventory;
 mod labels;
 mod limits;
 mod lockstep;
+#[cfg(target_arch = "x86_64")]
+mod made_up_pmu;
 mod meant_inputs;
 mod names;
 mod ordinary_input;
@@ -32,6 +34,7 @@ mod parsers;
 #[cfg(target_arch = "x86_64")]
 mod paths;
 mod pictures;
+mod pmu;
 #[cfg(target_arch = "x86_64")]
 mod profile;
 mod public_recordings;

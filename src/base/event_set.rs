@@ -3,6 +3,7 @@
 //! The two differ for top-down, whose four columns each kind of core gives through other counters.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use perfql_linux::events::{Catalog, Encoding, Event, EventError, EventKind, Pmu};
 use perfql_linux::sysfs;
@@ -18,7 +19,7 @@ const CORRECTED_FOR_CLEARS: [&str; 4] = ["icelake", "icelakex", "tigerlake", "ro
 struct Recipe {
     formula: Formula,
     /// Positions in `EventSet::counted`.
-    inputs: std::ops::Range<usize>,
+    inputs: Range<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +46,7 @@ impl EventSet {
             set.add_topdown(catalog, first)?;
         }
         set.lead_metrics_with_slots(catalog)?;
+        set.copy_software_into_groups();
         Ok(set)
     }
 
@@ -99,6 +101,28 @@ impl EventSet {
         Ok(())
     }
 
+    /// Braces give a group for each kind of core, and each of those needs its own copy of the software events in them.
+    fn copy_software_into_groups(&mut self) {
+        for position in 0..self.counted.len() {
+            let event = &self.counted[position];
+            let ([software], Some(_)) = (&event.encodings[..], event.group) else { continue };
+            if software.on_core || software.is_shared {
+                continue;
+            }
+            let members = self.counted.iter().filter(|member| member.group == event.group);
+            let mut copies = Vec::new();
+            for hardware in members.flat_map(|member| &member.encodings).filter(|it| it.core_type().is_some()) {
+                let copy = software.in_group_of(hardware);
+                if !copies.contains(&copy) {
+                    copies.push(copy);
+                }
+            }
+            if !copies.is_empty() {
+                self.counted[position].encodings = copies;
+            }
+        }
+    }
+
     /// The groups to open, each with its leader first. One that spans kinds of core is split, as the kernel demands.
     pub fn groups(&self) -> Vec<Vec<Member<'_>>> {
         let spans_pmus = |group| {
@@ -119,6 +143,31 @@ impl EventSet {
         groups.into_iter().map(|(_, members)| members).collect()
     }
 
+    /// The same for a program that stays on the kind of core of one CPU.
+    pub fn groups_on(&self, cpu: usize) -> Vec<Vec<Member<'_>>> {
+        let mut groups = self.groups();
+        groups.retain(|group| group[0].1.core_type().is_none_or(|cpus| cpus.contains(&cpu)));
+        groups
+    }
+
+    /// Those of the `allowed` CPUs to keep a program on, so that its counters always count: the ones of the kind of
+    /// core that has the most of the events, or among equals the first. `None` if there is no need to choose.
+    pub fn best_core_type(&self, allowed: &[usize]) -> Option<Vec<usize>> {
+        let encodings = self.counted.iter().flat_map(|event| &event.encodings);
+        let mut types: Vec<&[usize]> = encodings.filter_map(Encoding::core_type).collect();
+        // `max_by_key` takes the last of equals, and an event's first encoding is for the performance cores.
+        types.reverse();
+        let usable =
+            types.into_iter().map(|cpus| Vec::from_iter(cpus.iter().copied().filter(|cpu| allowed.contains(cpu))));
+        let has_column = |column: &usize, cpu: usize| {
+            let has_all =
+                |inputs: Range<usize>| self.counted[inputs].iter().all(|input| input.encoding_on(cpu).is_some());
+            self.inputs_of(*column).into_iter().any(has_all)
+        };
+        let columns = |cpus: &Vec<usize>| (0..self.shown.len()).filter(|column| has_column(column, cpus[0])).count();
+        usable.filter(|cpus| !cpus.is_empty()).max_by_key(columns)
+    }
+
     /// For a program that stays on one CPU: the events to open, with their positions in `counted`, leaders first.
     pub fn needed_on(&self, cpu: usize) -> Vec<(usize, &Event)> {
         let is_needed = |(position, event): &(usize, &Event)| {
@@ -134,7 +183,7 @@ impl EventSet {
     }
 
     /// The positions in `counted` that a column's value comes from: one range for each kind of core.
-    pub fn inputs_of(&self, column: usize) -> Vec<std::ops::Range<usize>> {
+    pub fn inputs_of(&self, column: usize) -> Vec<Range<usize>> {
         match self.shown[column].kind {
             EventKind::Topdown => self.recipes.iter().map(|recipe| recipe.inputs.clone()).collect(),
             _ => std::iter::once(column..column + 1).collect(),
@@ -142,20 +191,21 @@ impl EventSet {
     }
 
     /// The value of each of `shown`, from that of each of `counted`, already scaled to its unit.
-    /// A kind of core that has no counts, because the program never ran there, adds nothing.
     pub fn derive(&self, counts: &[Option<f64>]) -> Vec<Option<f64>> {
+        (0..self.shown.len()).map(|column| self.derive_column(column, counts)).collect()
+    }
+
+    /// The value of one of `shown`. A kind of core that has no counts, because the program never ran there, adds nothing.
+    pub fn derive_column(&self, column: usize, counts: &[Option<f64>]) -> Option<f64> {
+        let event = &self.shown[column];
+        if event.kind != EventKind::Topdown {
+            return counts[column];
+        }
         let slots_of = |recipe: &Recipe| {
             recipe.formula.slots(&counts[recipe.inputs.clone()].iter().copied().collect::<Option<Vec<_>>>()?)
         };
-        let slots: Vec<[f64; 4]> = self.recipes.iter().filter_map(slots_of).collect();
-        let value = |(event, &count): (&Event, _)| {
-            if event.kind != EventKind::Topdown {
-                return count;
-            }
-            let part = PARTS.iter().position(|part| event.column.contains(part))?;
-            slots.iter().map(|slots| slots[part]).reduce(|sum, more| sum + more)
-        };
-        self.shown.iter().zip(counts).map(value).collect()
+        let part = PARTS.iter().position(|part| event.column.contains(part))?;
+        self.recipes.iter().filter_map(slots_of).map(|slots| slots[part]).reduce(|sum, more| sum + more)
     }
 }
 
@@ -176,10 +226,20 @@ pub fn find_events(catalog: &Catalog, lists: &[impl AsRef<str>]) -> Result<Vec<E
 
 /// Says which events are NULL, given each with its cause. There is one notice for each cause.
 pub fn report_missing<'a>(job: &Job, events: impl IntoIterator<Item = (&'a Event, String)>) {
+    report_by_cause(job, "NULL", events);
+}
+
+/// Says which events are estimated although the machine has a counter for them, given each with its cause.
+pub fn report_fallbacks<'a>(job: &Job, events: impl IntoIterator<Item = (&'a Event, String)>) {
+    let countable = events.into_iter().filter(|(event, _)| !event.encodings.is_empty());
+    report_by_cause(job, "measured without the PMU", countable);
+}
+
+fn report_by_cause<'a>(job: &Job, state: &str, events: impl IntoIterator<Item = (&'a Event, String)>) {
     let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
     events.into_iter().for_each(|(event, cause)| by_cause.entry(cause).or_default().push(&event.name));
     for (cause, names) in by_cause {
-        job.notice(format!("{} {} NULL: {cause}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));
+        job.notice(format!("{} {} {state}: {cause}", names.join(", "), if names.len() == 1 { "is" } else { "are" }));
     }
 }
 

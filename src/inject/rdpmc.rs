@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use iced_x86::code_asm::*;
 use perfql_base::Result;
 use perfql_linux::counter::bindings::perf_event_mmap_page as Page;
+pub use perfql_linux::rdpmc::MAY_RDPMC;
 
 use crate::emitter::{Emitter, emit};
 
@@ -13,8 +14,6 @@ pub const INDEX: usize = offset_of!(Page, index);
 pub const OFFSET: usize = offset_of!(Page, offset);
 pub const WIDTH: usize = offset_of!(Page, pmc_width);
 pub const CAPABILITIES: usize = offset_of!(Page, __bindgen_anon_1);
-/// `cap_user_rdpmc`.
-pub const MAY_RDPMC: u64 = 1 << 2;
 
 /// Bits that the code sets in its `trouble` word.
 pub const RETRIED: i32 = 1;

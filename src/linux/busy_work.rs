@@ -38,6 +38,7 @@ pub fn independent_adds(rounds: u32) {
 }
 
 /// Four instructions a round, of which one is a branch.
+#[inline(never)]
 pub fn counted_loop(rounds: u32) {
     // SAFETY: it changes only the register that it declares, and the flags.
     unsafe {

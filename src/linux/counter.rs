@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
 pub use perf_event_open_sys::bindings;
 pub use perf_event_open_sys::bindings::perf_event_attr as Attr;
@@ -56,6 +57,12 @@ impl Counter {
             std::thread::sleep(std::time::Duration::from_micros(50));
         };
         Ok(bytes[..length].as_chunks::<8>().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
+    }
+
+    /// Sends its descriptor, in an empty datagram, to whoever has the other end of a Unix socket.
+    pub fn send_over(&self, socket: &OwnedFd) -> Result<(), Errno> {
+        let rights = [ControlMessage::ScmRights(&[self.0.as_raw_fd()])];
+        sendmsg::<()>(socket.as_raw_fd(), &[], &rights, MsgFlags::MSG_DONTWAIT, None).map(drop)
     }
 }
 

@@ -18,6 +18,7 @@ pub mod maps;
 pub mod placement;
 mod process_group;
 pub mod process_root;
+pub mod rdpmc;
 pub mod ring;
 pub mod shared;
 pub mod sysfs;

@@ -50,30 +50,6 @@ impl Ring {
         }
         tail.store(end, Ordering::Release);
     }
-
-    /// The count of an event of the calling thread, by `rdpmc`. `None` if that is not allowed, or it has no counter now.
-    #[cfg(target_arch = "x86_64")]
-    pub fn count_of_this_thread(&self) -> Option<u64> {
-        const MAY_RDPMC: u64 = 1 << 2;
-        let control = self.map.as_ptr().cast::<perf_event_mmap_page>();
-        loop {
-            // SAFETY: the mapping starts with that struct, and the kernel has said that this counter may be read.
-            unsafe {
-                let lock = (&raw const (*control).lock).read_volatile();
-                std::sync::atomic::compiler_fence(Ordering::SeqCst);
-                let page = control.read_volatile();
-                let index =
-                    page.index.checked_sub(1).filter(|_| page.__bindgen_anon_1.capabilities & MAY_RDPMC != 0)?;
-                let (low, high): (u32, u32);
-                std::arch::asm!("rdpmc", in("ecx") index, out("eax") low, out("edx") high, options(nostack));
-                if (&raw const (*control).lock).read_volatile() == lock {
-                    let spare = 64 - u32::from(page.pmc_width);
-                    let raw = (i64::from(high) << 32 | i64::from(low)).wrapping_shl(spare).wrapping_shr(spare);
-                    return Some(page.offset.wrapping_add(raw) as u64);
-                }
-            }
-        }
-    }
 }
 
 impl Counter {

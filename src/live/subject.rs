@@ -7,9 +7,10 @@ use perfql_base::command::Launch;
 use perfql_base::repetition::{Player, Repetition, collision};
 use perfql_base::{Job, Result, fail, failure};
 use perfql_linux::counter::{self, Attr};
-use perfql_linux::events::explain_refusal;
+use perfql_linux::events::{HIGHEST_STANDARD_LEVEL, explain_refusal};
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
 use perfql_linux::limits;
+use perfql_linux::placement::THIS_THREAD;
 use perfql_linux::threads::{descendants_of, process_of, threads_of};
 use perfql_linux::wait::{Watched, wait};
 use perfql_linux::{Errno, Pid, sysfs};
@@ -104,6 +105,10 @@ impl Subject {
                  with `ulimit -n`, or ask for fewer events",
                 limits::open_files().unwrap_or(0)
             ),
+            (Errno::EACCES, _) if self.all_cpus && level > HIGHEST_STANDARD_LEVEL => fail!(
+                "all_cpus needs `sysctl kernel.perf_event_paranoid=0` (it is {level}), or a level of at most \
+                 {HIGHEST_STANDARD_LEVEL} and the capability PERFMON"
+            ),
             (Errno::EACCES, _) if self.all_cpus && level > 0 => {
                 fail!("all_cpus needs the capability PERFMON, or `sysctl kernel.perf_event_paranoid=0` (it is {level})")
             }
@@ -162,6 +167,12 @@ impl<'a> Ready<'a> {
         };
         let watched = processes.iter().map(|&pid| Pid::from_raw(pid)).chain(child).map(Watched::new).collect();
         Ok(Self { subject, threads, processes, held, watched, left_out })
+    }
+
+    /// The calling thread. `subject` only words the errors.
+    pub fn this_thread(subject: &'a Subject) -> Self {
+        let (processes, watched) = (Vec::new(), Vec::new());
+        Self { subject, threads: vec![Some(THIS_THREAD)], processes, held: None, watched, left_out: None }
     }
 
     /// Otherwise the caller enables its events, just before `start`.

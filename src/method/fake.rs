@@ -11,10 +11,15 @@ use crate::timing::{Reading, Timing, WINDOW_NOISE};
 use crate::{Design, Machine, Method, Sampler};
 
 pub const TICKS_PER_NANOSECOND: f64 = 2.0;
+/// The rate of its one counter.
+pub const SLOTS_PER_CYCLE: f64 = 6.0;
 /// In cycles.
 const QUIET_CANARY: f64 = 2560.0;
 const READING_THE_CLOCK: f64 = 70.0;
+const READING_THE_COUNTER: f64 = 45.0;
 const FENCE: f64 = 20.0;
+/// What an empty function's call and return take, which any real work hides.
+const EMPTY_CALL: f64 = 4.0;
 const BETWEEN_SAMPLES: f64 = 10_000.0;
 const STARTING: f64 = 5e6;
 
@@ -116,14 +121,15 @@ impl Process<'_> {
         };
         let reading = |cycles: f64| {
             let ticks = cycles * ticks_per_cycle;
-            Reading { ticks, cpu_ticks: ticks, passes: 1.0, ..Reading::default() }
+            let slots = vec![SLOTS_PER_CYCLE * (cycles + READING_THE_COUNTER)];
+            Reading { ticks, cpu_ticks: ticks, passes: 1.0, counts: slots.clone(), kept_counts: slots }
         };
         Timing {
             ticks_per_cycle,
             span: machine.now() - started,
             canary: QUIET_CANARY * before.max(machine.slowdown()),
             faster_canary: QUIET_CANARY * before.min(machine.slowdown()),
-            empty: reading(harness),
+            empty: reading(harness + if chains > 0.0 { EMPTY_CALL * shape.calls() as f64 } else { 0.0 }),
             baseline: reading(harness + chains * multiply_cycles()),
             target: reading(target.unwrap()),
             ..Timing::default()

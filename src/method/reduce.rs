@@ -1,11 +1,11 @@
 //! From the timings that were kept to each event's value, without the harness's own cost.
 
 use perfql_linux::events::{Basic, Event};
-use perfql_udf::robust::{mean, median};
+use perfql_udf::robust::{mean, mean_without_outliers, median};
 
 use crate::baseline::{self, Pair};
 use crate::collect::Round;
-use crate::timing::{Reading, Timing};
+use crate::timing::{Reading, Timing, WINDOW_NOISE};
 use crate::{Method, Plan};
 
 /// Stepped counts come from a few calls. They stand for all only if the mean time is within this factor of the usual.
@@ -98,6 +98,11 @@ impl Reducer<'_> {
                     self.cycles(pass, |_| 1.0, count)
                 } else if event.unit.as_deref() == Some("ns") {
                     self.times(self.cycles(pass, nanoseconds_per_cycle, count), pass, nanoseconds_per_cycle)
+                } else if event.is_clock
+                    && in_user_space
+                    && let Some(per_cycle) = self.counts_per_cycle(pass, slot)
+                {
+                    self.times(self.cycles(pass, |_| per_cycle, count), pass, |_| per_cycle)
                 } else {
                     self.counts(pass, slot, f64::from(event.basic.is_some() && in_user_space && self.has_return))
                 };
@@ -142,6 +147,24 @@ impl Reducer<'_> {
                 .then(|| self.plan.design.net_cycles(pair.target, baseline, timing.target.passes) / operations)
         };
         self.timings(pass).zip(&pairs).zip(baselines).map(value).collect()
+    }
+
+    /// The rate of an event that advances with time, which says how much of it the baseline's chain of multiplies took.
+    /// It compares the count with the time, over the work that the windows have beyond an empty one. `None` if the
+    /// baseline is itself empty, or the event stood still.
+    fn counts_per_cycle(&self, pass: usize, slot: usize) -> Option<f64> {
+        if !self.plan.design.method.has_chain_in_baseline() {
+            return None;
+        }
+        let beyond_empty = |read: &dyn Fn(&Timing, &Reading) -> f64| {
+            let work = |timing: &Timing| {
+                read(timing, &timing.target) + read(timing, &timing.baseline) - 2.0 * read(timing, &timing.empty)
+            };
+            mean_without_outliers(&mut self.timings(pass).map(work).collect::<Vec<_>>(), WINDOW_NOISE)
+        };
+        let counts = beyond_empty(&|_, reading| reading.kept_counts[slot])?;
+        let cycles = beyond_empty(&|timing, reading| reading.cpu_ticks / timing.ticks_per_cycle)?;
+        (counts > 0.0 && cycles > 0.0).then(|| counts / cycles)
     }
 
     /// Each round's value, times a factor of its timing.

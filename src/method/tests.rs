@@ -8,7 +8,7 @@ use perfql_linux::events::Catalog;
 
 use crate::calibrate::{calibrate, harmonize};
 use crate::collect::{BestCanary, Collected, collect};
-use crate::fake::{Fake, TICKS_PER_NANOSECOND, Target};
+use crate::fake::{Fake, SLOTS_PER_CYCLE, TICKS_PER_NANOSECOND, Target};
 use crate::reduce::{Reducer, Source};
 use crate::{Design, Link, Machine, Method, Options, Plan, Renewal, Shape, Traits};
 
@@ -47,6 +47,7 @@ fn measure(machine: &Fake, keeps_state: bool) -> Measured {
 impl Measured {
     /// Each row's operations, and its value for one of them.
     fn rows(&self, target: usize, source: Source) -> Vec<(u64, f64)> {
+        let clock = EventSet::resolve(&Catalog::system(), &["ref-cycles"]).unwrap().shown.remove(0);
         let rounds: Vec<_> = self.collected.runs.iter().flatten().collect();
         let reducer = Reducer {
             plan: &self.plans[target],
@@ -57,8 +58,7 @@ impl Measured {
             has_return: true,
             stepped: None,
         };
-        let values =
-            reducer.per_operation(&EventSet::resolve(&Catalog::system(), &["duration_time"]).unwrap().shown[0], source);
+        let values = reducer.per_operation(&clock, source);
         rounds.iter().zip(values).map(|(round, value)| (reducer.operations(round), value.unwrap())).collect()
     }
 
@@ -184,4 +184,13 @@ fn a_target_whose_input_is_put_back_is_timed_call_by_call_even_in_a_batch() {
     assert!(
         measured.rows(0, Source::Calibrated).iter().all(|(calls, cycles)| *calls == 50 && (cycles - 60.0).abs() < 1e-6)
     );
+}
+
+#[test]
+fn a_counter_that_advances_with_time_agrees_with_the_cycles() {
+    let measured = measure(&Fake::quiet(&[STEADY]), false);
+    assert!(measured.plans[0].design.method.has_chain_in_baseline());
+    for (_, slots) in measured.rows(0, Source::Counter { pass: 0, slot: 0 }) {
+        assert!((slots / SLOTS_PER_CYCLE - 60.0).abs() < 1e-6, "{slots}");
+    }
 }

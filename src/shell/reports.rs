@@ -19,6 +19,7 @@ macro_rules! built_in {
 const BUILT_IN: &[(&str, &str)] = built_in![
     "machine",
     "preflight",
+    "self_test",
     "diagnose",
     "compare",
     "regression",

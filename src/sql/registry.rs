@@ -35,6 +35,7 @@ pub static SOURCES: &[&Source] = &[
     &sources::inventory::CPUS,
     &sources::inventory::EVENTS,
     &sources::inventory::PREFLIGHT,
+    &sources::inventory::SELF_TEST,
 ];
 
 #[rustfmt::skip]

@@ -11,7 +11,7 @@ mod rows;
 mod states;
 mod targets;
 
-use crate::support::{Sandbox, Value};
+use crate::support::{Sandbox, number};
 
 /// Enough to show what a test looks for, and quick.
 const FEW: &str = "mode => 'latency', samples => 4, runs => 2";
@@ -54,8 +54,4 @@ fn succeeds(sandbox: &Sandbox, arguments: &str) {
         number(&sandbox.row(&format!("SELECT count(duration_time) AS n FROM benchmark({arguments}, {FEW})"))["n"])
             >= 4.0
     );
-}
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }

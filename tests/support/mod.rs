@@ -1,5 +1,6 @@
 //! A scratch folder in which to build fixture programs and run perfql.
 
+pub mod machines;
 pub mod python;
 pub mod recording;
 pub mod terminal;
@@ -62,6 +63,12 @@ pub fn has_program(name: &str) -> bool {
     found
 }
 
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    let Some(number) = value.as_f64() else { panic!("{value} is not a number") };
+    number
+}
+
 pub struct Sandbox(TempDir);
 
 /// How a run of perfql ended.
@@ -73,6 +80,13 @@ pub struct Ran {
 }
 
 impl Ran {
+    pub fn of(output: std::process::Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let ran = Self { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) };
+        assert!(!ran.stderr.contains("panicked"), "{}", ran.stderr);
+        ran
+    }
+
     /// The rows of `--format jsonl`, from a run that must have succeeded.
     pub fn rows(&self) -> Vec<Value> {
         assert_eq!(self.status, Some(0), "{}", self.stderr);
@@ -126,10 +140,7 @@ impl Sandbox {
             scope.spawn(move || stdin.write_all(input));
             child.wait_with_output().unwrap()
         });
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let ran = Ran { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) };
-        assert!(!ran.stderr.contains("panicked"), "{}", ran.stderr);
-        ran
+        Ran::of(output)
     }
 
     /// Runs statements with `--format jsonl`.

@@ -38,6 +38,12 @@ impl Sandbox {
         self.sh(&format!("{RECORD} -e cpu-clock:u {options} -- {command}"));
     }
 
+    /// Whether the kernel reports a thread's counts as it ends, which some releases fail to do. perf is asked.
+    pub fn kernel_reports_counts_at_exit(&self) -> bool {
+        self.sh(&format!("{RECORD} -s -e page-faults:u sh -c '(true); true'; perf report -D"))
+            .contains("PERF_RECORD_READ")
+    }
+
     /// The only value of the only row.
     pub fn value(&self, sql: &str) -> Value {
         self.row(sql).as_object().unwrap().values().next().unwrap().clone()

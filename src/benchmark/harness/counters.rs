@@ -1,10 +1,11 @@
 //! Decides how each event is obtained, and packs the counters into groups that fit the PMU.
 
-use perfql_base::event_set::{report_missing, report_narrowing};
+use perfql_base::event_set::{report_fallbacks, report_missing, report_narrowing};
 use perfql_base::{Job, Result};
 use perfql_linux::counter::{Attr, Counter, bindings};
-use perfql_linux::events::{Basic, Catalog, Encoding, Event, EventKind};
+use perfql_linux::events::{Basic, EventKind};
 use perfql_linux::placement::THIS_THREAD;
+use perfql_linux::rdpmc::Rdpmc;
 use perfql_linux::topology;
 use perfql_method::reduce::Source;
 
@@ -18,7 +19,8 @@ pub struct Group {
     pub attrs: Vec<Attr>,
     /// They take hardware counters, so only one such group may be on at a time.
     pub on_core: bool,
-    pub may_rdpmc: bool,
+    /// That of its worst member.
+    pub rdpmc: Rdpmc,
 }
 
 /// How a series obtains its events.
@@ -38,14 +40,11 @@ impl Counters {
     }
 
     pub fn new(request: &Request, allowed: Vec<usize>, job: &Job) -> Result<Self> {
-        let cpus = best_core_type(&request.events.counted, allowed, topology::core_types());
+        let cpus = request.events.best_core_type(&allowed).or_else(|| fastest_cores(&allowed)).unwrap_or(allowed);
         placement::pin_this_thread(&cpus)?;
-        let catalog = Catalog::system();
-        let may_rdpmc =
-            |encoding: &Encoding| catalog.core_pmus().any(|pmu| pmu.name == encoding.pmu && pmu.allows_rdpmc());
         let mut packer = Packer::new(fits);
         let mut sources = vec![Source::Missing; request.events.counted.len()];
-        let mut missing = Vec::new();
+        let (mut missing, mut fallbacks) = (Vec::new(), Vec::new());
         for (position, event) in request.events.needed_on(cpus[0]) {
             let opened = || {
                 let on_other_cores = || {
@@ -60,16 +59,18 @@ impl Counters {
             };
             let counted = (event.kind != EventKind::Tool).then(opened).map(|opened: Result<_, String>| {
                 let (attr, encoding) = opened?;
-                let source =
-                    packer.add(attr, event.group, encoding.on_core, may_rdpmc(encoding) && !encoding.is_metric());
+                let rdpmc = if encoding.on_core && !encoding.is_metric() { Rdpmc::of(&attr, None) } else { None };
+                let source = packer.add(attr, event.group, encoding.on_core, rdpmc.unwrap_or(Rdpmc::Forbidden));
                 source.ok_or_else(|| "no hardware counter is free; try `sysctl kernel.nmi_watchdog=0`".to_owned())
             });
             let has_fallback = request.fallback && (event.modifiers.user || !event.modifiers.names_a_level());
             sources[position] = match (counted, event.basic) {
                 (None, _) => Source::Duration,
                 (Some(Ok(source)), _) => source,
-                (_, Some(Basic::Cycles)) if has_fallback => Source::Calibrated,
-                (_, Some(basic)) if has_fallback => Source::Stepped(basic),
+                (Some(Err(reason)), Some(basic)) if has_fallback => {
+                    fallbacks.push((event, reason));
+                    if basic == Basic::Cycles { Source::Calibrated } else { Source::Stepped(basic) }
+                }
                 (Some(Err(reason)), _) => {
                     missing.push((event, reason));
                     Source::Missing
@@ -77,16 +78,15 @@ impl Counters {
             };
         }
         report_missing(job, missing);
+        report_fallbacks(job, fallbacks);
         Ok(Self { sources, passes: packer.finish(), cpus, pmu: Box::new(Kernel) })
     }
 }
 
-/// The allowed CPUs of the core type that can count the most of the events; among equals, the first.
-fn best_core_type(events: &[Event], allowed: Vec<usize>, types: Vec<(&str, Vec<usize>)>) -> Vec<usize> {
-    let usable =
-        types.into_iter().map(|(_, cpus)| cpus.into_iter().filter(|cpu| allowed.contains(cpu)).collect::<Vec<_>>());
-    let countable = |cpus: &Vec<usize>| events.iter().filter(|event| event.encoding_on(cpus[0]).is_some()).count();
-    usable.filter(|cpus| !cpus.is_empty()).rev().max_by_key(countable).unwrap_or(allowed)
+/// The allowed CPUs of the fastest kind of core that has any. `None` unless the CPU is hybrid.
+fn fastest_cores(allowed: &[usize]) -> Option<Vec<usize>> {
+    let usable = |(_, cpus): (_, Vec<usize>)| Vec::from_iter(cpus.into_iter().filter(|cpu| allowed.contains(cpu)));
+    topology::core_types().into_iter().map(usable).find(|cpus| !cpus.is_empty())
 }
 
 /// As a group's member: the leader holds the counters for good or not at all, and is read for the whole group.
@@ -118,27 +118,27 @@ pub struct Packer<Fits> {
 
 impl<Fits: Fn(&[Attr]) -> bool> Packer<Fits> {
     pub fn new(fits: Fits) -> Self {
-        // A `read` is a system call, so the pass that gives the time takes only `rdpmc` counters.
-        Self { groups: vec![(None, Group { attrs: Vec::new(), on_core: true, may_rdpmc: true })], fits }
+        // A system call or an exit to the hypervisor would disturb the pass that gives the time.
+        Self { groups: vec![(None, Group { attrs: Vec::new(), on_core: true, rdpmc: Rdpmc::Fast })], fits }
     }
 
-    pub fn add(&mut self, attr: Attr, braces: Option<usize>, on_core: bool, may_rdpmc: bool) -> Option<Source> {
+    pub fn add(&mut self, attr: Attr, braces: Option<usize>, on_core: bool, rdpmc: Rdpmc) -> Option<Source> {
         let has_room = |group: &Group| (self.fits)(&[&group.attrs[..], &[attr]].concat());
         let is_kin = |(own, group): &(Option<usize>, Group)| match braces {
             Some(_) => *own == braces,
-            None => own.is_none() && (group.on_core, group.may_rdpmc) == (on_core, may_rdpmc),
+            None => own.is_none() && (group.on_core, group.rdpmc) == (on_core, rdpmc),
         };
         let pass = match self.groups.iter().position(|entry| is_kin(entry) && has_room(&entry.1)) {
             Some(pass) => pass,
             None if has_room(&Group::default()) => {
-                self.groups.push((braces, Group { attrs: Vec::new(), on_core, may_rdpmc }));
+                self.groups.push((braces, Group { attrs: Vec::new(), on_core, rdpmc }));
                 self.groups.len() - 1
             }
             None => return None,
         };
         let group = &mut self.groups[pass].1;
         group.attrs.push(attr);
-        (group.on_core, group.may_rdpmc) = (group.on_core || on_core, group.may_rdpmc && may_rdpmc);
+        (group.on_core, group.rdpmc) = (group.on_core || on_core, group.rdpmc.max(rdpmc));
         Some(Source::Counter { pass, slot: group.attrs.len() - 1 })
     }
 
@@ -155,7 +155,9 @@ mod tests {
     fn more_events_than_counters_make_more_passes() {
         let mut packer = Packer::new(|attrs: &[Attr]| attrs.len() <= 2);
         let events = [(None, true), (None, false), (None, true), (Some(1), true), (None, true), (Some(1), true)];
-        let places = events.map(|(braces, on_core)| packer.add(Attr::default(), braces, on_core, on_core).unwrap());
+        let rdpmc = |on_core| if on_core { Rdpmc::Fast } else { Rdpmc::Forbidden };
+        let places =
+            events.map(|(braces, on_core)| packer.add(Attr::default(), braces, on_core, rdpmc(on_core)).unwrap());
         assert_eq!(
             places,
             [(0, 0), (1, 0), (0, 1), (2, 0), (3, 0), (2, 1)].map(|(pass, slot)| Source::Counter { pass, slot })
@@ -163,12 +165,11 @@ mod tests {
     }
 
     #[test]
-    fn a_hybrid_cpu_uses_the_cores_that_have_the_events() {
-        let types = || vec![("performance", vec![0, 1]), ("efficiency", vec![2, 3])];
-        let mut events = Catalog::system().resolve(&["task-clock"]).unwrap();
-        assert_eq!(best_core_type(&events, vec![1, 2, 3], types()), [1]);
-        assert_eq!(best_core_type(&events, vec![3], types()), [3]);
-        events[0].encodings[0].cpus = Some(vec![2, 3]);
-        assert_eq!(best_core_type(&events, vec![0, 1, 2, 3], types()), [2, 3]);
+    fn a_counter_that_is_slow_to_read_stays_out_of_the_timed_pass() {
+        let mut packer = Packer::new(|_: &[Attr]| true);
+        let places =
+            [Rdpmc::Slow, Rdpmc::Slow, Rdpmc::Forbidden].map(|read| packer.add(Attr::default(), None, true, read));
+        assert_eq!(places, [(1, 0), (1, 1), (2, 0)].map(|(pass, slot)| Some(Source::Counter { pass, slot })));
+        assert!(packer.finish()[0].attrs.is_empty());
     }
 }

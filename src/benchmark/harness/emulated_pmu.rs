@@ -13,6 +13,7 @@ use perfql_binary::RuntimeAddress;
 use perfql_inject::rdpmc::{INDEX, LOCK, OFFSET, WIDTH};
 use perfql_inject::{PAGE, Process};
 use perfql_linux::counter::Attr;
+use perfql_linux::rdpmc::Rdpmc;
 use perfql_linux::tracee::{Registers, TraceError};
 
 use super::counters::{Counters, Group, Packer};
@@ -190,7 +191,8 @@ fn measure(target: &str, kernel: Kernel) -> (Series, Record) {
     let record = Rc::new(RefCell::new(Record::default()));
     let new_counters = |cpus| {
         let mut packer = Packer::new(|attrs: &[Attr]| attrs.len() <= 2);
-        let sources = [1, 0, 4].map(|config| packer.add(Attr { config, ..Attr::default() }, None, true, true).unwrap());
+        let sources =
+            [1, 0, 4].map(|config| packer.add(Attr { config, ..Attr::default() }, None, true, Rdpmc::Fast).unwrap());
         let pmu = Box::new(Emulated { kernel, record: Rc::clone(&record) });
         Ok(Counters { sources: sources.into(), passes: packer.finish(), cpus, pmu })
     };

@@ -5,6 +5,7 @@ use perfql_inject::counters::RemoteCounter;
 use perfql_inject::{Process, rdpmc};
 use perfql_linux::counter::{Attr, DISABLE_REQUEST, ENABLE_REQUEST};
 use perfql_linux::events::explain_refusal;
+use perfql_linux::rdpmc::Rdpmc;
 use perfql_linux::tracee::{Registers, TraceError};
 
 use super::counters::{Group, as_member};
@@ -33,7 +34,7 @@ impl Pmu for Kernel {
                 process,
                 &attr,
                 counters.first().copied(),
-                group.may_rdpmc && !with_threads,
+                group.rdpmc != Rdpmc::Forbidden && !with_threads,
                 scratch,
             );
             counters.push(

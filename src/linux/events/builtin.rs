@@ -108,6 +108,10 @@ impl Builtin {
             _ => None,
         }
     }
+
+    pub fn is_clock(&self) -> bool {
+        ["bus-cycles", "ref-cycles"].contains(&self.name.as_str())
+    }
 }
 
 /// Each name of each built-in event.

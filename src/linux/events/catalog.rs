@@ -9,6 +9,7 @@ use super::tracefs;
 use super::vendor::{self, Core};
 use super::{Encoding, Event, EventError, EventKind, NO_PMU};
 use crate::counter::bindings;
+use crate::rdpmc::Rdpmc;
 use crate::sysfs;
 use crate::topology::Model;
 
@@ -16,6 +17,8 @@ use crate::topology::Model;
 #[derive(Debug)]
 pub struct Catalog {
     pmus: Vec<Pmu>,
+    /// Whether the kernel has a PMU for each of several kinds of core, even if only one kind is switched on.
+    is_hybrid: bool,
     /// The `events` folder of tracefs, where it can be read.
     tracepoints: Option<PathBuf>,
     may_mount_tracefs: bool,
@@ -45,7 +48,16 @@ impl Catalog {
         let mut pmus: Vec<Pmu> =
             folders.into_iter().filter_map(|(name, folder)| Pmu::read(name, folder, cpu)).collect();
         pmus.sort_by_key(|pmu| (!pmu.is_core, pmu.name != "cpu_core"));
-        Self { pmus, core: Core::of(cpu, "cpu"), tracepoints: tracefs::mounted(root), may_mount_tracefs: false }
+        let is_hybrid = pmus.iter().filter(|pmu| pmu.is_core).count() > 1;
+        // Alder Lake has a `cpu_atom` even where it has no efficiency cores.
+        pmus.retain(|pmu| !(pmu.is_core && pmu.cpus.as_ref().is_some_and(Vec::is_empty)));
+        if let Some(online) = sysfs::list(root.join("devices/system/cpu/online")) {
+            for pmu in pmus.iter_mut().filter(|pmu| pmu.is_core) {
+                pmu.cpus.take_if(|cpus| online.iter().all(|cpu| cpus.contains(cpu)));
+            }
+        }
+        let (core, tracepoints) = (Core::of(cpu, "cpu"), tracefs::mounted(root));
+        Self { pmus, is_hybrid, core, tracepoints, may_mount_tracefs: false }
     }
 
     /// The PMU of each core type, performance cores first.
@@ -59,6 +71,20 @@ impl Catalog {
 
     pub fn has_core_pmu(&self) -> bool {
         self.core_pmus().next().is_some()
+    }
+
+    /// Whether a program can read its own cycle counter cheaply enough to do so around every call.
+    pub fn reads_cycles_quickly(&self) -> bool {
+        self.rdpmc() == Some(Rdpmc::Fast)
+    }
+
+    /// How the cycle counter can be read. `None` if none can be had.
+    pub fn rdpmc(&self) -> Option<Rdpmc> {
+        let cycles = self.resolve(&["cycles:u"]).ok()?.pop()?;
+        cycles
+            .encodings
+            .iter()
+            .find_map(|encoding| Rdpmc::of(&cycles.probe(encoding).ok()?.attr, encoding.cpus.as_deref()))
     }
 
     /// Resolves event lists, and expands their patterns. An event that is named twice comes once.
@@ -148,12 +174,19 @@ impl Catalog {
             scale: 1.0,
             unit: None,
             basic: None,
+            is_clock: false,
             rate: None,
             trace_folder: None,
         };
         match base.strip_suffix('/').and_then(|base| base.split_once('/')) {
             Some((head, terms)) => self.with_terms(&mut event, head, terms)?,
             None => self.by_name(&mut event, base)?,
+        }
+        if matches!(event.kind, EventKind::Pmu | EventKind::Raw)
+            && let Some(encoding) = event.encodings.first()
+            && let Some(pmu) = self.pmus.iter().find(|pmu| pmu.name == encoding.pmu)
+        {
+            (event.basic, event.is_clock) = (pmu.basic(encoding), pmu.is_clock(encoding));
         }
         if event.encodings.is_empty() && event.kind != EventKind::Tool {
             event.missing.get_or_insert_with(|| NO_PMU.into());
@@ -205,11 +238,10 @@ impl Catalog {
     }
 
     fn as_builtin(&self, event: &mut Event, builtin: &Builtin, only: Option<&Pmu>) {
-        (event.kind, event.basic) = (builtin.kind, builtin.basic());
-        let is_hybrid = self.core_pmus().count() > 1;
+        (event.kind, event.basic, event.is_clock) = (builtin.kind, builtin.basic(), builtin.is_clock());
         let on_cores = |type_| {
             // The high half of `config` says which core type a generic event is for.
-            let config = |pmu: &Pmu| builtin.config | if is_hybrid { u64::from(pmu.type_) << 32 } else { 0 };
+            let config = |pmu: &Pmu| builtin.config | if self.is_hybrid { u64::from(pmu.type_) << 32 } else { 0 };
             let pmus = self.core_pmus().filter(|pmu| only.is_none_or(|only| only.name == pmu.name));
             pmus.map(|pmu| pmu.encoding(type_, config(pmu))).collect()
         };

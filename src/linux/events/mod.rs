@@ -15,7 +15,7 @@ use nix::errno::Errno;
 pub use builtin::builtin_names;
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
-pub use refusal::explain_refusal;
+pub use refusal::{HIGHEST_STANDARD_LEVEL, explain_refusal};
 pub use spelling::{Modifiers, Rate, column_name};
 pub use vendor::Core;
 
@@ -81,6 +81,8 @@ pub struct Encoding {
     pub cpus: Option<Vec<usize>>,
     /// Whether it takes one of a core's hardware counters.
     pub on_core: bool,
+    /// Whether it belongs to a part of the chip that CPUs share, such as a memory controller.
+    pub is_shared: bool,
     /// Whether its PMU has Intel's register of top-down metrics. On others, the same codes are ordinary events.
     has_metrics: bool,
 }
@@ -88,6 +90,16 @@ pub struct Encoding {
 const SLOTS: u64 = 0x400;
 
 impl Encoding {
+    /// The CPUs of the one kind of core that it counts on, if there are other kinds.
+    pub fn core_type(&self) -> Option<&[usize]> {
+        if self.is_shared { None } else { self.cpus.as_deref() }
+    }
+
+    /// A software event as a member of a hardware event's group, where it counts only while that does.
+    pub fn in_group_of(&self, hardware: &Self) -> Self {
+        Self { pmu: hardware.pmu.clone(), cpus: hardware.cpus.clone(), ..self.clone() }
+    }
+
     pub fn is_slots(&self) -> bool {
         self.has_metrics && self.config[0] == SLOTS
     }
@@ -114,6 +126,8 @@ pub struct Event {
     pub scale: f64,
     pub unit: Option<String>,
     pub basic: Option<Basic>,
+    /// Whether it advances with time at a rate of its own, as reference cycles and pipeline slots do.
+    pub is_clock: bool,
     /// How often to sample it, if its spelling says.
     pub rate: Option<Rate>,
     /// A tracepoint's folder in tracefs.

@@ -1,8 +1,9 @@
 //! One PMU as sysfs describes it: its bit fields and named events.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use super::{Core, Encoding};
+use super::{Basic, Core, Encoding};
 use crate::sysfs;
 use crate::topology::Model;
 
@@ -10,13 +11,15 @@ use crate::topology::Model;
 pub struct Pmu {
     pub name: String,
     pub type_: u32,
-    /// The CPUs of a hybrid core type, or the ones through which a shared PMU is read.
+    /// The CPUs of a core type that is not the only one, or those through which a shared PMU is read.
     pub cpus: Option<Vec<usize>>,
     pub is_core: bool,
     /// Where the vendor's names for its events are known.
     pub core: Option<Core>,
     has_metrics: bool,
     folder: PathBuf,
+    /// The configurations of the events in `BASIC` and `CLOCKS`, read when they are first needed.
+    known: OnceLock<Vec<(&'static str, [u64; 4])>>,
 }
 
 /// What a list of terms selects.
@@ -28,6 +31,29 @@ pub(super) struct Selected {
 }
 
 const WORDS: [&str; 4] = ["config", "config1", "config2", "config3"];
+
+/// The kernel's names for the basic events, which tell their codes on this CPU.
+const BASIC: [(&str, Basic); 3] =
+    [("cpu-cycles", Basic::Cycles), ("instructions", Basic::Instructions), ("branch-instructions", Basic::Branches)];
+/// The kernel's and the vendors' names for the other events that advance with time, whatever is executed.
+const CLOCKS: [&str; 16] = [
+    "ref-cycles",
+    "bus-cycles",
+    "slots",
+    "topdown-total-slots",
+    "topdown.slots_p",
+    "cpu_clk_unhalted.distributed",
+    "cpu_clk_unhalted.one_thread_active",
+    "cpu_clk_unhalted.ref_distributed",
+    "cpu_clk_unhalted.ref_tsc",
+    "cpu_clk_unhalted.ref_tsc_p",
+    "cpu_clk_unhalted.ref_xclk_any",
+    "cpu_clk_unhalted.thread_any",
+    "ls_not_halted_p0_cyc.p0_freq_cyc",
+    "tsc",
+    "aperf",
+    "mperf",
+];
 
 impl Pmu {
     pub(super) fn read(name: String, folder: PathBuf, cpu: &Model) -> Option<Self> {
@@ -41,12 +67,27 @@ impl Pmu {
             has_metrics: is_core && folder.join("events/slots").exists(),
             name,
             folder,
+            known: OnceLock::new(),
         })
     }
 
-    /// Whether the kernel lets a process read its own counters with `rdpmc`.
-    pub fn allows_rdpmc(&self) -> bool {
-        sysfs::number::<u32>(self.folder.join("rdpmc")).is_some_and(|setting| setting != 0)
+    /// Whether an encoding of this PMU is that of the event with this name, which is in `BASIC` or `CLOCKS`.
+    fn encodes(&self, name: &str, encoding: &Encoding) -> bool {
+        let known = self.known.get_or_init(|| {
+            let names = BASIC.into_iter().map(|(name, _)| name).chain(CLOCKS);
+            let defined = names.filter(|name| self.definition(name).is_some());
+            defined.filter_map(|name| Some((name, self.select(name).ok()?.encoding.config))).collect()
+        });
+        known.contains(&(name, encoding.config))
+    }
+
+    /// Which basic event an encoding of this PMU is, however it was spelled.
+    pub(super) fn basic(&self, encoding: &Encoding) -> Option<Basic> {
+        BASIC.into_iter().find(|(name, _)| self.encodes(name, encoding)).map(|(_, basic)| basic)
+    }
+
+    pub(super) fn is_clock(&self, encoding: &Encoding) -> bool {
+        CLOCKS.iter().any(|name| self.encodes(name, encoding))
     }
 
     pub fn event_names(&self) -> Vec<String> {
@@ -74,6 +115,7 @@ impl Pmu {
             config: [config, 0, 0, 0],
             cpus: self.cpus.clone(),
             on_core: self.is_core,
+            is_shared: !self.is_core && self.cpus.is_some(),
             has_metrics: self.has_metrics && type_ == self.type_,
         }
     }

@@ -6,6 +6,9 @@ use super::{Catalog, NO_PMU};
 use crate::counter::{Attr, bindings};
 use crate::sysfs;
 
+/// Debian's and Ubuntu's kernels have higher levels of kernel.perf_event_paranoid, which demand the capability SYS_ADMIN.
+pub const HIGHEST_STANDARD_LEVEL: i32 = 2;
+
 pub(super) fn is_denied(errno: Errno) -> bool {
     matches!(errno, Errno::EACCES | Errno::EPERM)
 }
@@ -25,6 +28,10 @@ pub fn explain_refusal(errno: Errno, attr: &Attr) -> String {
              add the capability PERFMON or use --security-opt seccomp=unconfined"
             .into(),
         Errno::ENOSYS => "this kernel was built without perf events".into(),
+        _ if is_denied(errno) && level > HIGHEST_STANDARD_LEVEL && attr.exclude_kernel() == 1 => format!(
+            "kernel.perf_event_paranoid is {level}, which leaves perf events to root, whatever has the capability \
+             PERFMON; allow them with `sysctl kernel.perf_event_paranoid={needed}`"
+        ),
         _ if is_denied(errno) && level > needed => {
             format!("kernel.perf_event_paranoid is {level}; allow it with `sysctl kernel.perf_event_paranoid={needed}`")
         }

@@ -1,4 +1,4 @@
-//! Writes `src/events/vendor.tsv`, the table of Intel's and AMD's names for core events. See docs/events.md.
+//! Writes `src/linux/events/vendor.tsv`, the table of Intel's and AMD's names for core events. See docs/events.md.
 //!
 //! `cargo run --example vendor_events -- LINUX/tools/perf/pmu-events/arch/x86 LIBPFM/lib/events`
 
@@ -87,6 +87,8 @@ fn terms(event: &Value) -> String {
     let (code, mask) = match &*name(event) {
         "inst_retired.any" => (0xc0, 0),
         "cpu_clk_unhalted.thread" | "cpu_clk_unhalted.core" | "cpu_clk_unhalted.thread_any" => (0x3c, 0),
+        "topdown_fe_bound.all" if number(event, "EventCode") == 0 => (0x9c, 0x1),
+        "topdown_retiring.all" if number(event, "EventCode") == 0 => (0xc2, 0x2),
         _ => (number(event, "EventCode"), number(event, "UMask")),
     };
     let register = match number(event, "MSRIndex") {

@@ -1,6 +1,7 @@
 //! `counting`: the job of `perf stat`.
 
 mod counters;
+mod coverage;
 mod exits;
 mod reading;
 
@@ -8,7 +9,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
-use counters::{Counters, Place};
+pub(crate) use counters::Counters;
+use counters::Place;
 use perfql_base::columns::{Columns, Provenance};
 use perfql_base::event_set::EventSet;
 use perfql_base::repetition::{Player, Runner, Runs};
@@ -16,7 +18,7 @@ use perfql_base::{Job, Measurement, Output, Result, fail};
 use perfql_linux::events::{Basic, Catalog, Event, EventKind};
 use perfql_linux::launch::Program;
 use perfql_linux::limits::MoreFiles;
-use reading::Estimate;
+pub(crate) use reading::Estimate;
 
 use crate::subject::{Outcome, Ready, Subject};
 
@@ -131,30 +133,17 @@ impl Counting {
         columns.nested("running", running).provenance(provenance)
     }
 
-    /// From the estimates of the events that were opened to those of the columns.
-    fn shown(&self, counters: &Counters, counted: &[Estimate], job: &Job) -> Vec<Estimate> {
-        let counts = self.events.derive(&counted.iter().map(|estimate| estimate.count).collect::<Vec<_>>());
-        let estimate = |(column, count): (usize, Option<f64>)| {
-            let least =
-                |inputs: Range<usize>| counted[inputs].iter().filter_map(|input| input.running).reduce(f64::min);
-            let running =
-                self.events.inputs_of(column).into_iter().filter_map(least).reduce(|sum, more| (sum + more).min(1.0));
-            if count.is_none() && running == Some(0.0) {
-                job.notice(format!(
-                    "{} is NULL where it never got a counter: the run was too short for so many events, its group is too \
-                     large, or the program stayed on another kind of core",
-                    self.events.shown[column].name
-                ));
+    /// The turns of lockstep cause context switches and the like, so the program's own cannot be told.
+    fn without_spoilt(&self, mut estimates: Vec<Estimate>, job: &Job) -> Vec<Estimate> {
+        for (event, estimate) in self.events.shown.iter().zip(&mut estimates) {
+            if self.request.subject.repetition.lockstep && event.is_about_scheduling() {
+                if self.request.events.is_some() {
+                    job.notice(format!("{} is NULL, since the turns of lockstep cause it too", event.name));
+                }
+                *estimate = Estimate::default();
             }
-            let event = &self.events.shown[column];
-            let is_spoilt = self.request.subject.repetition.lockstep && event.is_about_scheduling();
-            if is_spoilt && self.request.events.is_some() {
-                job.notice(format!("{} is NULL, since the turns of lockstep cause it too", event.name));
-            }
-            let is_null = is_spoilt || counters.refusal_of(column).is_some();
-            if is_null { Estimate::default() } else { Estimate { count, running } }
-        };
-        counts.into_iter().enumerate().map(estimate).collect()
+        }
+        estimates
     }
 
     fn run_once<'a>(
@@ -172,13 +161,13 @@ impl Counting {
         }
         let mut running = ready.start(player)?;
         let mut report = |counters: &mut Counters, times: Option<Range<Duration>>, outcome| {
-            let rows = counters.read()?.into_iter().map(|(place, counted): (Place, Vec<_>)| Row {
+            let rows = counters.read(job)?.into_iter().map(|(place, estimates)| Row {
                 name,
                 run,
                 times: times.clone(),
                 place,
                 outcome,
-                estimates: self.shown(counters, &counted, job),
+                estimates: self.without_spoilt(estimates, job),
             });
             emit(rows.collect())
         };

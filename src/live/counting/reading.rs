@@ -24,11 +24,6 @@ impl Reading {
             running: self.running + other.running,
         }
     }
-
-    /// Unites a thread's counters on two kinds of core. Both are enabled all the time, and each runs for its part.
-    pub fn or_elsewhere(self, other: Self) -> Self {
-        Self { enabled: self.enabled.max(other.enabled), ..self.plus(other) }
-    }
 }
 
 /// An event's count over some threads or CPUs.
@@ -41,12 +36,14 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// With `extrapolate`, the time in which a counter was not running is taken to be like the time in which it was.
-    pub fn of(readings: &[Reading], extrapolate: bool) -> Self {
+    pub const UNOBSERVED: Self = Self { count: None, running: Some(0.0) };
+
+    /// The time in which a counter was not running is taken to be like the time in which it was.
+    pub fn of(readings: &[Reading]) -> Self {
         let total = |part: fn(&Reading) -> f64| readings.iter().map(part).sum::<f64>();
         let (enabled, running) = (total(|reading| reading.enabled as f64), total(|reading| reading.running as f64));
         let count =
-            if running >= enabled || !extrapolate {
+            if running >= enabled {
                 Some(total(|reading| reading.count as f64))
             } else {
                 let scaled = total(|one| {
@@ -68,27 +65,20 @@ mod tests {
         Reading { count, enabled, running }
     }
 
-    fn estimate(readings: &[Reading], extrapolate: bool) -> (Option<f64>, Option<f64>) {
-        let estimate = Estimate::of(readings, extrapolate);
+    fn estimate(readings: &[Reading]) -> (Option<f64>, Option<f64>) {
+        let estimate = Estimate::of(readings);
         (estimate.count, estimate.running)
     }
 
     #[test]
     fn each_multiplexed_count_is_scaled_by_its_own_share() {
-        assert_eq!(estimate(&[reading(100, 80, 20)], true), (Some(400.0), Some(0.25)));
-        assert_eq!(estimate(&[reading(100, 80, 20), reading(6, 80, 60)], true), (Some(408.0), Some(0.5)));
+        assert_eq!(estimate(&[reading(100, 80, 20)]), (Some(400.0), Some(0.25)));
+        assert_eq!(estimate(&[reading(100, 80, 20), reading(6, 80, 60)]), (Some(408.0), Some(0.5)));
     }
 
     #[test]
     fn a_counter_that_never_ran_is_not_zero_but_an_idle_program_is() {
-        assert_eq!(estimate(&[reading(0, 80, 0)], true), (None, Some(0.0)));
-        assert_eq!(estimate(&[reading(0, 0, 0)], true), (Some(0.0), None));
-    }
-
-    #[test]
-    fn moving_between_kinds_of_core_is_not_multiplexing() {
-        let (performance, efficiency) = (reading(900, 100, 75), reading(100, 100, 25));
-        assert_eq!(estimate(&[performance.or_elsewhere(efficiency)], true), (Some(1000.0), Some(1.0)));
-        assert_eq!(estimate(&[performance], false), (Some(900.0), Some(0.75)));
+        assert_eq!(estimate(&[reading(0, 80, 0)]), (None, Some(0.0)));
+        assert_eq!(estimate(&[reading(0, 0, 0)]), (Some(0.0), None));
     }
 }

@@ -32,7 +32,8 @@ fn can_count(set: &EventSet) -> bool {
 /// Whether every event of a list is known, and can be counted here.
 pub fn can_count_all(list: &str) -> bool {
     let Ok(set) = EventSet::resolve(&Catalog::system(), &[list]) else { return false };
-    let is_encoded = |event: &Event| event.kind == EventKind::Tool || !event.encodings.is_empty();
+    let is_encoded =
+        |event: &Event| matches!(event.kind, EventKind::Tool | EventKind::Topdown) || !event.encodings.is_empty();
     set.counted.iter().all(is_encoded) && set.groups().iter().all(|group| opens(&set, group))
 }
 

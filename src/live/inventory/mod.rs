@@ -2,6 +2,7 @@
 
 mod cpus;
 mod events;
+mod known_loops;
 mod names;
 mod noise;
 mod preflight;
@@ -11,3 +12,4 @@ pub use cpus::Cpus;
 pub use events::{Events, can_count_all};
 pub use names::{event_column, event_names};
 pub use preflight::Preflight;
+pub use self_test::SelfTest;

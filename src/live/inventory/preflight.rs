@@ -6,8 +6,11 @@ use arrow::datatypes::SchemaRef;
 use perfql_base::columns::Columns;
 use perfql_base::{Job, Measurement, Output, Result};
 use perfql_linux::events::Catalog;
+use perfql_linux::rdpmc::Rdpmc;
 use perfql_linux::topology::{Cpu, Model, online_cpus};
 use perfql_linux::{sysfs, tsc};
+
+use super::known_loops::{self, Count};
 
 pub struct Preflight;
 
@@ -92,13 +95,20 @@ fn pmu(catalog: &Catalog) -> Finding {
 }
 
 fn rdpmc(catalog: &Catalog) -> Finding {
-    match catalog.core_pmus().next() {
-        Some(pmu) if pmu.allows_rdpmc() => Fine("counters are read without a system call".into()),
-        Some(pmu) if cfg!(target_arch = "x86_64") => warning(
-            "off, so counters are read by a system call, which is less exact for short code",
-            format!("echo 1 > /sys/bus/event_source/devices/{}/rdpmc", pmu.name),
+    let Some(pmu) = catalog.core_pmus().next().filter(|_| cfg!(target_arch = "x86_64")) else {
+        return Unknown("there is no x86 PMU to read");
+    };
+    match catalog.rdpmc() {
+        Some(Rdpmc::Fast) => Fine("counters are read without a system call".into()),
+        Some(Rdpmc::Slow) => warning(
+            "the hypervisor intercepts it, so counters are read apart from the time, and are less exact for short code",
+            "compare duration_time, or use bare metal",
         ),
-        _ => Unknown("there is no x86 PMU to read"),
+        Some(Rdpmc::Forbidden) => warning(
+            "off, so counters are read by a system call, which is less exact for short code",
+            format!("as root, echo 1 > /sys/bus/event_source/devices/{}/rdpmc", pmu.name),
+        ),
+        None => Unknown("no hardware counter could be had"),
     }
 }
 
@@ -187,14 +197,19 @@ fn noise() -> Finding {
 }
 
 fn self_test(catalog: &Catalog) -> Finding {
-    let counts = super::self_test::counts(catalog);
-    let each: Vec<String> = counts.iter().map(|it| format!("{}: {} of {}", it.what, it.counted, it.expected)).collect();
+    let counts = known_loops::counts(catalog);
+    let is_hybrid = catalog.core_pmus().count() > 1;
+    let described = |Count { what, pmu, counted, expected }: &Count| match is_hybrid && pmu != "software" {
+        true => format!("{what} on {pmu}: {counted} of {expected}"),
+        false => format!("{what}: {counted} of {expected}"),
+    };
+    let each: Vec<String> = counts.iter().map(described).collect();
     let detail = format!("a known loop counted as {}", each.join(", "));
     match counts.len() {
         0 => Unknown("no event can be counted"),
         _ if !counts.iter().all(|count| count.is_right()) => warning(
             detail,
-            "do not trust these counters; a hypervisor may be emulating them. On bare metal, please report it",
+            "do not trust these counters; a hypervisor may be emulating them. On bare metal, please report it, with the output of `perfql report self_test`",
         ),
         1 if catalog.has_core_pmu() => warning(
             format!("{detail}; no hardware counter could be had"),

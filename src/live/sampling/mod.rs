@@ -13,6 +13,7 @@ mod repeated;
 mod rounds;
 mod rows;
 mod save;
+pub(crate) mod this_thread;
 mod wall_clock;
 
 use std::collections::HashSet;
@@ -52,7 +53,7 @@ pub enum CallGraph {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub subject: Subject,
     pub events: Option<Vec<String>>,

@@ -254,6 +254,9 @@ impl Plan<'_> {
                 Ok(opened) => leader = leader.or(Some(opened)),
                 Err(cause) if is_for_wall_clock(wall_clock::CLOCK) => fail!("cannot sample wall-clock: {cause}"),
                 Err(_) if is_for_wall_clock(wall_clock::LEAVING) => recorder.lacks_wait_stacks = true,
+                Err(cause) if event.encodings.len() > 1 => {
+                    refusals.push(format!("cannot sample {} on {}: {cause}", event.name, encoding.pmu));
+                }
                 Err(cause) => refusals.push(format!("cannot sample {}: {cause}", event.name)),
             }
         }
@@ -316,25 +319,32 @@ impl Plan<'_> {
         attr: &mut Attr,
         open: impl Fn(&Attr) -> Result<Counter, Errno>,
     ) -> Result<Counter, Errno> {
-        let asked = *attr;
+        let mut asked = *attr;
         let may_be_less_precise = asked.precise_ip() > 0 && event.is_some_and(|event| event.modifiers.most_precise);
-        let open_or_less = |asked: &Attr, accepted: &mut Attr| {
-            *accepted = *asked;
+        let mut open_as_given = |asked: &Attr| {
+            *attr = *asked;
             // Newer kernels refuse an ordinary user the kernel's frames even where no sample would have any.
-            accepted.set_exclude_callchain_kernel(asked.exclude_kernel());
-            loop {
-                match open(accepted) {
-                    Err(Errno::EINVAL | Errno::EOPNOTSUPP) if attrs::ask_for_less(accepted, may_be_less_precise) => {}
-                    result => return result,
-                }
-            }
+            attr.set_exclude_callchain_kernel(asked.exclude_kernel());
+            open(attr)
         };
-        let Some(event) = event else { return open_or_less(&asked, attr) };
-        let (result, accepted) = event.open_with(asked, |asked| open_or_less(asked, attr));
-        // For a wall-clock profile it costs only some stacks, and that has a notice of its own.
-        if result.is_ok() && accepted.narrowed_to_user && accepted.attr.context_switch() == 0 {
-            report_narrowing(self.job);
+        // Precision is given up last, once no choice of filters allows it: AMD has it only with guests included.
+        loop {
+            let (result, is_narrowed) = match event {
+                Some(event) => {
+                    let (result, accepted) = event.open_with(asked, &mut open_as_given);
+                    (result, accepted.narrowed_to_user)
+                }
+                None => (open_as_given(&asked), false),
+            };
+            let is_invalid = matches!(result, Err(Errno::EINVAL | Errno::EOPNOTSUPP));
+            if is_invalid && attrs::ask_for_less(&mut asked, may_be_less_precise) {
+                continue;
+            }
+            // For a wall-clock profile it costs only some stacks, and that has a notice of its own.
+            if result.is_ok() && is_narrowed && asked.context_switch() == 0 {
+                report_narrowing(self.job);
+            }
+            return result;
         }
-        result
     }
 }

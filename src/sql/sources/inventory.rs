@@ -2,7 +2,7 @@
 
 use perfql_base::units::Unit;
 use perfql_code::symbols::Symbols;
-use perfql_live::inventory::{Cpus, Events, Preflight};
+use perfql_live::inventory::{Cpus, Events, Preflight, SelfTest};
 
 use crate::declaration::{Bound, Effect, Parameter, Source};
 
@@ -85,4 +85,24 @@ pub static PREFLIGHT: Source = Source {
     example: "SELECT name, detail, remedy FROM preflight() WHERE status = 'warn'",
     effect: Effect::Times,
     bind: |_| Bound::measurement(Preflight),
+};
+
+pub static SELF_TEST: Source = Source {
+    name: "self_test",
+    description: "Counts and samples known loops in each way that perfql uses the hardware, on each kind of core, and checks \
+                  the answers. It takes about a second for each.",
+    parameters: &[],
+    columns: &[&[
+        ("name", "What was checked."),
+        ("pmu", "What counted it."),
+        (
+            "status",
+            "`ok`, `failed`, `skipped` where the machine or this user cannot do it, or `info` about the machine.",
+        ),
+        ("detail", "What was found and what was expected, or why it was skipped."),
+    ]],
+    units: |_| None,
+    example: "SELECT name, pmu, detail FROM self_test() WHERE status = 'failed'",
+    effect: Effect::Times,
+    bind: |_| Bound::measurement(SelfTest),
 };
