@@ -7,7 +7,7 @@
 
 -- The outermost calls of the allocator. Each may free a block, and may then allocate one.
 CREATE OR REPLACE TABLE allocator_calls AS
-SELECT pid, call_id, start, finish, coalesce(caller.symbol, regexp_replace(caller.file, '.*/', '') || ':' || hex(caller.address)) AS caller,
+SELECT pid, call_id, start, finish, caller.symbol AS caller,
     nullif(CASE
         WHEN name LIKE '%posix_memalign' THEN stored
         WHEN NOT regexp_like(name, '(free|free_size|dallocx)$') THEN result

@@ -31,9 +31,10 @@ pub fn jump_target(instruction: &Instruction) -> Option<u64> {
         .then(|| instruction.near_branch_target())
 }
 
-/// The function that a compiler split this symbol from: `f` for `f.cold` and `f.cold.1`.
+/// The function that a compiler split this symbol from: `f` for `f.cold` and `f.cold.1`, and for BOLT's `f.warm`.
 pub fn cold_parent(name: &str) -> Option<&str> {
-    let (parent, rest) = name.contains('.').then(|| name.rsplit_once(".cold"))??;
+    let (parent, rest) =
+        name.contains('.').then(|| name.rsplit_once(".cold").or_else(|| name.rsplit_once(".warm")))??;
     rest.chars().all(|c| c == '.' || c.is_ascii_digit()).then_some(parent)
 }
 

@@ -3,7 +3,7 @@
 //! An *entrance* is a displaced instruction that control can still reach at its old address. It takes a 5-byte jump,
 //! or a 2-byte hop to such a jump in dead bytes nearby. With less room than that, see `Edits::pun`.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::code::{Code, Kind, Slot};
 use super::probes::Probes;
@@ -15,12 +15,35 @@ const CALL_PENALTY: u64 = 100;
 /// More slots than a hop can cross.
 const HOP_SLOTS: usize = 130;
 
+/// A set of addresses in the code, as a bit for each.
+struct Addresses {
+    first: u64,
+    words: Vec<u64>,
+}
+
+impl Addresses {
+    fn within(code: &Code) -> Self {
+        let (first, end) = (code.slots.first().map_or(0, |slot| slot.address), code.slots.last().map_or(0, Slot::end));
+        Self { first, words: vec![0; (end - first).div_ceil(64) as usize] }
+    }
+
+    fn contains(&self, address: u64) -> bool {
+        let bit = address.wrapping_sub(self.first);
+        self.words.get((bit / 64) as usize).is_some_and(|word| word >> (bit % 64) & 1 == 1)
+    }
+
+    fn insert(&mut self, address: u64) {
+        let bit = address - self.first;
+        self.words[(bit / 64) as usize] |= 1 << (bit % 64);
+    }
+}
+
 pub struct Layout<'a> {
     code: &'a Code<'a>,
     pub displaced: Vec<bool>,
     /// For each entrance that hops, the address of the jump that it hops to.
     pub hops: FxHashMap<usize, u64>,
-    holes: FxHashSet<u64>,
+    holes: Addresses,
     pending: Vec<usize>,
 }
 
@@ -29,7 +52,7 @@ impl<'a> Layout<'a> {
     pub fn make(code: &'a Code<'a>, probes: &Probes) -> Result<Self, Vec<usize>> {
         let displaced = vec![false; code.slots.len()];
         let mut layout =
-            Self { code, displaced, hops: FxHashMap::default(), holes: FxHashSet::default(), pending: Vec::new() };
+            Self { code, displaced, hops: FxHashMap::default(), holes: Addresses::within(code), pending: Vec::new() };
         let mut probed: Vec<_> = probes.0.iter().collect();
         probed.sort_unstable_by_key(|(at, _)| **at);
         for (at, placed) in probed {
@@ -89,7 +112,7 @@ impl<'a> Layout<'a> {
     }
 
     pub fn entrances(&self) -> impl Iterator<Item = usize> {
-        (0..self.displaced.len()).filter(|at| self.is_entrance(*at))
+        (0..self.displaced.len()).filter(|at| self.displaced[*at] && self.is_entrance(*at))
     }
 
     /// The entrances that have neither room for a jump nor a hop.
@@ -109,10 +132,12 @@ impl<'a> Layout<'a> {
     }
 
     pub fn is_entrance(&self, at: usize) -> bool {
+        if !self.displaced[at] {
+            return false;
+        }
         let slot = &self.code.slots[at];
         let is_fallen_into = || self.code.is_fallen_into(at) && !self.displaced[at - 1];
-        self.displaced[at]
-            && (slot.anchored || is_fallen_into() || slot.is_jump_target && self.ways_in(at).next().is_some())
+        slot.anchored || is_fallen_into() || slot.is_jump_target && self.ways_in(at).next().is_some()
     }
 
     /// The first slot after an entrance whose bytes are not its to use.
@@ -125,7 +150,7 @@ impl<'a> Layout<'a> {
     /// The bytes that an entrance may overwrite, up to a jump's length.
     pub fn room(&self, entrance: usize) -> u64 {
         let start = self.code.slots[entrance].address;
-        let hole = (start..start + JUMP).find(|at| self.holes.contains(at)).unwrap_or(u64::MAX);
+        let hole = (start..start + JUMP).find(|at| self.holes.contains(*at)).unwrap_or(u64::MAX);
         (self.code.slots[self.blocker(entrance) - 1].end().min(hole) - start).min(JUMP)
     }
 
@@ -183,7 +208,7 @@ impl<'a> Layout<'a> {
             return None;
         }
         let mut hole = (slots[first].address + if is_padding { 0 } else { JUMP }).max(*reach.start());
-        while let Some(taken) = (hole.saturating_sub(JUMP - 1)..hole + JUMP).rfind(|at| self.holes.contains(at)) {
+        while let Some(taken) = (hole.saturating_sub(JUMP - 1)..hole + JUMP).rfind(|at| self.holes.contains(*at)) {
             hole = taken + JUMP;
         }
         let mut cost = 0;

@@ -13,7 +13,6 @@ use perfql_base::Result;
 use perfql_binary::RuntimeAddress;
 use perfql_binary::patch::{Probe, RED_ZONE, Recorder, probe_code};
 use perfql_inject::PAGE;
-use perfql_inject::clock::emit_read_ticks;
 use perfql_inject::emitter::{Emitter, emit};
 use perfql_method::multiplies::BASELINE_MULTIPLIES;
 
@@ -81,7 +80,7 @@ pub struct Design {
 pub struct Routine {
     pub recorder: Recorder,
     /// The offsets at which a record is half written, and the one from which that is started again.
-    pub half_written: [Range<u64>; 2],
+    pub half_written: [Range<u64>; 3],
     pub restart: u64,
 }
 
@@ -147,11 +146,11 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Selects the record whose number is in `rbx`, and writes a reading of each channel to it.
+    /// Selects the record whose number is in `rbx`, and writes the time in `edx:eax` and each counter to it.
     fn write_readings(&mut self) -> Result<()> {
         self.select()?;
-        emit_read_ticks(&mut self.code)?;
-        emit!(self.code; shl(rdx, 32); or(rax, rdx); mov(field(HEADER_WORDS), rax));
+        let half = |offset: u64| dword_ptr(rbx + (RECORDS + 8 * HEADER_WORDS as u64 + offset)).gs();
+        emit!(self.code; mov(half(0), eax); mov(half(4), edx));
         if self.design.counters > 0 {
             self.code.lfence()?;
         }
@@ -281,16 +280,17 @@ pub fn routine(design: &Design) -> Result<Routine> {
     let plain = writer.code.pad_to(64, 0)?;
     writer.save()?;
     let restart = writer.code.here()?;
-    emit!(writer.code; mov(rbx, own(HEAD)); cmp(rbx, own(LIMIT)); jae(ORIGIN.0));
+    // On Zen 5 this is 3 ns quicker than `rdtscp`, and all up to the second fence runs in the shadow of `rdtsc`.
+    emit!(writer.code; lfence(); rdtsc(); mov(rbx, own(HEAD)); cmp(rbx, own(LIMIT)); jae(ORIGIN.0));
     let has_room = writer.code.here()?;
     writer.write_readings()?;
     emit!(writer.code;
         lea(rdx, program_stack);
         mov(field(1), rdx);
-        mov(eax, dword_ptr(rdx));
-        shl(rax, 32);
-        or(rax, number);
+        mov(rax, number);
         mov(field(0), rax);
+        mov(eax, dword_ptr(rdx));
+        mov(dword_ptr(rbx + (RECORDS + 4)).gs(), eax);
         prefetchw(byte_ptr(rbx + (RECORDS + PREFETCH_BYTES)).gs());
     );
     if design.has_values {
@@ -306,7 +306,7 @@ pub fn routine(design: &Design) -> Result<Routine> {
 
     let pause = writer.code.here()?;
     writer.code.close_jump(to_pause, pause);
-    emit!(writer.code; cmp(own(MUTED), 0); jne(done.0); mov(rbx, own(HEAD)); cmp(number, PAUSE as i32); jae(has_room.0));
+    emit!(writer.code; cmp(own(MUTED), 0); jne(done.0); cmp(number, PAUSE as i32); jae(has_room.0));
     writer.write_readings()?;
     emit!(writer.code; mov(field(0), PAUSE as i32); mov(rax, own(HELD)); mov(field(1), rax); inc(own(HEAD)));
     let paused = writer.code.here()?;
@@ -330,7 +330,8 @@ pub fn routine(design: &Design) -> Result<Routine> {
     let mut entries = [offset(plain); Probe::KINDS];
     (entries[Probe::Leave.kind()], entries[Probe::Rejoin.kind()]) = (offset(leave), offset(rejoin));
     let recorder = Recorder { code: writer.code.finish()?.1, entries, guards: Default::default() };
-    let half_written = [offset(restart)..offset(committed), offset(pause)..offset(paused)];
+    let half_written =
+        [(ORIGIN, ORIGIN + 1), (restart, committed), (pause, paused)].map(|(from, to)| offset(from)..offset(to));
     Ok(Routine { recorder, half_written, restart: offset(restart) })
 }
 

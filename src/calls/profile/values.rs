@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use perfql_base::lock;
+use perfql_base::stacks::dso_name;
 use perfql_binary::patch::Tracked;
-use perfql_binary::{ElfAddress, Integer, RuntimeAddress, Signature};
+use perfql_binary::{ElfAddress, Image, Integer, RuntimeAddress, Signature};
 use perfql_inject::Module;
 use perfql_linux::Pid;
 use perfql_linux::maps::{Mapping, mappings};
+use perfql_udf::stacks::address_name;
 use rustc_hash::FxHashMap;
 
 use super::selection::Selected;
@@ -35,6 +37,7 @@ pub struct Caller {
     pub file: String,
     /// That of its last byte, which is before the return address.
     pub address: ElfAddress,
+    /// In stripped code, the binary and the address of the function, as samples have it.
     pub symbol: Option<String>,
 }
 
@@ -43,6 +46,8 @@ pub type LastMappings = Arc<Mutex<Vec<Mapping>>>;
 
 pub struct Callers {
     modules: Vec<Module>,
+    /// The functions in the unwind tables of each of those, once one without a name was asked about.
+    unnamed: FxHashMap<usize, Vec<Range<u64>>>,
     last_mappings: LastMappings,
     /// Code that is of no file.
     generated: Vec<Range<u64>>,
@@ -51,7 +56,8 @@ pub struct Callers {
 
 impl Callers {
     pub fn new(modules: Vec<Module>, last_mappings: LastMappings) -> Self {
-        Self { modules, last_mappings, generated: Vec::new(), known: FxHashMap::default() }
+        let (unnamed, generated, known) = Default::default();
+        Self { modules, unnamed, last_mappings, generated, known }
     }
 
     pub fn find(&mut self, process: Pid, return_address: u64) -> Option<Arc<Caller>> {
@@ -63,12 +69,21 @@ impl Callers {
         if !self.modules.iter().any(holds) && !self.generated.iter().any(|code| code.contains(&address)) {
             self.look_again(process, address);
         }
-        let caller = self.modules.iter().rfind(|module| holds(module)).map(|module| {
-            let address = module.bias.to_elf(RuntimeAddress(address));
-            let symbol = module.elf().function_at(address).map(|symbol| symbol.readable_name().into_owned());
-            Arc::new(Caller { file: module.binary.path_text(), address, symbol })
-        });
+        let caller = self.modules.iter().rposition(holds).map(|module| Arc::new(self.name(module, address)));
         self.known.entry(return_address).or_insert(caller).clone()
+    }
+
+    fn name(&mut self, position: usize, address: u64) -> Caller {
+        let module = &self.modules[position];
+        let (file, address) = (module.binary.path_text(), module.bias.to_elf(RuntimeAddress(address)));
+        let named = module.elf().function_at(address).map(|symbol| symbol.readable_name().into_owned());
+        let symbol = named.or_else(|| {
+            let all =
+                self.unnamed.entry(position).or_insert_with(|| Image::of(module.elf()).frames().ranges().collect());
+            let function = all[..all.partition_point(|function| function.start <= address.0)].last()?;
+            function.contains(&address.0).then(|| address_name(&dso_name(&file), function.start))
+        });
+        Caller { file, address, symbol }
     }
 
     /// Opens the file that is mapped at an address, which may have been loaded since the start.
