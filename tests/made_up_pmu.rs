@@ -211,6 +211,35 @@ fn the_kinds_of_core_add_up_and_neither_is_scaled_for_the_time_on_the_other() {
 }
 
 #[test]
+fn profile_stays_within_the_cpus_that_the_user_allows() {
+    let Some(host) = Host::alder_lake() else { return };
+    let sql = "SELECT instructions FROM profile('./touch 3000', functions => 'touch', events => 'instructions')";
+    for (cpus, opened, is_kept) in
+        [("0", "0:400000001", false), ("1", "0:a00000001", false), ("0,1", "0:400000001", true)]
+    {
+        let ran = host.run(User::Root, cpus, sql);
+        assert_near(number(&ran.rows()[0]["instructions"]), 3000.0, 0.01);
+        assert!(host.opened().lines().last().unwrap().starts_with(opened), "{cpus}: {}", host.opened());
+        assert_eq!(ran.stderr.contains("kept on CPUs 0,"), is_kept, "{cpus}: {}", ran.stderr);
+    }
+    let ran = host.run(User::Root, "1", &sql.replace("'instructions'", "'cpu_core/instructions,name=instructions/'"));
+    assert!(ran.says("another kind of core").rows()[0]["instructions"].is_null());
+
+    let mut sleeper = host.sandbox.command("taskset").args(["-c", "0,1", "sleep", "30"]).spawn().unwrap();
+    let ran = host.run(User::Root, "0", &format!("FROM profile(pid => {}, events => 'cycles')", sleeper.id()));
+    sleeper.kill().and_then(|()| sleeper.wait()).unwrap();
+    ran.says("`taskset -acp 0 ");
+}
+
+/// The made-up counters cannot be read by `rdpmc`.
+#[test]
+fn profile_leaves_out_cycles_that_are_slow_to_read() {
+    let Some(host) = Host::ice_lake() else { return };
+    let row = host.row(User::Root, "0,1", "FROM profile('./touch 10', functions => 'touch')");
+    assert!(row.get("cycles").is_none() && row["duration_time"].is_number(), "{row}");
+}
+
+#[test]
 fn the_most_precise_sampling_on_amd_is_by_ibs_where_that_is_allowed() {
     let Some(host) = Host::new(Machine::amd(0x19, 0x11), "ibs") else { return };
     for (user, opened) in [(User::Root, "0:0 precise=2 kernel=1"), (User::Ordinary, "0:0 precise=0 kernel=0")] {

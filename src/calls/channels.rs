@@ -42,8 +42,8 @@ pub struct Channels {
     counters: Vec<Counted>,
     /// For each of `EventSet::counted`: its channel, and what to multiply that by.
     sources: Vec<Option<(usize, f64)>>,
-    /// The CPUs that the counters count on, if not all.
-    pub cpus: Option<Vec<usize>>,
+    /// The CPUs that the counters count on, if the program could also run on others.
+    cpus: Option<Vec<usize>>,
     pub nanoseconds_per_tick: f64,
 }
 
@@ -56,9 +56,10 @@ pub struct ThreadCounters {
 }
 
 impl Channels {
-    /// `probe` is `Event::probe`, but in tests.
+    /// For a program that may run on the `allowed` CPUs. `probe` is `Event::probe`, but in tests.
     pub fn choose(
         events: &EventSet,
+        allowed: &[usize],
         fallback: Fallback,
         probe: fn(&Event, &Encoding) -> Result<Accepted, String>,
         job: &Job,
@@ -67,29 +68,24 @@ impl Channels {
             1e9 / tsc::frequency().ok_or_else(|| failure!("cannot read the time-stamp counter"))?;
         let is_time = |event: &Event| event.kind == EventKind::Tool && event.name.starts_with("duration_time");
         let sources = events.counted.iter().map(|event| is_time(event).then_some((0, nanoseconds_per_tick))).collect();
-        let cpus = events
-            .counted
-            .iter()
-            .flat_map(|event| &event.encodings)
-            .find_map(|e| if e.on_core { e.cpus.clone() } else { None });
+        let best_cpus = events.best_core_type(allowed);
+        let cpu = best_cpus.as_deref().unwrap_or(allowed).first().copied().unwrap_or_default();
+        let cpus = best_cpus.filter(|cpus| cpus != allowed);
         let mut channels = Self { counters: Vec::new(), sources, cpus, nanoseconds_per_tick };
         let is_unknown =
             |event: &&Event| event.encodings.is_empty() && event.kind != EventKind::Topdown && !is_time(event);
         let cause = |event: &Event| event.missing.clone().unwrap_or("it is not counted for single calls".into());
         let mut missing: Vec<_> = events.counted.iter().filter(is_unknown).map(|event| (event, cause(event))).collect();
-        for group in events.groups() {
+        let is_elsewhere = |event: &&Event| !event.encodings.is_empty() && event.encoding_on(cpu).is_none();
+        let elsewhere = events.shown.iter().filter(is_elsewhere);
+        missing.extend(elsewhere.map(|event| (event, "the program runs on another kind of core".into())));
+        for group in events.groups_on(cpu) {
             // Once a group has a metric, each read of it starts `slots` again, so only the kernel can read any of it.
             let has_metrics = group.iter().any(|(_, encoding)| encoding.is_metric());
             let on_core = group.iter().any(|(_, encoding)| encoding.on_core);
             let mut leader = None;
             for (position, encoding) in group {
                 let event = &events.counted[position];
-                if encoding.on_core && encoding.cpus.is_some() && encoding.cpus != channels.cpus {
-                    if position < events.shown.len() && event.encodings.len() == 1 {
-                        missing.push((event, "the program is kept on another kind of core".into()));
-                    }
-                    continue;
-                }
                 let Ok(Accepted { mut attr, narrowed_to_user }) =
                     probe(event, encoding).map_err(|why| missing.push((event, why)))
                 else {
@@ -101,7 +97,8 @@ impl Channels {
                 // It must never be multiplexed: a share of the time says nothing about one call.
                 attr.set_pinned(u64::from(leader.is_none() && on_core));
                 let by_rdpmc = encoding.on_core && !has_metrics;
-                let is_time = event.unit.as_deref() == Some("ns") || event.name.contains("cycles");
+                let is_time =
+                    event.unit.as_deref() == Some("ns") || event.basic == Some(Basic::Cycles) || event.is_clock;
                 channels.counters.push(Counted { name: event.name.clone(), attr, leader, by_rdpmc, is_time });
                 channels.sources[position] = Some((channels.counters.len(), event.scale));
                 leader = leader.or(Some(channels.counters.len() - 1));
@@ -111,9 +108,6 @@ impl Channels {
         report_missing(job, missing);
         if channels.counters.len() > MAX_COUNTERS {
             fail!("at most {MAX_COUNTERS} events can be counted besides duration_time");
-        }
-        if let Some(cpus) = &channels.cpus {
-            job.notice(format!("the program is kept on CPUs {cpus:?}, whose counters these are"));
         }
         Ok(channels)
     }
@@ -128,9 +122,21 @@ impl Channels {
     }
 
     /// Keeps the calling thread, and what it starts, where the counters count.
-    pub fn confine(&self) -> Result<()> {
-        let confined = self.cpus.iter().try_for_each(|cpus| placement::set_cpus(Pid::from_raw(0), cpus));
-        confined.map_err(|errno| failure!("cannot run on the CPUs that count these events: {}", errno.desc()))
+    pub fn confine(&self, job: &Job) -> Result<()> {
+        let Some(cpus) = &self.cpus else { return Ok(()) };
+        job.notice(format!("the program is kept on CPUs {}, whose counters these are", cpu_list(cpus)));
+        placement::set_cpus(placement::THIS_THREAD, cpus)
+            .map_err(|errno| failure!("cannot run on the CPUs that count these events: {}", errno.desc()))
+    }
+
+    /// Refuses a running process that may move to a kind of core on which the counters stand still.
+    pub fn check_confined(&self, pid: i32) -> Result<()> {
+        let Some(cpus) = &self.cpus else { return Ok(()) };
+        fail!(
+            "process {pid} may run on two kinds of core, and a counter counts on only one. Keep it on one with \
+             `taskset -acp {} {pid}`, or count only duration_time",
+            cpu_list(cpus)
+        )
     }
 
     /// The channel that counts one of `EventSet::counted`. Channel 0 is the time-stamp counter.
@@ -183,6 +189,11 @@ impl Channels {
             slot.write(PAGES + 8 * position, 0);
         }
     }
+}
+
+/// As `taskset` takes it.
+fn cpu_list(cpus: &[usize]) -> String {
+    cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
 
 /// Leaves the count of one of the running thread's counters in `rax`: by `rdpmc` if it can, and otherwise by `read`.
@@ -248,7 +259,7 @@ mod tests {
         let set = EventSet::resolve(&Catalog::of_cpu(root.path(), &Model::default()), &[events]).unwrap();
         let accept =
             |event: &Event, encoding: &Encoding| Ok(Accepted { attr: event.attr(encoding), narrowed_to_user: false });
-        Channels::choose(&set, Fallback::None, accept, &Job::default()).unwrap()
+        Channels::choose(&set, &[0], Fallback::None, accept, &Job::default()).unwrap()
     }
 
     fn plan(events: &str) -> Vec<(u64, Option<usize>, u64, bool)> {

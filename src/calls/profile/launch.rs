@@ -37,7 +37,7 @@ fn resolve_indirect(process: &mut Process, modules: &[Module], selected: &mut [S
 impl Session<'_> {
     pub fn launch(&self, text: &str, launch: &Launch, duration: Option<Duration>, ready: Sender<Ready>) -> Result<()> {
         let program = launch.commands(&[text])?.remove(0);
-        self.channels.confine()?;
+        self.channels.confine(self.job)?;
         let limit = Limit::new(&self.end, launch.timeout);
         let mut process = Process::launch(&program, launch.timeout, &self.end)?;
         let executable = Module::open_executable(&process)?;

@@ -16,10 +16,14 @@ mod session;
 mod track;
 mod values;
 
+use std::collections::BTreeSet;
+
 use arrow::datatypes::SchemaRef;
 use perfql_base::event_set::EventSet;
 use perfql_base::{Job, Measurement, Output, Result, fail};
 use perfql_linux::events::{Catalog, Event};
+use perfql_linux::placement;
+use perfql_linux::threads::threads_of;
 pub use track::track;
 
 use self::session::Session;
@@ -52,12 +56,19 @@ impl Profile {
         }
         let catalog = Catalog::system();
         // In a process that is not perfql's own, counters would take up descriptors.
-        let wants_cycles = matches!(subject, Subject::Command { .. }) && catalog.has_core_pmu();
+        let wants_cycles = matches!(subject, Subject::Command { .. }) && catalog.reads_cycles_quickly();
         let usual =
             || ["duration_time"].into_iter().chain(wants_cycles.then_some("cycles")).map(String::from).collect();
         let events = EventSet::resolve(&catalog, &events.unwrap_or_else(usual))?;
         Ok(Self { subject, functions, events, summary, has_arguments })
     }
+}
+
+/// The CPUs that any of its threads may run on.
+fn cpus_of(subject: &Subject) -> Vec<usize> {
+    let Subject::Process { pid, .. } = subject else { return placement::allowed_cpus() };
+    let cpus: BTreeSet<usize> = threads_of(*pid).into_iter().filter_map(placement::cpus_of).flatten().collect();
+    cpus.into_iter().collect()
 }
 
 /// A list of names for a notice, cut short if it is long.
@@ -74,7 +85,10 @@ impl Measurement for Profile {
     }
 
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
-        let channels = &Channels::choose(&self.events, Fallback::None, Event::probe, job)?;
+        let channels = &Channels::choose(&self.events, &cpus_of(&self.subject), Fallback::None, Event::probe, job)?;
+        if let Subject::Process { pid, .. } = self.subject {
+            channels.check_confined(pid)?;
+        }
         let session = Session::new(self.functions.as_deref(), self.has_arguments, channels, job);
         session.run(&self.subject, |ready| self.read(ready, channels, job, output))
     }

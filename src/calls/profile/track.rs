@@ -124,7 +124,7 @@ pub fn track(
     work: impl FnOnce(&Tracked) -> Result<()>,
 ) -> Result<()> {
     let time = EventSet::resolve(&Catalog::system(), &["duration_time"])?;
-    let channels = Channels::choose(&time, Fallback::None, Event::probe, job)?;
+    let channels = Channels::choose(&time, &[], Fallback::None, Event::probe, job)?;
     let session = Session::new(Some(functions), false, &channels, job);
     session.run(subject, |Ready { process, slots, supervisor, design, sites, patches, gate, .. }| {
         let timeline = &Timeline::new(patches.stand_ins().collect(), patches.new_code().collect(), keeps_ended);

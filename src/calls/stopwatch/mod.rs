@@ -19,11 +19,12 @@ use perfql_code::target::BinaryFile;
 use perfql_inject::Process;
 use perfql_linux::events::{Basic, Event};
 use perfql_linux::launch::{Exit, Program};
+use perfql_linux::placement;
 use perfql_method::multiplies::{BASELINE_MULTIPLIES, multiply_cycles};
 
 use self::follow::{Follower, Goal};
 use self::install::Installer;
-use self::reader::Reader;
+use self::reader::{ChainCount, Reader};
 use self::routine::NEXT_TRAP;
 use crate::channels::{Channels, Fallback};
 use crate::drain::{KillOnDrop, drain};
@@ -129,7 +130,7 @@ impl<'a> Stopwatch<'a> {
             place,
             events,
             fallback,
-            channels: Channels::choose(events, fallback, Event::probe, job)?,
+            channels: Channels::choose(events, &placement::allowed_cpus(), fallback, Event::probe, job)?,
             job,
         })
     }
@@ -196,16 +197,17 @@ impl<'a> Stopwatch<'a> {
     }
 
     /// For each counter, what the baseline's chain of multiplies adds to it.
-    fn chain_counts(&self) -> Vec<f64> {
-        let mut counts = vec![0.0; self.channels.counters()];
+    fn chain_counts(&self) -> Vec<ChainCount> {
+        let mut counts = vec![ChainCount::Exactly(0.0); self.channels.counters()];
         for (position, event) in self.events.counted.iter().enumerate() {
             let Some(counter) = self.channels.channel_of(position).and_then(|channel| channel.checked_sub(1)) else {
                 continue;
             };
             counts[counter] = match event.basic {
-                Some(Basic::Cycles) => f64::from(BASELINE_MULTIPLIES) * multiply_cycles(),
-                Some(Basic::Instructions) => f64::from(BASELINE_MULTIPLIES),
-                _ => 0.0,
+                Some(Basic::Cycles) => ChainCount::Exactly(f64::from(BASELINE_MULTIPLIES) * multiply_cycles()),
+                Some(Basic::Instructions) => ChainCount::Exactly(f64::from(BASELINE_MULTIPLIES)),
+                _ if event.is_clock => ChainCount::ByTime,
+                _ => ChainCount::Exactly(0.0),
             };
         }
         counts
@@ -221,7 +223,7 @@ impl<'a> Stopwatch<'a> {
     ) -> Result<(Outcome, Vec<Capture>)> {
         let (job, channels) = (self.job, &self.channels);
         let ticks_per_nanosecond = 1.0 / channels.nanoseconds_per_tick;
-        channels.confine()?;
+        channels.confine(job)?;
         let kill = Cancel::default();
         // The turns of the others must not use its time up.
         let timeout = timeout.map(|timeout| timeout.saturating_mul(player.map_or(1, Player::players) as u32));

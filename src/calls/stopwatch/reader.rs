@@ -27,11 +27,29 @@ const BASELINE_NOISE: f64 = 60.0;
 /// The two clocks of a checkpoint are not read at one moment, so less time off the CPU than this means none.
 const CLOCK_NOISE_NANOSECONDS: f64 = 2_000.0;
 
+/// What the baseline's chain of multiplies adds to a counter.
+#[derive(Clone, Copy)]
+pub enum ChainCount {
+    Exactly(f64),
+    /// The same share of the baseline's count as of its time.
+    ByTime,
+}
+
+impl ChainCount {
+    /// The probes' own part of a baseline's count, given their share of its time.
+    fn taken_from(self, count: f64, probes_share: f64) -> f64 {
+        match self {
+            Self::Exactly(chain) => count - chain,
+            Self::ByTime => count * probes_share,
+        }
+    }
+}
+
 pub struct Reader<'a> {
     pub name: &'a str,
     pub ticks_per_nanosecond: f64,
-    /// For each counter, what the baseline's own chain adds to it.
-    pub chain_counts: Vec<f64>,
+    /// For each counter.
+    pub chain_counts: Vec<ChainCount>,
     /// The return addresses that have a probe. It grows if the program loads the library late.
     pub rejoins: &'a Mutex<FxHashSet<u64>>,
     /// The number of the call after which the program is to be killed, and the way to ask for that.
@@ -121,10 +139,10 @@ impl Reader<'_> {
         let ticks_per_multiply = (reference - baseline) / f64::from(REFERENCE_MULTIPLIES - BASELINE_MULTIPLIES);
         let ticks_per_cycle = ticks_per_multiply / multiply_cycles();
         let probe_ticks = baseline - f64::from(BASELINE_MULTIPLIES) * ticks_per_multiply;
-        let probe_counts = self.chain_counts.iter().enumerate();
-        let probe_counts: Vec<f64> = probe_counts
-            .map(|(counter, chain)| usual(&|baseline| baseline.counts[counter]).unwrap_or(f64::NAN) - chain)
-            .collect();
+        let of_probes = |(counter, chain): (usize, &ChainCount)| {
+            chain.taken_from(usual(&|baseline| baseline.counts[counter]).unwrap_or(f64::NAN), probe_ticks / baseline)
+        };
+        let probe_counts: Vec<f64> = self.chain_counts.iter().enumerate().map(of_probes).collect();
 
         for mut call in thread.settled.drain(..) {
             let on_cpu = call.ticks - probe_ticks - call.off_cpu;
@@ -257,5 +275,19 @@ impl drain::Reader for Reader<'_> {
         }
         thread.settled.append(&mut thread.unsettled);
         self.report(&mut thread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_keeps_the_chains_share_of_the_baseline() {
+        // 90 cycles, of which the chain takes 30, on a core with four slots a cycle.
+        assert_eq!(
+            ChainCount::ByTime.taken_from(360.0, 60.0 / 90.0),
+            4.0 * ChainCount::Exactly(30.0).taken_from(90.0, 0.0)
+        );
     }
 }

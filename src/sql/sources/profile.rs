@@ -18,8 +18,11 @@ pub static PROFILE: Source = Source {
                 "Names, patterns (`'sqlite3*'`), regions, labels and addresses, each perhaps after `'LIBRARY:'`, or \
                  after `'!'` to leave it out. By default, every function and label of the executable.",
             ),
-            Parameter::optional("events", "By default `duration_time`, and with a PMU `cycles`.")
-                .offering(Offer::Events),
+            Parameter::optional(
+                "events",
+                "By default `duration_time`, and for a command `cycles`, where `rdpmc` reads it quickly.",
+            )
+            .offering(Offer::Events),
             Parameter::optional("summary", "`true` gives one row for each function, in constant memory.")
                 .offering(Offer::Boolean),
             Parameter::optional("timeout", "Kills the program after this long, and keeps its calls."),
