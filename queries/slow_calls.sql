@@ -55,6 +55,11 @@ SELECT state, stack, max(kernel_frames) AS kernel_frames, sum(if(is_slow, period
 FROM inside_calls JOIN (SELECT call_id, is_slow, count(*) OVER (PARTITION BY is_slow) AS calls FROM calls) USING (call_id)
 WHERE state IS NOT NULL GROUP BY state, stack;
 
+CREATE OR REPLACE TABLE has_samples AS
+SELECT assert(count(*) > 0, 'no slow call has a sample or a wait that the typical ones lack. Run for longer, raise ' ||
+    'frequency, or choose longer calls with slower_than_ms')
+FROM per_call WHERE slow > typical;
+
 -- Where a slow call spends more than a typical one. Each stack starts with the code that ran, or the call that waited.
 SELECT state, round((slow - typical) / 1e6, 4) AS extra_ms, round(100 * (slow - typical) / all_extra, 1) AS percent,
     round(slow / 1e6, 4) AS slow_ms, round(typical / 1e6, 4) AS typical_ms, stack

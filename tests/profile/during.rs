@@ -90,6 +90,9 @@ fn the_slow_calls_report_finds_the_planted_causes() {
     };
     assert!(has("running", "planted_spin < handle") && has("blocked", "planted_sleep < handle"), "{rows:?}");
     assert!(!has("blocked", "between_requests"), "{rows:?}");
+
+    let none_slow = ["--set", "command=./a.out 10", "--set", "function=handle", "--set", "slower_than_ms=100000"];
+    sandbox.perfql(&[&["report", "slow_calls"], &none_slow[..]].concat()).says("no slow call has a sample");
 }
 
 #[test]

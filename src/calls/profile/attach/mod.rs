@@ -45,10 +45,11 @@ struct Installed {
     is_filtered: bool,
 }
 
-/// A thread of the process that is alive, which the first need not be, after checking that it can be traced.
+/// The first thread of the process, or another if that has ended, after checking that it can be traced.
 fn traceable_thread(process: Pid) -> Result<Task> {
     let is_alive = |thread: &Pid| is_asleep(process.as_raw(), thread.as_raw()).is_some();
-    let Some(thread) = threads_of(process.as_raw()).into_iter().find(is_alive) else {
+    // Any other may end at any moment, and its files in /proc with it.
+    let Some(thread) = [process].into_iter().chain(threads_of(process.as_raw())).find(is_alive) else {
         fail!("process {process} has ended")
     };
     if process == Pid::this() {
