@@ -1,4 +1,4 @@
-//! Times whole perfql processes against `perf report` on recordings of a program with 4,000 functions.
+//! Times whole perfql processes against `perf report` and samply, on recordings of a program with 4,000 functions, and of node.
 //!
 //! `cargo bench --bench samples` records what it needs once, and keeps it under `target/tmp`.
 //! `-- --large` also runs perfql on recordings ten times the size (3 GB), to show how time and memory grow.
@@ -15,29 +15,52 @@ const LAYERS: usize = 8;
 const WIDTH: usize = 500;
 const ROUNDS: usize = 5;
 
+const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/samples");
+
 struct Recording {
     name: &'static str,
     samples: u64,
     frequency: u64,
-    call_graph: Option<&'static str>,
+    options: &'static [&'static str],
+    /// It runs for as many seconds as its next argument says.
+    command: &'static str,
 }
 
-const FLAT: Recording = Recording { name: "flat", samples: 1_000_000, frequency: 50_000, call_graph: None };
-const FRAME_POINTERS: Recording = Recording { name: "fp", samples: 600_000, frequency: 50_000, call_graph: Some("fp") };
-const DWARF: Recording = Recording { name: "dwarf", samples: 20_000, frequency: 4000, call_graph: Some("dwarf") };
+const FLAT: Recording =
+    Recording { name: "flat", samples: 1_000_000, frequency: 50_000, options: &[], command: "layers" };
+const COMPRESSED: Recording = Recording { name: "compressed", options: &["-z"], ..FLAT };
+const FRAME_POINTERS: Recording = Recording { name: "fp", samples: 600_000, options: &["-g"], ..FLAT };
+const DWARF: Recording =
+    Recording { name: "dwarf", samples: 20_000, frequency: 4000, options: &["--call-graph", "dwarf"], ..FLAT };
+const NODE: Recording =
+    Recording { name: "node", samples: 200_000, frequency: 20_000, options: &["-g"], command: "busy.js" };
+
+/// It keeps V8's parser, compilers, collector and regular expressions busy.
+const NODE_SCRIPT: &str = r#"#!/usr/bin/env -S node --perf-basic-prof --no-logfile-per-isolate --logfile=/dev/null
+for (let round = 0, end = Date.now() + 1000 * process.argv[2]; Date.now() < end; round++) {
+  const make = new Function('n', `return Array.from({length: n}, (_, i) => ({id: i * ${round} % 977, name: 'item ' + i}))`);
+  const text = JSON.stringify(make(3000).sort((a, b) => a.id - b.id)).replace(/item (\d+)/g, '$1');
+  new Map(JSON.parse(require('zlib').inflateSync(require('zlib').deflateSync(text))).map(item => [item.name, item]));
+}
+"#;
 
 const TOP_FUNCTIONS: &str =
     "SELECT dso, symbol, sum(period) AS cost FROM '{}' GROUP BY ALL ORDER BY cost DESC LIMIT 20";
 const TOP_LINES: &str =
     "SELECT source_file, line, sum(period) AS cost FROM '{}' GROUP BY ALL ORDER BY cost DESC LIMIT 20";
-const SELF_AND_TOTAL: &str = "FROM functions(samples('{}')) ORDER BY total DESC LIMIT 20";
+const TOP_BY_FUNCTIONS: &str = "SELECT dso, symbol, self FROM functions('{}') LIMIT 20";
+const SELF_AND_TOTAL: &str = "FROM functions('{}') ORDER BY total DESC LIMIT 20";
 
-/// The question, its recording, perfql's query, perf's option, and the least ratio that is acceptable.
-const CASES: [(&str, Recording, &str, &str, f64); 4] = [
-    ("top functions", FLAT, TOP_FUNCTIONS, "--no-children", 5.0),
-    ("top source lines", FLAT, TOP_LINES, "--no-children", 2.0),
-    ("self and total, frame pointers", FRAME_POINTERS, SELF_AND_TOTAL, "--children", 10.0),
-    ("self and total, DWARF", DWARF, SELF_AND_TOTAL, "--children", 4.0),
+/// The question, its recording, perfql's query, perf's option, and the least ratio that is acceptable, if there is one.
+const CASES: [(&str, Recording, &str, &str, Option<f64>); 8] = [
+    ("top functions, by GROUP BY", FLAT, TOP_FUNCTIONS, "--no-children", Some(15.0)),
+    ("top functions, by functions", FLAT, TOP_BY_FUNCTIONS, "--no-children", Some(15.0)),
+    ("top source lines", FLAT, TOP_LINES, "--no-children", Some(7.0)),
+    ("self and total, frame pointers", FRAME_POINTERS, SELF_AND_TOTAL, "--children", Some(25.0)),
+    ("self and total, DWARF", DWARF, SELF_AND_TOTAL, "--children", Some(12.0)),
+    ("top functions, compressed", COMPRESSED, TOP_FUNCTIONS, "--no-children", None),
+    ("top functions of node", NODE, TOP_FUNCTIONS, "--no-children", None),
+    ("self and total of node", NODE, SELF_AND_TOTAL, "--children", None),
 ];
 
 /// Each function works a little, then calls one of two in the next layer. The last layer calls libc.
@@ -70,12 +93,12 @@ fn source() -> String {
 
 /// The path of the recording, which is kept for the next run.
 fn record(bench: &Bench, recording: &Recording, scale: u64) -> String {
-    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/samples");
-    let (program, path) = (format!("{folder}/layers"), format!("{folder}/{}-{scale}.data", recording.name));
-    if !Path::new(&program).exists() {
-        std::fs::create_dir_all(folder).unwrap();
-        std::fs::write(format!("{program}.c"), source()).unwrap();
-        bench.run(&["cc", "-O1", "-g", "-fno-omit-frame-pointer", &format!("{program}.c"), "-o", &program]);
+    let (layers, path) = (format!("{FOLDER}/layers"), format!("{FOLDER}/{}-{scale}.data", recording.name));
+    if !Path::new(&layers).exists() {
+        std::fs::write(format!("{layers}.c"), source()).unwrap();
+        bench.run(&["cc", "-O1", "-g", "-fno-omit-frame-pointer", &format!("{layers}.c"), "-o", &layers]);
+        bench.write("busy.js", NODE_SCRIPT);
+        bench.run(&["install", "busy.js", FOLDER]);
     }
     if !Path::new(&path).exists() {
         let seconds = (recording.samples * scale) as f64 / recording.frequency as f64;
@@ -84,32 +107,45 @@ fn record(bench: &Bench, recording: &Recording, scale: u64) -> String {
             if scale == 1 { (r#"exec "$0" $1"#, seconds) } else { (r#""$0" $1 & "$0" $1; wait"#, seconds / 2.0) };
         let (frequency, seconds) = (recording.frequency.to_string(), seconds.to_string());
         let mut perf = vec!["perf", "record", "-e", "cpu-clock", "-m", "1024", "-F", &frequency, "-o", &path];
-        perf.extend(recording.call_graph.into_iter().flat_map(|method| ["--call-graph", method]));
-        bench.run(&[&perf[..], &["sh", "-c", script, &program, &seconds]].concat());
+        perf.extend(recording.options);
+        bench.run(&[&perf[..], &["sh", "-c", script, &format!("{FOLDER}/{}", recording.command), &seconds]].concat());
     }
     path
 }
 
 fn main() -> ExitCode {
     let mut bench = Bench::new();
+    // perf's copies of the binaries and of the kernel's symbols are kept with the recordings, as they are for a user.
+    bench.sh(&format!("mkdir -p '{FOLDER}/cache'; ln -s '{FOLDER}/cache' .debug"));
     let is_large = std::env::args().any(|argument| argument == "--large");
     for (question, recording, query, option, floor) in CASES {
-        for scale in [1].into_iter().chain(is_large.then_some(10)) {
-            let path = record(&bench, &recording, scale);
+        let measure = |bench: &Bench, scale| {
+            let path = record(bench, &recording, scale);
             let sql = query.replace("{}", &path);
-            let perfql = || bench.seconds(&[PERFQL, "--format", "csv", "-c", &sql]) * 1e3;
-            let report = ["perf", "report", "--stdio", "-g", "none", "--no-inline", option, "-i", &path];
-            let (samples, memory) = (bench.number(&format!("SELECT count(*) FROM '{path}'")), bench.megabytes(&sql));
-            let what = format!("{question}, {samples} samples");
-            if scale == 1 {
-                let [ours, theirs] = medians(ROUNDS, [&perfql, &|| bench.seconds(&report) * 1e3]);
-                let ratio = theirs / ours;
-                let figure = format!("{ours:.0} ms, {memory:.0} MB; perf {theirs:.0} ms: {ratio:.1} ({floor} or more)");
-                bench.target(&what, figure, ratio >= floor);
-            } else {
-                let [ours] = medians(ROUNDS, [&perfql]);
-                bench.target(&what, format!("{ours:.0} ms, {memory:.0} MB (under 300)"), memory < 300.0);
-            }
+            let what = format!("{question}, {} samples", bench.number(&format!("SELECT count(*) FROM '{path}'")));
+            (what, bench.megabytes(&sql), sql, path)
+        };
+        let milliseconds = |bench: &Bench, words: &[&str]| bench.seconds(words) * 1e3;
+
+        let (what, memory, sql, path) = measure(&bench, 1);
+        let perfql = [PERFQL, "--format", "csv", "-c", &sql];
+        let perf =
+            ["perf", "report", "--stdio", "-g", "none", "--no-inline", "--sort", "dso,symbol", option, "-i", &path];
+        let [ours, theirs] = medians(ROUNDS, [&|| milliseconds(&bench, &perfql), &|| milliseconds(&bench, &perf)]);
+        let samply = milliseconds(
+            &bench,
+            &["samply", "import", "--save-only", "--unstable-presymbolicate", "-o", "x.json", &path],
+        );
+        let (ratio, aim) = (theirs / ours, floor.map(|floor| format!(" ({floor} or more)")).unwrap_or_default());
+        let figure =
+            format!("{ours:.0} ms, {memory:.0} MB; samply {samply:.0} ms; perf {theirs:.0} ms: {ratio:.1}{aim} ");
+        bench.target(&what, figure, ratio >= floor.unwrap_or(1.0));
+
+        if is_large && floor.is_some() {
+            let (what, memory, sql, _) = measure(&bench, 10);
+            let [large] = medians(ROUNDS, [&|| milliseconds(&bench, &[PERFQL, "--format", "csv", "-c", &sql])]);
+            let figure = format!("{large:.0} ms (under {:.0}), {memory:.0} MB (under 300)", 10.0 * ours);
+            bench.target(&what, figure, large < 10.0 * ours && memory < 300.0);
         }
     }
     bench.finish()

@@ -44,6 +44,7 @@ mod round_trips;
 mod sampling;
 mod saved_runs;
 mod shell;
+mod shortcuts;
 #[cfg(target_arch = "x86_64")]
 mod soak;
 mod sql_files;

@@ -99,7 +99,12 @@ impl Bench {
 
     /// perfql's peak resident memory while it runs a statement.
     pub fn megabytes(&self, sql: &str) -> f64 {
-        let command = format!("'{PERFQL}', args => ['-c', '{}']", sql.replace('\'', "''"));
+        self.megabytes_with(&[], sql)
+    }
+
+    pub fn megabytes_with(&self, options: &[&str], sql: &str) -> f64 {
+        let options: String = options.iter().map(|option| format!("'{option}', ")).collect();
+        let command = format!("'{PERFQL}', args => [{options}'-c', '{}']", sql.replace('\'', "''"));
         self.number(&format!("SELECT max_rss / 1e6 FROM counting({command}, events => 'task-clock')"))
     }
 

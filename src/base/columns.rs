@@ -132,6 +132,15 @@ impl<'a, Row> Columns<'a, Row> {
         self.fields.iter().any(|field| field.name() == name)
     }
 
+    /// A struct that is NULL in the rows that fail the test.
+    pub fn into_struct_where(self, is_present: impl Fn(&Row) -> bool) -> ArrayRef {
+        Arc::new(StructArray::new(
+            Fields::from(self.fields),
+            self.arrays,
+            Some(self.rows.iter().map(is_present).collect()),
+        ))
+    }
+
     pub fn into_struct(self) -> ArrayRef {
         if self.fields.is_empty() {
             return Arc::new(StructArray::new_empty_fields(self.rows.len(), None));

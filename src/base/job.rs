@@ -11,6 +11,11 @@ use crate::{Cancel, Error, Result};
 pub trait Measurement: Send + Sync {
     fn schema(&self) -> SchemaRef;
 
+    /// Whether it is known to give millions of rows, which a join then takes care not to hold.
+    fn is_large(&self) -> bool {
+        false
+    }
+
     /// Does the work, on a thread of its own that ends with it. So does any affinity that it sets, and any child.
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()>;
 }

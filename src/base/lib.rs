@@ -10,6 +10,7 @@ pub mod folders;
 pub mod integers;
 mod job;
 pub mod pprof;
+pub mod ratios;
 pub mod repetition;
 mod shell_syntax;
 pub mod stacks;

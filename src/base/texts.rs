@@ -1,14 +1,53 @@
-//! Functions over columns of text. They are here, and not with their declarations, to be compiled with optimization.
+//! Functions over columns of text. They are here, and not with their declarations, to be optimized for speed.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, ListBuilder, StringArray, StringBuilder, StringViewArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder, StringViewArray};
+use arrow::datatypes::{Decimal128Type, Int64Type, UInt64Type};
+use perfql_binary::{build_id_text, demangle};
 use regex::Regex;
+use rustc_hash::FxHashMap;
 
 use crate::{Result, fail, failure};
 
 pub fn character_counts(texts: &StringViewArray) -> ArrayRef {
     Arc::new(texts.iter().map(|text| Some(text?.chars().count() as i64)).collect::<Int64Array>())
+}
+
+/// `0x` and the hex digits of integers, or the digits of bytes. A negative integer is in two's complement.
+pub fn hex(values: &ArrayRef) -> ArrayRef {
+    let mut texts = StringBuilder::with_capacity(values.len(), values.len() * "0xffffffff".len());
+    if let Some(numbers) = values.as_primitive_opt::<UInt64Type>() {
+        numbers.iter().for_each(|number| append_hex(&mut texts, number));
+    } else if let Some(numbers) = values.as_primitive_opt::<Int64Type>() {
+        numbers.iter().for_each(|number| append_hex(&mut texts, number.map(i64::cast_unsigned)));
+    } else if let Some(numbers) = values.as_primitive_opt::<Decimal128Type>() {
+        let text = |wide: i128| i64::try_from(wide).map_or_else(|_| format!("{wide:#x}"), |n| format!("{n:#x}"));
+        texts.extend(numbers.iter().map(|number| number.map(text)));
+    } else {
+        texts.extend(values.as_binary::<i32>().iter().map(|bytes| bytes.map(build_id_text)));
+    }
+    Arc::new(texts.finish())
+}
+
+fn append_hex(texts: &mut StringBuilder, number: Option<u64>) {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    let Some(number) = number else { return texts.append_null() };
+    let mut text = *b"0x0000000000000000";
+    let digits = number.checked_ilog2().map_or(1, |bit| bit as usize / 4 + 1);
+    for (place, digit) in text[2..2 + digits].iter_mut().rev().enumerate() {
+        *digit = DIGITS[(number >> (4 * place)) as usize % DIGITS.len()];
+    }
+    texts.append_value(str::from_utf8(&text[..2 + digits]).unwrap_or_default());
+}
+
+/// Each distinct name of a batch is demangled once.
+pub fn demangled(names: &StringViewArray) -> ArrayRef {
+    let (mut known, mut texts) = (FxHashMap::default(), StringBuilder::new());
+    for name in names {
+        texts.append_option(name.map(|name| known.entry(name).or_insert_with(|| demangle(name))));
+    }
+    Arc::new(texts.finish())
 }
 
 /// The parts between separators. An empty separator gives the characters, and a NULL one the whole text.

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float64Array};
-use arrow::compute::kernels::{cmp, numeric};
+use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result};
 use datafusion::functions::core::expr_fn::nullif;
@@ -25,10 +24,7 @@ pub fn division() -> Arc<ScalarUDF> {
 }
 
 fn divide(operands: &[ArrayRef]) -> Result<ArrayRef> {
-    let zero = Float64Array::new_scalar(0.0);
-    // Adding zero turns -0, which Arrow does not count as equal to it, into 0.
-    let by_zero = cmp::eq(&numeric::add(&operands[1], &zero)?, &zero)?;
-    Ok(arrow::compute::nullif(&numeric::div(&operands[0], &operands[1])?, &by_zero)?)
+    Ok(perfql_base::ratios::divide(operands[0].as_primitive(), 1.0, operands[1].as_primitive()))
 }
 
 impl ExprPlanner for Arithmetic {

@@ -3,7 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{
-    ArrayRef, ArrowPrimitiveType, BooleanArray, ListArray, PrimitiveArray, RecordBatch, StructArray, new_null_array,
+    ArrayRef, ArrowPrimitiveType, BooleanArray, DictionaryArray, ListArray, PrimitiveArray, RecordBatch, StructArray,
+    UInt32Array, new_null_array,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Int64Type, UInt64Type};
@@ -12,7 +13,7 @@ use perfql_base::columns::batch_of;
 use perfql_perfdata::ThreadState;
 
 use super::decoder::{Pending, Row, signed};
-use super::location_table::{Frame, Location, LocationTable};
+use super::location_table::{Frame, Location, LocationId, LocationTable};
 use super::schema::{Column, FrameDetail, Selection, branch_fields, frame_fields, item};
 use super::texts::{TextId, Texts};
 use super::trace_fields::FieldSources;
@@ -76,13 +77,20 @@ impl<'a> Batch<'a> {
                 list(rows.map(|row| row.stack_end), symbols, None)
             }
             Column::Frames if detail == FrameDetail::Everything => self.frames(),
-            Column::Frames => self.frame_functions(detail),
+            Column::Frames => {
+                let items = match selection.has_frame_dictionary {
+                    true => self.frame_dictionary(detail)?,
+                    false => self.frame_functions(&self.pending.stacks, detail)?,
+                };
+                list(rows.map(|row| row.stack_end), items, None)
+            }
             Column::StackComplete => booleans(extras.map(|row| row.stack_complete)),
             Column::BranchStack => self.branches(),
             Column::DataAddress => addresses(extras.map(|row| row.data_address)),
             Column::Weight => integers(extras.map(|row| row.weight.map(signed))),
-            Column::Merged if self.pending.merged.is_empty() => integers(rows.map(|_| Some(1))),
-            Column::Merged => integers(self.pending.merged.iter().copied()),
+            Column::Merged if !self.pending.merged.is_empty() => integers(self.pending.merged.iter().copied()),
+            Column::Merged | Column::Folded if self.pending.folded.is_empty() => integers(rows.map(|_| Some(1))),
+            Column::Merged | Column::Folded => integers(self.pending.folded.iter().copied().map(Some)),
             Column::State => {
                 let names = ThreadState::ALL.map(|state| self.texts.id(state.name()));
                 self.texts.column(extras.map(|row| row.state.map_or(TextId::NULL, |state| names[state as usize])))
@@ -118,14 +126,30 @@ impl<'a> Batch<'a> {
         list(ends.into_iter(), Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
     }
 
-    fn frame_functions(&mut self, detail: FrameDetail) -> Built {
-        let locations = self.pending.stacks.iter().map(|&id| &self.locations[id as usize]);
+    /// The items of all the stacks, as keys into their distinct frames.
+    fn frame_dictionary(&mut self, detail: FrameDetail) -> Built {
+        const UNSEEN: u32 = u32::MAX;
+        let (mut key_of_location, mut distinct) = (vec![UNSEEN; self.locations.len()], Vec::new());
+        let key = |&location: &LocationId| {
+            let key = &mut key_of_location[location as usize];
+            if *key == UNSEEN {
+                *key = distinct.len() as u32;
+                distinct.push(location);
+            }
+            *key
+        };
+        let keys = UInt32Array::from_iter_values(self.pending.stacks.iter().map(key));
+        Ok(Arc::new(DictionaryArray::try_new(keys, self.frame_functions(&distinct, detail)?)?))
+    }
+
+    fn frame_functions(&mut self, frames: &[LocationId], detail: FrameDetail) -> Built {
+        let locations = frames.iter().map(|&id| &self.locations[id as usize]);
         // Nobody reads these, so every batch shares one set.
         static UNUSED: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
             [DataType::UInt64, DataType::Utf8View, DataType::Int64, DataType::Boolean]
                 .map(|kind| new_null_array(&kind, 1 << 16))
         });
-        let count = self.pending.stacks.len();
+        let count = frames.len();
         let [address, source_file, line, inlined] = UNUSED.each_ref().map(|nulls| {
             if count <= nulls.len() { nulls.slice(0, count) } else { new_null_array(nulls.data_type(), count) }
         });
@@ -144,8 +168,7 @@ impl<'a> Batch<'a> {
             addresses(locations.map(|location| location.function_address))?,
             function_file,
         ];
-        let ends = self.pending.rows.iter().map(|row| row.stack_end);
-        list(ends, Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
+        Ok(Arc::new(StructArray::try_new(frame_fields(), columns, None)?))
     }
 
     fn branches(&mut self) -> Built {

@@ -9,6 +9,7 @@ use perfql_perfdata::{
 use rustc_hash::FxHashMap;
 
 use super::batch::Batch;
+use super::folding::Folding;
 use super::location_table::{LocationId, NOWHERE};
 use super::locations::{Depth, Locations, Site};
 use super::names::{Names, Origin};
@@ -21,6 +22,8 @@ use super::trace_fields::{FieldSources, Payloads};
 /// Small enough that a batch is still in the L2 cache when the query reads it.
 const BATCH_ROWS: usize = 8192;
 const BATCH_FRAMES: usize = 32 << 10;
+/// A batch that has each distinct row or frame only once may be this many times larger, so that fewer are repeated.
+const DISTINCT_BATCH_FACTOR: usize = 8;
 
 /// What most queries use of a sample.
 pub(super) struct Row {
@@ -33,7 +36,7 @@ pub(super) struct Row {
 }
 
 /// The rest, which is kept only if the query uses some of it.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub(super) struct Extra {
     pub time: Option<u64>,
     pub pid: Option<i32>,
@@ -55,6 +58,8 @@ pub(super) struct Pending {
     pub extras: Vec<Extra>,
     /// How many samples each row stands for. Empty where each is one.
     pub merged: Vec<Option<i64>>,
+    /// How many samples were folded into each row. Empty without folding.
+    pub folded: Vec<i64>,
     pub stacks: Vec<LocationId>,
     /// With the functions at the two ends.
     pub branches: Vec<(Branch, [TextId; 2])>,
@@ -63,14 +68,16 @@ pub(super) struct Pending {
 
 impl Pending {
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.rows.len() >= BATCH_ROWS || self.stacks.len() + self.branches.len() >= BATCH_FRAMES
+    pub fn is_full(&self, selection: &Selection) -> bool {
+        let factor = if selection.is_folded || selection.has_frame_dictionary { DISTINCT_BATCH_FACTOR } else { 1 };
+        self.rows.len() >= factor * BATCH_ROWS || self.stacks.len() + self.branches.len() >= factor * BATCH_FRAMES
     }
 
     pub fn clear(&mut self) {
         self.rows.clear();
         self.extras.clear();
         self.merged.clear();
+        self.folded.clear();
         self.stacks.clear();
         self.branches.clear();
         self.payloads.clear();
@@ -105,6 +112,7 @@ pub struct Decoder {
     threads: FxHashMap<Task, During<Thread>>,
     timeline_revision: u64,
     pending: Pending,
+    folding: Option<Folding>,
     pub quality: Quality,
 }
 
@@ -148,6 +156,7 @@ impl Decoder {
             threads: FxHashMap::default(),
             timeline_revision: 0,
             pending: Pending::default(),
+            folding: selection.is_folded.then(|| Folding::new(selection)),
             quality: Quality::new(events),
         }
     }
@@ -163,7 +172,7 @@ impl Decoder {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.pending.is_full()
+        self.pending.is_full(&self.selection)
     }
 
     /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
@@ -230,6 +239,9 @@ impl Decoder {
                 branches_end,
             });
         }
+        if let Some(folding) = &mut self.folding {
+            folding.fold_last(&mut self.pending);
+        }
         true
     }
 
@@ -272,6 +284,7 @@ impl Decoder {
         let batch = batch.build(&self.selection)?;
         perfql_linux::contents::check_mapped_files().map_err(|error| perfql_base::failure!("{error}"))?;
         self.pending.clear();
+        self.folding.iter_mut().for_each(Folding::clear);
         Ok(Some(batch))
     }
 }

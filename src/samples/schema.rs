@@ -34,13 +34,14 @@ pub enum Column {
     Merged,
     State,
     Fields,
+    Folded,
 }
 
 /// So many of the last columns are only in some tables of samples.
-const OPTIONAL_COLUMNS: usize = 2;
+const OPTIONAL_COLUMNS: usize = 3;
 
 /// In the order of the table, and of the enum.
-const COLUMNS: [(Column, &str); 25] = [
+const COLUMNS: [(Column, &str); 26] = [
     (Column::Recording, "recording"),
     (Column::Event, "event"),
     (Column::Time, "time"),
@@ -66,7 +67,15 @@ const COLUMNS: [(Column, &str); 25] = [
     (Column::Merged, "merged"),
     (Column::State, "state"),
     (Column::Fields, "fields"),
+    (Column::Folded, FOLDED),
 ];
+
+/// The hidden column of a folded table: how many rows of the plain table each row stands for.
+pub const FOLDED: &str = "folded rows";
+/// The columns that folding adds up.
+pub const SUMMED_COLUMNS: [&str; 2] = ["period", "merged"];
+/// The columns in which samples seldom agree, so that they are never folded.
+pub const UNFOLDABLE_COLUMNS: [&str; 5] = ["time", "branch_stack", "data_address", "weight", "fields"];
 
 const TEXT: DataType = DataType::Utf8View;
 
@@ -110,15 +119,19 @@ impl Column {
         COLUMNS[self as usize].1
     }
 
-    fn data_type(self, trace_fields: &Fields) -> DataType {
+    fn data_type(self, selection: &Selection) -> DataType {
         use Column::*;
         match self {
             Recording | Event | Comm | File | Dso | BuildId | Symbol | SourceFile | State => TEXT,
-            Self::Fields => DataType::Struct(trace_fields.clone()),
-            Time | Period | Pid | Tid | Cpu | Line | Weight | Merged => DataType::Int64,
+            Self::Fields => DataType::Struct(selection.trace_fields.clone()),
+            Time | Period | Pid | Tid | Cpu | Line | Weight | Merged | Folded => DataType::Int64,
             Ip | Address | DataAddress => DataType::UInt64,
             StackComplete => DataType::Boolean,
             Stack => DataType::List(item(TEXT)),
+            Frames if selection.has_frame_dictionary => {
+                let frames = Box::new(DataType::Struct(frame_fields()));
+                DataType::List(item(DataType::Dictionary(Box::new(DataType::UInt32), frames)))
+            }
             Frames => DataType::List(item(DataType::Struct(frame_fields()))),
             BranchStack => DataType::List(item(DataType::Struct(branch_fields()))),
         }
@@ -153,6 +166,10 @@ pub struct Selection {
     pub columns: Vec<Column>,
     pub filter: Filter,
     pub frames: FrameDetail,
+    /// Whether the items of `frames` are keys into each batch's distinct frames. Not with [`FrameDetail::Everything`].
+    pub has_frame_dictionary: bool,
+    /// Whether samples that agree in all columns but the [`SUMMED_COLUMNS`] may be one row.
+    pub is_folded: bool,
     /// Whether the rows are all of each thread's life.
     pub is_wall_clock: bool,
     /// The members of `fields`.
@@ -170,11 +187,18 @@ impl Selection {
             COLUMNS[..COLUMNS.len() - OPTIONAL_COLUMNS].iter().map(|(column, _)| *column).collect();
         columns.extend(is_wall_clock.then_some(Column::State));
         columns.extend((!trace_fields.is_empty()).then_some(Column::Fields));
-        Self { columns, filter: Filter::default(), frames: FrameDetail::Everything, is_wall_clock, trace_fields }
+        let (filter, frames) = (Filter::default(), FrameDetail::Everything);
+        Self { columns, filter, frames, has_frame_dictionary: false, is_folded: false, is_wall_clock, trace_fields }
+    }
+
+    /// The same with its rows folded, and with the column [`FOLDED`].
+    pub fn folded(mut self) -> Self {
+        self.columns.push(Column::Folded);
+        Self { is_folded: true, ..self }
     }
 
     pub fn schema(&self) -> SchemaRef {
-        let field = |column: &Column| Field::new(column.name(), column.data_type(&self.trace_fields), true);
+        let field = |column: &Column| Field::new(column.name(), column.data_type(self), true);
         Arc::new(Schema::new(self.columns.iter().map(field).collect::<Fields>()))
     }
 
@@ -185,7 +209,7 @@ impl Selection {
     /// Whether the query, if there are several events, can only be adding them together. Counting samples is fine,
     /// and a tracepoint's fields tell which it is.
     pub fn mixes_events(&self) -> bool {
-        !self.columns.is_empty() && !self.has(&[Column::Event, Column::Fields])
+        self.columns.iter().any(|column| *column != Column::Folded) && !self.has(&[Column::Event, Column::Fields])
     }
 
     pub fn reads_binaries(&self) -> bool {

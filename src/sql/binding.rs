@@ -108,7 +108,6 @@ impl CallPlanner {
             return Err(refused("it launches or attaches to a program, which --no-run forbids"));
         }
         let table = match (source.bind)(&arguments)? {
-            Bound::Plan(plan) => return Ok(plan),
             Bound::Table(table) => table,
             Bound::Measurement(mut measurement) => {
                 if let Some(folder) = arguments.save_folder(source)? {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use datafusion::common::Result;
-use datafusion::logical_expr::{AggregateUDF, LogicalPlan, ScalarUDF};
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use perfql_base::Measurement;
 use perfql_base::units::Unit;
 
@@ -106,7 +106,6 @@ pub enum Bound {
     /// Run once in each statement, when its first row is asked for.
     Measurement(Box<dyn Measurement>),
     Table(Arc<dyn TableProvider>),
-    Plan(LogicalPlan),
 }
 
 impl Bound {

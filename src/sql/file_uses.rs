@@ -18,7 +18,7 @@ use perfql_tables::dataset::plain_files;
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Effect, Source};
 use crate::error::external;
-use crate::provider::{CsvTable, DerivedTable, FilesTable, ListedTable, MeasuredTable, TwoPlans};
+use crate::provider::{CsvTable, DerivedTable, FilesTable, ListedTable, MeasuredTable, SampledListing, TwoPlans};
 use crate::sources::common::launch;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -154,6 +154,9 @@ impl Found {
                     self.calls.push(Arc::as_ptr(&table).cast());
                     self.uses.extend(call.file_uses.iter().cloned());
                 }
+            } else if let Some(SampledListing { listing, totals }) = table.downcast_ref() {
+                self.uses.extend(listing.file_uses.iter().cloned());
+                self.search(totals)?;
             } else if let Some(derived) = table.downcast_ref::<DerivedTable>() {
                 self.search(derived.input())?;
             } else if let Some(TwoPlans { full, .. }) = table.downcast_ref() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream, SessionState};
+use datafusion::execution::{FunctionRegistry, SendableRecordBatchStream, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::{LogicalPlan, Statement};
 use datafusion::prelude::SessionContext;
 use futures::future::BoxFuture;
@@ -17,13 +17,20 @@ use crate::binding::CallPlanner;
 use crate::declaration::Implementation;
 use crate::error::refused;
 use crate::host::Host;
+use crate::provider::{FoldSamples, ProbeWithLargeListings, ScansYield};
 use crate::registry::FUNCTIONS;
 use crate::{calls, copy, file_uses, paths, registry};
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
-    context.add_optimizer_rule(Arc::new(perfql_dialect::FillEmptyWindows));
     let state = context.state_ref();
     let mut state = state.write();
+    *state = SessionStateBuilder::new_from_existing(state.clone())
+        .with_session_id(state.session_id().into())
+        .with_optimizer_rule(Arc::new(FoldSamples))
+        .with_optimizer_rule(Arc::new(ProbeWithLargeListings))
+        .with_optimizer_rule(Arc::new(perfql_dialect::FillEmptyWindows))
+        .with_physical_optimizer_rule(Arc::new(ScansYield))
+        .build();
     register_functions(&mut state)?;
     state.register_relation_planner(Arc::new(CallPlanner { host: Arc::clone(&host) }))?;
     state.config_mut().set_extension(host);

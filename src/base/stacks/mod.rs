@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StringViewArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type, Schema};
+use arrow::datatypes::{DataType, Int64Type, Schema, UInt32Type};
 use arrow::error::ArrowError;
 use entries::{Entries, EntryCache};
 pub use functions::{Function, Functions, Matching, TextId, dso_name};
@@ -117,11 +117,18 @@ impl StackReader {
         let offsets = lists.value_offsets();
         let first = offsets[0] as usize;
         let values = lists.values().slice(first, offsets[lists.len()] as usize - first);
-        let (entries, cache) = match values.as_struct_opt() {
+        // Recordings give their frames as a dictionary where none is NULL or inlined.
+        let dictionary =
+            values.as_dictionary_opt::<UInt32Type>().filter(|keyed| keyed.values().data_type().is_nested());
+        let distinct = dictionary.map_or(&values, |dictionary| dictionary.values());
+        let (entries, cache) = match distinct.as_struct_opt() {
             Some(frames) => (Entries::of_frames(frames, detail)?, &mut self.of_frames),
-            None => (Entries::of_symbols(&values, None, None)?, &mut self.of_names),
+            None => (Entries::of_symbols(distinct, None, None)?, &mut self.of_names),
         };
-        let all = cache.numbers(&entries, detail, &mut self.functions);
+        let mut all = cache.numbers(&entries, detail, &mut self.functions);
+        if let Some(dictionary) = dictionary {
+            all = dictionary.keys().values().iter().map(|&key| all[key as usize]).collect();
+        }
         let all_bounds: Vec<usize> = offsets.iter().map(|&offset| offset as usize - first).collect();
         let drops_inlined = !detail.inline && entries.has_inlined();
         if !drops_inlined && lists.null_count() == 0 {

@@ -15,16 +15,21 @@ use rustc_hash::FxHashMap;
 
 use super::scope::{Piece, Scope};
 use super::{ARGUMENT_NAMES, Exploring, memory_column, report_gaps};
+use crate::target::locate;
 
 const BATCH_ROWS: usize = 8192;
 /// Exploring takes far longer than listing, so its rows are emitted sooner.
 const EXPLORED_BATCH_ROWS: usize = 512;
 const MAX_ACCESSES: usize = 64;
+/// A binary of this size has about a million instructions.
+const LARGE_FILE_BYTES: u64 = 8 << 20;
 
 pub struct Analyze {
     pub exploring: Exploring,
     /// One of `CostModel::cpus`.
     pub cpu_model: Option<&'static str>,
+    /// Whether a whole file's functions come in order of name, and not of address.
+    pub is_by_name: bool,
 }
 
 /// What the paths through one instruction have in common.
@@ -194,6 +199,13 @@ impl Measurement for Analyze {
         columns(&[], None, None).schema()
     }
 
+    fn is_large(&self) -> bool {
+        locate(&self.exploring.target)
+            .ok()
+            .and_then(|path| path.metadata().ok())
+            .is_some_and(|file| file.len() >= LARGE_FILE_BYTES)
+    }
+
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
         let scope = Scope::resolve(&self.exploring.target, job)?;
         let (image, file) = (scope.image(), scope.binary().map(|binary| binary.path_text()));
@@ -208,7 +220,10 @@ impl Measurement for Analyze {
             names: wants(&["symbol", "callee"]),
         };
         let (disassembler, mut files) = (Disassembler::new(&image), SourceFiles::default());
-        let pieces: Vec<Piece> = scope.pieces(&disassembler).collect();
+        let mut pieces: Vec<Piece> = scope.pieces(&disassembler).collect();
+        if self.is_by_name {
+            pieces.sort_by(|a, b| a.name.cmp(&b.name));
+        }
         if pieces.iter().all(|piece| piece.listing.instructions.is_empty()) {
             job.notice(format!("{} has no instructions", self.exploring.target));
         }

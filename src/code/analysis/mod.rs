@@ -6,6 +6,7 @@ mod pins;
 #[cfg(target_arch = "x86_64")]
 mod pool;
 mod scope;
+mod tallies;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use perfql_explore::{Access, Budget, Exploration, LOOP_BOUND};
 use perfql_linux::events::column_name;
 #[cfg(target_arch = "x86_64")]
 pub use pool::{Explored, ExploredInput, explored_inputs};
+pub use tallies::Tallies;
 
 use crate::inputs::Sweep;
 

@@ -29,7 +29,7 @@ pub const WALL_CLOCK: &str = "wall-clock";
 /// Running time that no sample has claimed after so many usual intervals is given out without a stack.
 const INTERVALS_WITHOUT_SAMPLE: u64 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ThreadState {
     Running,
     Blocked,

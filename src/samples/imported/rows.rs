@@ -65,7 +65,7 @@ impl Import {
         self.pending.clear();
         // Inlined calls are counted too, since a location may have any number of them.
         let mut batch_frames = 0;
-        while !self.pending.is_full() && batch_frames < MAX_FRAMES {
+        while !self.pending.is_full(selection) && batch_frames < MAX_FRAMES {
             let start = self.pending.rows.last().map_or(0, |row| row.stack_end as usize);
             let Some(sample) = self.next_sample(job)? else { break };
             let stack = &self.pending.stacks[start..];

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, StringArray, StructArray};
-use arrow::datatypes::{DataType, Field, Fields, Float64Type};
-use datafusion::common::Result;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array};
+use arrow::datatypes::DataType;
+use perfql_base::ratios;
 use perfql_live::inventory::can_count_all;
-use perfql_udf::topdown::{PARTS, shares};
 
 use super::scalar::{Scalar, doubles};
 use crate::declaration::{Function, Implementation};
@@ -17,32 +16,11 @@ pub static TOPDOWN: Function = Function {
                   NULL if one is NULL or negative, or all are 0.",
     example: "SELECT topdown(20, 5, 15, 60).bound",
     implementation: Implementation::Scalar(|name| {
-        let returns = DataType::Struct(topdown_fields());
-        Scalar { name, takes: "four counts of slots", coerce: |types| doubles(types, 4), returns, evaluate: topdown }
-            .build()
+        let returns = ratios::topdown([&Float64Array::new_null(0); 4]).data_type().clone();
+        let evaluate = |parts: &[ArrayRef]| Ok(ratios::topdown([0, 1, 2, 3].map(|part| parts[part].as_primitive())));
+        Scalar { name, takes: "four counts of slots", coerce: |types| doubles(types, 4), returns, evaluate }.build()
     }),
 };
-
-fn topdown_fields() -> Fields {
-    let shares = PARTS.iter().map(|part| Field::new(*part, DataType::Float64, true));
-    shares.chain([Field::new("bound", DataType::Utf8, true)]).collect()
-}
-
-fn topdown(arguments: &[ArrayRef]) -> Result<ArrayRef> {
-    let slots = |row| {
-        arguments
-            .iter()
-            .all(|part| part.is_valid(row))
-            .then(|| [0, 1, 2, 3].map(|part| numbers(&arguments[part]).value(row)))
-    };
-    let rows: Vec<_> = (0..arguments[0].len()).map(|row| shares(slots(row)?)).collect();
-    let share = |part: usize| {
-        Arc::new(rows.iter().map(|row| row.map(|(shares, _)| shares[part])).collect::<Float64Array>()) as ArrayRef
-    };
-    let bound = Arc::new(rows.iter().map(|row| row.map(|(_, bound)| bound)).collect::<StringArray>()) as ArrayRef;
-    let present = rows.iter().map(Option::is_some).collect();
-    Ok(Arc::new(StructArray::try_new(topdown_fields(), (0..4).map(share).chain([bound]).collect(), Some(present))?))
-}
 
 pub static IPC: Function = Function {
     usage: "ipc(instructions, cycles)",
@@ -79,14 +57,6 @@ pub static CAN_COUNT: Function = Function {
     }),
 };
 
-fn numbers(column: &ArrayRef) -> &Float64Array {
-    column.as_primitive::<Float64Type>()
-}
-
-/// Like `/`, it is NULL where the divisor is 0.
 fn ratio(counts: &[ArrayRef], factor: f64) -> ArrayRef {
-    let divide = |(count, divisor): (Option<f64>, Option<f64>)| {
-        Some(count? * factor / divisor.filter(|&divisor| divisor != 0.0)?)
-    };
-    Arc::new(numbers(&counts[0]).iter().zip(numbers(&counts[1])).map(divide).collect::<Float64Array>())
+    ratios::divide(counts[0].as_primitive(), factor, counts[1].as_primitive())
 }

@@ -1,17 +1,14 @@
 //! The percentiles, `geomean` and `z_test`.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, AsArray};
-use arrow::compute::{filter, not};
-use arrow::datatypes::DataType;
-use datafusion::common::{Result, ScalarValue, exec_err};
-use perfql_base::columns::Columns;
-use perfql_udf::difference::{Difference, z_test};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion::common::{Result, exec_err};
+use perfql_base::columns::{Cell, Columns};
+use perfql_udf::difference::z_test;
 use perfql_udf::moments::Series;
-use perfql_udf::robust::{finite, quantile};
+use perfql_udf::robust::quantile;
 
-use super::aggregate::{State, aggregate, present};
+use super::aggregate::{State, aggregate, for_each_value};
 use super::scalar::doubles;
 use crate::declaration::{Function, Implementation};
 
@@ -63,25 +60,26 @@ impl State for Percentile {
         doubles(types, 1)
     }
 
-    fn returns() -> DataType {
-        DataType::Float64
-    }
-
-    fn add(&mut self, arguments: &[ArrayRef]) -> Result<()> {
-        self.merge(&finite(present(&arguments[0])?.values()));
+    fn add(states: &mut [Self], group_of: impl Fn(usize) -> usize, arguments: &[ArrayRef]) -> Result<()> {
+        for_each_value(&arguments[0], |row, value| {
+            // NaN and the infinities are no measurements.
+            if value.is_finite() {
+                states[group_of(row)].values.push(value);
+            }
+        });
         Ok(())
     }
 
-    fn words(&self) -> Vec<f64> {
-        self.values.clone()
+    fn write_words(&self, words: &mut Vec<f64>) {
+        words.extend_from_slice(&self.values);
     }
 
     fn merge(&mut self, words: &[f64]) {
         self.values.extend_from_slice(words);
     }
 
-    fn result(&mut self) -> Result<ScalarValue> {
-        Ok(quantile(&mut self.values, self.fraction).into())
+    fn results(states: &mut [Self]) -> ArrayRef {
+        Cell::array(states.iter_mut().map(|state| quantile(&mut state.values, state.fraction)).collect())
     }
 
     fn heap_size(&self) -> usize {
@@ -99,25 +97,21 @@ impl State for GeometricMean {
         doubles(types, 1)
     }
 
-    fn returns() -> DataType {
-        DataType::Float64
-    }
-
-    fn add(&mut self, arguments: &[ArrayRef]) -> Result<()> {
-        self.0.extend(present(&arguments[0])?.values());
+    fn add(states: &mut [Self], group_of: impl Fn(usize) -> usize, arguments: &[ArrayRef]) -> Result<()> {
+        for_each_value(&arguments[0], |row, value| states[group_of(row)].0.extend(&[value]));
         Ok(())
     }
 
-    fn words(&self) -> Vec<f64> {
-        self.0.to_words().into()
+    fn write_words(&self, words: &mut Vec<f64>) {
+        words.extend(self.0.to_words());
     }
 
     fn merge(&mut self, words: &[f64]) {
         words.as_chunks().0.iter().for_each(|words| self.0.merge(Series::from_words(*words)));
     }
 
-    fn result(&mut self) -> Result<ScalarValue> {
-        Ok(self.0.geometric_mean().into())
+    fn results(states: &mut [Self]) -> ArrayRef {
+        Cell::array(states.iter().map(|state| state.0.geometric_mean()).collect())
     }
 }
 
@@ -126,18 +120,6 @@ struct ZTest {
     /// The baseline, then the candidate.
     sides: [Series; 2],
     alpha: Option<f64>,
-}
-
-fn as_struct(difference: Difference, alpha: f64) -> ArrayRef {
-    Columns::of(&[difference])
-        .column("change", |test| test.change)
-        .column("ci_low", |test| test.interval.map(|(low, _)| low))
-        .column("ci_high", |test| test.interval.map(|(_, high)| high))
-        .column("p_mean", |test| test.p_mean)
-        .column("p_gmean", |test| test.p_gmean)
-        .column("p_value", Difference::p_value)
-        .column("significant", |test| test.p_value().map(|p_value| p_value < alpha))
-        .into_struct()
 }
 
 impl State for ZTest {
@@ -151,25 +133,24 @@ impl State for ZTest {
         )
     }
 
-    fn returns() -> DataType {
-        as_struct(Difference::default(), DEFAULT_ALPHA).data_type().clone()
-    }
-
-    fn add(&mut self, arguments: &[ArrayRef]) -> Result<()> {
+    fn add(states: &mut [Self], group_of: impl Fn(usize) -> usize, arguments: &[ArrayRef]) -> Result<()> {
         let is_candidate = arguments[1].as_boolean();
-        for (side, rows) in self.sides.iter_mut().zip([&not(is_candidate)?, is_candidate]) {
-            side.extend(present(&filter(&arguments[0], rows)?)?.values());
+        let alphas = arguments.get(2).map(|alphas| alphas.as_primitive::<Float64Type>());
+        if let Some(alpha) = alphas.into_iter().flatten().flatten().find(|alpha| !(*alpha > 0.0 && *alpha < 1.0)) {
+            return exec_err!("z_test: alpha must be between 0 and 1, not {alpha}");
         }
-        match arguments.get(2).map(present).transpose()?.and_then(|alphas| alphas.values().first().copied()) {
-            Some(alpha) if alpha > 0.0 && alpha < 1.0 => self.alpha = Some(alpha),
-            Some(alpha) => return exec_err!("z_test: alpha must be between 0 and 1, not {alpha}"),
-            None => {}
-        }
+        for_each_value(&arguments[0], |row, value| {
+            let state = &mut states[group_of(row)];
+            if is_candidate.is_valid(row) {
+                state.sides[usize::from(is_candidate.value(row))].extend(&[value]);
+            }
+            state.alpha = state.alpha.or(alphas.filter(|alphas| alphas.is_valid(row)).map(|alphas| alphas.value(row)));
+        });
         Ok(())
     }
 
-    fn words(&self) -> Vec<f64> {
-        self.sides.iter().flat_map(|side| side.to_words()).chain(self.alpha).collect()
+    fn write_words(&self, words: &mut Vec<f64>) {
+        words.extend(self.sides.iter().flat_map(|side| side.to_words()).chain(self.alpha));
     }
 
     fn merge(&mut self, words: &[f64]) {
@@ -178,10 +159,19 @@ impl State for ZTest {
         self.alpha = self.alpha.or(alpha.first().copied());
     }
 
-    fn result(&mut self) -> Result<ScalarValue> {
-        let alpha = self.alpha.unwrap_or(DEFAULT_ALPHA);
-        Ok(ScalarValue::Struct(Arc::new(
-            as_struct(z_test(&self.sides[0], &self.sides[1], alpha), alpha).as_struct().clone(),
-        )))
+    fn results(states: &mut [Self]) -> ArrayRef {
+        let test = |Self { sides: [baseline, candidate], alpha }: &Self| {
+            let alpha = alpha.unwrap_or(DEFAULT_ALPHA);
+            (z_test(baseline, candidate, alpha), alpha)
+        };
+        Columns::of(&states.iter().map(test).collect::<Vec<_>>())
+            .column("change", |(test, _)| test.change)
+            .column("ci_low", |(test, _)| test.interval.map(|(low, _)| low))
+            .column("ci_high", |(test, _)| test.interval.map(|(_, high)| high))
+            .column("p_mean", |(test, _)| test.p_mean)
+            .column("p_gmean", |(test, _)| test.p_gmean)
+            .column("p_value", |(test, _)| test.p_value())
+            .column("significant", |(test, alpha)| test.p_value().map(|p_value| p_value < *alpha))
+            .into_struct()
     }
 }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::compute::cast;
 use arrow::compute::kernels::length::length;
-use arrow::datatypes::{DataType, Decimal128Type, Int64Type};
-use datafusion::common::Result;
-use perfql_base::{demangle, texts};
+use arrow::datatypes::{DataType, Int64Type};
+use perfql_base::texts;
 
 use super::scalar::Scalar;
 use crate::declaration::{Function, Implementation};
@@ -21,21 +20,14 @@ pub static HEX: Function = Function {
         let coerce = |types: &[DataType]| match types {
             [DataType::Binary | DataType::LargeBinary | DataType::BinaryView] => Some(vec![DataType::Binary]),
             [DataType::Decimal128(_, 0) | DataType::Null] => Some(vec![DataType::Decimal128(38, 0)]),
-            [kind] if kind.is_integer() => Some(vec![DataType::Decimal128(38, 0)]),
+            [kind] if kind.is_unsigned_integer() => Some(vec![DataType::UInt64]),
+            [kind] if kind.is_integer() => Some(vec![DataType::Int64]),
             _ => None,
         };
-        Scalar { name, takes: "an integer or bytes", coerce, returns: DataType::Utf8, evaluate: hex }.build()
+        let evaluate = |arguments: &[ArrayRef]| Ok(texts::hex(&arguments[0]));
+        Scalar { name, takes: "an integer or bytes", coerce, returns: DataType::Utf8, evaluate }.build()
     }),
 };
-
-fn hex(arguments: &[ArrayRef]) -> Result<ArrayRef> {
-    let of_bytes = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let of_number = |number: i128| i64::try_from(number).map_or_else(|_| format!("{number:#x}"), |n| format!("{n:#x}"));
-    Ok(Arc::new(match arguments[0].as_binary_opt::<i32>() {
-        Some(bytes) => bytes.iter().map(|bytes| bytes.map(of_bytes)).collect::<StringArray>(),
-        None => arguments[0].as_primitive::<Decimal128Type>().iter().map(|number| number.map(of_number)).collect(),
-    }))
-}
 
 pub static DEMANGLE: Function = Function {
     usage: "demangle(name)",
@@ -45,12 +37,11 @@ pub static DEMANGLE: Function = Function {
         Scalar {
             name,
             takes: "text",
-            coerce: |types| matches!(types, [kind] if kind.is_string() || kind.is_null()).then(|| vec![DataType::Utf8]),
-            returns: DataType::Utf8,
-            evaluate: |arguments| {
-                let names = arguments[0].as_string::<i32>().iter();
-                Ok(Arc::new(names.map(|name| name.map(demangle)).collect::<StringArray>()))
+            coerce: |types| {
+                matches!(types, [kind] if kind.is_string() || kind.is_null()).then(|| vec![DataType::Utf8View])
             },
+            returns: DataType::Utf8,
+            evaluate: |arguments| Ok(texts::demangled(arguments[0].as_string_view())),
         }
         .build()
     }),

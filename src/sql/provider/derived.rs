@@ -9,12 +9,14 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::execution::{SessionState, TaskContext};
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use datafusion::physical_plan::{ExecutionPlan, collect_partitioned};
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt};
+use datafusion::physical_plan::{ExecutionPlan, execute_stream_partitioned};
+use futures::future::{BoxFuture, try_join_all};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use perfql_base::{Error, Job};
 
 use super::{OpenPartition, keep_order, projected, scan_of};
@@ -51,15 +53,46 @@ impl DerivedTable {
         host: &Arc<Host>,
         compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
     ) -> Self {
-        let (host, compute) = (Arc::clone(host), Arc::new(compute));
+        let keep_whole = |batch: &RecordBatch| Ok((batch.clone(), 0));
+        Self::reduced(function, schema, input, host, keep_whole, move |batches, job| {
+            compute(&concat_batches(&batches[0].schema(), &batches)?, job)
+        })
+    }
+
+    /// `reduce` makes each batch of the input small as it comes, and gives the bytes to count against the memory limit.
+    /// `compute` gets them all in order, after that of an empty batch.
+    pub fn reduced<T: Send + 'static>(
+        function: &'static str,
+        schema: SchemaRef,
+        input: LogicalPlan,
+        host: &Arc<Host>,
+        reduce: impl Fn(&RecordBatch) -> Result<(T, usize), Error> + Send + Sync + 'static,
+        compute: impl Fn(Vec<T>, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
+    ) -> Self {
+        let failed = move |error: Error| external(error.within(function));
+        let (host, reduce, compute) = (Arc::clone(host), Arc::new(reduce), Arc::new(compute));
         Self::new(schema, input, move |plan, context| {
-            let (host, compute) = (Arc::clone(&host), Arc::clone(&compute));
+            let (host, reduce, compute) = (Arc::clone(&host), Arc::clone(&reduce), Arc::clone(&compute));
             async move {
-                let batches = collect_partitioned(Arc::clone(&plan), context).await?;
-                let rows = concat_batches(&plan.schema(), batches.iter().flatten())?;
-                drop(batches);
-                let computed = tokio::task::spawn_blocking(move || compute(&rows, &host.job())).await;
-                computed.map_err(lost_task)?.map_err(|error| external(error.within(function)))
+                let memory = Arc::new(MemoryConsumer::new(function).register(context.memory_pool()));
+                let mut all = vec![reduce(&RecordBatch::new_empty(plan.schema())).map_err(failed)?.0];
+                let read = |mut batches: SendableRecordBatchStream| {
+                    let (reduce, memory) = (Arc::clone(&reduce), Arc::clone(&memory));
+                    let task = SpawnedTask::spawn(async move {
+                        let mut own = Vec::new();
+                        while let Some(batch) = batches.try_next().await? {
+                            let (reduced, bytes) = reduce(&batch).map_err(failed)?;
+                            memory.try_grow(bytes)?;
+                            own.push(reduced);
+                        }
+                        Result::<_>::Ok(own)
+                    });
+                    task.map(|joined| joined.map_err(lost_task)?)
+                };
+                let partitions = execute_stream_partitioned(plan, context)?.into_iter().map(read);
+                all.extend(try_join_all(partitions).await?.into_iter().flatten());
+                let computed = tokio::task::spawn_blocking(move || compute(all, &host.job())).await;
+                computed.map_err(lost_task)?.map_err(failed)
             }
         })
     }

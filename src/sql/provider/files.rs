@@ -7,14 +7,17 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DataFusionError, Result};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, TableType,
+};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
 use perfql_base::entry::Batches;
 use perfql_base::{Error, Job, failure, lock};
 use perfql_samples::MixedEvents;
 use perfql_tables::dataset::{Dataset, Layout, Question, Survey, Wanted};
-use perfql_tables::format::Format;
+use perfql_tables::format::{Format, Samples};
 
 use super::{OpenPartition, pushdown, scan_of, stream_of};
 use crate::cluster::Cluster;
@@ -48,6 +51,26 @@ impl FilesTable {
     /// The format, if it is this one.
     pub fn format<F: Format>(&self) -> Option<&F> {
         (&*self.dataset.format as &dyn Any).downcast_ref()
+    }
+
+    /// The table of a scan, if that is of recordings.
+    pub fn of_samples(scan: &TableScan) -> Option<(Self, Samples)> {
+        let table = source_as_provider(&scan.source).ok()?.downcast_ref::<Self>()?.clone();
+        let samples = table.format::<Samples>()?.clone();
+        Some((table, samples))
+    }
+
+    /// The same recordings, read in another way.
+    pub fn read_as(mut self, samples: Samples) -> Self {
+        self.layout.own = samples.columns_like(&self.layout.own);
+        self.dataset.format = Arc::new(samples);
+        self
+    }
+
+    /// A scan like `scan`, of these columns of this table.
+    pub fn scan_like(self, scan: &TableScan, projection: Option<Vec<usize>>) -> Result<LogicalPlan> {
+        let (name, source) = (scan.table_name.clone(), provider_as_source(Arc::new(self)));
+        LogicalPlanBuilder::scan_with_filters_fetch(name, source, projection, scan.filters.clone(), scan.fetch)?.build()
     }
 
     /// It fails unless each pattern has files somewhere.

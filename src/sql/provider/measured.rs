@@ -35,6 +35,10 @@ impl MeasuredTable {
         })
     }
 
+    pub fn is_large(&self) -> bool {
+        self.work.measurement.is_large()
+    }
+
     fn run_of(&self, session: &dyn Session) -> Arc<Run> {
         let statement =
             session.execution_props().query_execution_start_time.and_then(|time| time.timestamp_nanos_opt());

@@ -3,10 +3,14 @@
 mod csv;
 mod derived;
 mod files;
+mod folding;
+mod large_joins;
 mod listed;
+mod machine;
 mod measured;
 mod pushdown;
 mod run;
+mod sampled_listing;
 mod two_plans;
 
 use std::fmt;
@@ -22,12 +26,16 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 pub use derived::DerivedTable;
 pub use files::{FileScan, FilesTable};
+pub use folding::FoldSamples;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+pub use large_joins::ProbeWithLargeListings;
 pub use listed::ListedTable;
+pub use machine::ScansYield;
 pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
-pub use pushdown::with_frame_detail;
+pub use pushdown::{with_frame_detail, with_frames_for_summary};
+pub use sampled_listing::SampledListing;
 pub use two_plans::TwoPlans;
 
 use crate::error::external;
@@ -66,7 +74,7 @@ fn stream_of(
         batch.map_err(external)
     };
     let has_rows = |batch: &RecordBatch| std::future::ready(batch.num_rows() > 0);
-    futures::stream::iter(batches).then(after_yielding).try_filter(has_rows).boxed()
+    machine::between_measurements(futures::stream::iter(batches)).then(after_yielding).try_filter(has_rows).boxed()
 }
 
 struct Partition {

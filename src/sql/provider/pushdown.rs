@@ -1,12 +1,9 @@
 //! What a query lets a scan of files skip: files by their folders, samples before they are named, and DWARF.
 
-use std::sync::Arc;
-
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result, ScalarValue};
-use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -111,24 +108,31 @@ fn alternatives(condition: &Expr) -> Option<(&str, Vec<&ScalarValue>)> {
 /// For a reader that takes only a part of `frames`. Wherever the plan merely passes that column up from a recording,
 /// it spares reading DWARF.
 pub fn with_frame_detail(plan: LogicalPlan, detail: FrameDetail) -> Result<LogicalPlan> {
+    with_frames(plan, detail, false)
+}
+
+/// The same for a summary, which can also take the frames as a dictionary, and then names each distinct one only once.
+pub fn with_frames_for_summary(plan: LogicalPlan, detail: FrameDetail) -> Result<LogicalPlan> {
+    with_frames(plan, detail, true)
+}
+
+fn with_frames(plan: LogicalPlan, frames: FrameDetail, has_frame_dictionary: bool) -> Result<LogicalPlan> {
     let looks_into_frames =
         |expr: &Expr| expr.try_as_col().is_none() && expr.column_refs().iter().any(|column| column.name == "frames");
-    match plan {
-        LogicalPlan::TableScan(mut scan) => {
-            let provider = source_as_provider(&scan.source).ok();
-            if let Some(mut table) = provider.and_then(|provider| provider.downcast_ref::<FilesTable>().cloned())
-                && let Some(samples) = table.format::<Samples>()
-            {
-                table.dataset.format = Arc::new(Samples { frames: detail, ..samples.clone() });
-                scan.source = provider_as_source(Arc::new(table));
-            }
-            Ok(LogicalPlan::TableScan(scan))
+    let has_frame_dictionary = match &plan {
+        LogicalPlan::TableScan(scan) => {
+            let Some((table, samples)) = FilesTable::of_samples(scan) else { return Ok(plan) };
+            let table = table.read_as(Samples { frames, has_frame_dictionary, ..samples });
+            return table.scan_like(scan, scan.projection.clone());
         }
-        LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Limit(_)
-            if !plan.expressions().iter().any(looks_into_frames) =>
-        {
-            Ok(plan.map_children(|input| with_frame_detail(input, detail).map(Transformed::yes))?.data)
+        _ if plan.expressions().iter().any(looks_into_frames) => return Ok(plan),
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Limit(_) => has_frame_dictionary,
+        // The few rows that a filter leaves of many batches would keep all their dictionaries in memory.
+        LogicalPlan::Filter(filter) => {
+            has_frame_dictionary && split_conjunction(&filter.predicate).into_iter().all(is_for_decoder)
         }
-        _ => Ok(plan),
-    }
+        _ => return Ok(plan),
+    };
+    let changed = plan.map_children(|input| with_frames(input, frames, has_frame_dictionary).map(Transformed::yes))?;
+    changed.data.recompute_schema()
 }

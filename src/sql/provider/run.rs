@@ -2,10 +2,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
@@ -14,17 +12,13 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use perfql_base::{Cancel, Error, Job, Measurement, Output, failure, lock};
 
+use super::machine::{self, CANCEL_POLL, Turn};
 use crate::declaration::{Effect, Source};
 use crate::error::external;
 use crate::host::Host;
 
 /// With a single scan, the log holds about this much that is unread, and as much that is read.
 const LOG_BYTES: usize = 32 << 20;
-const CANCEL_POLL: Duration = Duration::from_millis(10);
-
-/// Held by the one measurement that is running in this process.
-static MACHINE: Mutex<()> = Mutex::new(());
-static WAITING_FOR_MACHINE: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone)]
 pub struct Work {
@@ -151,37 +145,41 @@ impl Log {
 }
 
 impl Work {
-    fn run(&self, mut shared: &Shared) -> Result<(), Error> {
+    fn run(&self, shared: &Shared) -> Result<(), Error> {
         let job = Job { cancel: shared.cancel.clone(), observer: Some(Arc::clone(&self.host) as _) };
-        let _machine = if self.source.effect == Effect::Reads { None } else { Some(take_machine(&job)?) };
-        self.measurement.run(&job, &mut shared)
+        let turn = if self.source.effect == Effect::Reads { Turn::to_scan(&job)? } else { Turn::to_measure(&job)? };
+        self.measurement.run(&job, &mut Writer { shared, job: &job, turn: Some(turn) })
     }
 }
 
-fn take_machine(job: &Job) -> Result<MutexGuard<'static, ()>, Error> {
-    WAITING_FOR_MACHINE.fetch_add(1, Ordering::Relaxed);
-    let taken = loop {
-        match (job.check_cancelled(), MACHINE.try_lock()) {
-            (Err(cancelled), _) => break Err(cancelled),
-            (_, Ok(machine)) => break Ok(machine),
-            (_, Err(TryLockError::Poisoned(machine))) => break Ok(machine.into_inner()),
-            (_, Err(TryLockError::WouldBlock)) => std::thread::sleep(CANCEL_POLL),
-        }
-    };
-    WAITING_FOR_MACHINE.fetch_sub(1, Ordering::Relaxed);
-    taken
+struct Writer<'a> {
+    shared: &'a Shared,
+    job: &'a Job,
+    turn: Option<Turn>,
 }
 
-impl Output for &Shared {
+impl Output for Writer<'_> {
     fn wants(&self, column: &str) -> bool {
-        lock(&self.log).wanted.contains(column)
+        lock(&self.shared.log).wanted.contains(column)
     }
 
+    /// Work that only reads, as `analyze` does, gives way to measurements between its batches.
     fn emit(&mut self, batch: RecordBatch) -> Result<(), Error> {
+        let gives_way = self.turn.take_if(|turn| matches!(turn, Turn::Scanning)).is_some();
+        self.shared.append(batch, gives_way)?;
+        if gives_way {
+            self.turn = Some(Turn::to_scan(self.job)?);
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn append(&self, batch: RecordBatch, has_given_way: bool) -> Result<(), Error> {
         let bytes = batch.get_array_memory_size();
         let mut log = lock(&self.log);
-        // The reader may be waiting for another measurement, which cannot start until this one has ended.
-        let may_wait = || WAITING_FOR_MACHINE.load(Ordering::Relaxed) == 0 && !self.cancel.is_requested();
+        // The reader may be waiting for a scan or another measurement, which cannot start until this one has ended.
+        let may_wait = || (has_given_way || !machine::is_awaited()) && !self.cancel.is_requested();
         while log.scans == 1 && log.unread_bytes > LOG_BYTES && may_wait() {
             log = self.was_read.wait_timeout(log, CANCEL_POLL).unwrap_or_else(|poisoned| poisoned.into_inner()).0;
         }

@@ -7,11 +7,11 @@ use arrow::array::AsArray;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Column, Result, plan_err};
-use datafusion::datasource::{MemTable, provider_as_source, source_as_provider};
+use datafusion::common::{Result, plan_err};
+use datafusion::datasource::{MemTable, source_as_provider};
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::functions_aggregate::expr_fn::{count, sum};
-use datafusion::logical_expr::{Expr, ExprFunctionExt, JoinType, LogicalPlan, LogicalPlanBuilder, ident, lit};
+use datafusion::logical_expr::{ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use perfql_base::units::Unit;
 use perfql_benchmark::Sweep;
 use perfql_code::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
@@ -20,10 +20,9 @@ use perfql_tables::dataset::Question;
 use perfql_tables::format::Samples;
 
 use crate::arguments::{Argument, Arguments};
-use crate::binding::unique_scan_name;
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
-use crate::provider::{FilesTable, MeasuredTable};
+use crate::provider::{FilesTable, MeasuredTable, SampledListing};
 
 const TARGET: Parameter = Parameter::required(
     "target",
@@ -130,12 +129,12 @@ fn exploring(arguments: &Arguments) -> Result<Exploring> {
 
 fn bind_analyze(arguments: &Arguments) -> Result<Bound> {
     let cpus: Vec<(&str, &str)> = CostModel::cpus().map(|name| (name, name)).collect();
-    let analyze =
-        Analyze { exploring: exploring(arguments)?, cpu_model: arguments.read("cpu_model", |cpu| cpu.choice(&cpus))? };
-    let Ok(samples) = arguments.rows("recording") else { return Bound::measurement(analyze) };
-    let table = Arc::new(MeasuredTable::new(&ANALYZE, Box::new(analyze), arguments)?);
-    let listing = LogicalPlanBuilder::scan(unique_scan_name(ANALYZE.name), provider_as_source(table), None)?;
-    with_samples(listing, samples).map(Bound::Plan)
+    let (cpu_model, samples) =
+        (arguments.read("cpu_model", |cpu| cpu.choice(&cpus))?, arguments.rows("recording").ok());
+    let analyze = Analyze { exploring: exploring(arguments)?, cpu_model, is_by_name: samples.is_some() };
+    let Some(samples) = samples else { return Bound::measurement(analyze) };
+    let listing = MeasuredTable::new(&ANALYZE, Box::new(analyze), arguments)?;
+    Ok(Bound::Table(Arc::new(SampledListing { listing, totals: totals_by_address(samples)? })))
 }
 
 /// The events of the recordings, live samplings and tables that a plan reads.
@@ -164,8 +163,8 @@ fn events_of(samples: &LogicalPlan) -> Result<Vec<String>> {
     Ok(events)
 }
 
-/// Adds up the samples at each address, and joins them to the listing. A build id matches even if the file has moved.
-fn with_samples(listing: LogicalPlanBuilder, samples: &LogicalPlan) -> Result<LogicalPlan> {
+/// For each binary and address: the number of samples, and each event's sum of periods.
+fn totals_by_address(samples: &LogicalPlan) -> Result<LogicalPlan> {
     let has = |name: &str| samples.schema().has_column_with_unqualified_name(name);
     if let Some(missing) = ["file", "address"].into_iter().find(|name| !has(name)) {
         return plan_err!(
@@ -178,22 +177,8 @@ fn with_samples(listing: LogicalPlanBuilder, samples: &LogicalPlan) -> Result<Lo
     for (column, event) in event_columns(events) {
         totals.push((column, sum(ident("period")).filter(ident("event").eq(lit(event))).build()?));
     }
-    let per_address = LogicalPlanBuilder::from(samples.clone())
-        .aggregate(
-            [binary().alias("sampled_binary"), ident("address").alias("sampled_address")],
-            totals.iter().map(|(name, total)| total.clone().alias(name)),
-        )?
-        .build()?;
-    let own: Vec<Expr> = listing.schema().columns().into_iter().map(Expr::Column).collect();
-    let sampled_in = |name: &str| ident("sampled_binary").eq(ident(name));
-    let matches = [ident("address").eq(ident("sampled_address")), sampled_in("build_id").or(sampled_in("file"))];
-    let added =
-        totals.iter().map(|(name, _)| coalesce(vec![Expr::Column(Column::from_name(name)), lit(0i64)]).alias(name));
-    listing
-        .join_on(per_address, JoinType::Left, matches)?
-        .project(own.into_iter().chain(added))?
-        .sort([ident("name").sort(true, false), ident("index").sort(true, false)])?
-        // Without a limit, DataFusion drops a sort that is not the statement's own.
-        .limit(0, Some(u32::MAX as usize))?
+    let keys = [binary().alias("sampled_binary"), ident("address").alias("sampled_address")];
+    LogicalPlanBuilder::from(samples.clone())
+        .aggregate(keys, totals.into_iter().map(|(name, total)| total.alias(name)))?
         .build()
 }

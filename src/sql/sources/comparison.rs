@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use perfql_base::units::Unit;
 use perfql_base::{Error, Job, lock};
-use perfql_tables::comparison::{Compare, Event, columns_read, events_of, summarize};
+use perfql_tables::comparison::{Compare, Event, Needs, Observations, events_of, summarize};
 use perfql_tables::format::Runs;
 
 use super::common::{FOLDERS, LOCAL, files};
@@ -69,7 +69,9 @@ pub static SUMMARY: Source = Source {
     effect: Effect::Reads,
     bind: |arguments| {
         let events = events(arguments)?;
-        computed("summary", arguments, columns_for(&events, arguments)?, move |rows, job| summarize(rows, &events, job))
+        over_observations("summary", arguments, Needs::of_summary(&events), move |rows, job| {
+            summarize(rows, &events, job)
+        })
     },
 };
 
@@ -124,11 +126,20 @@ pub static COMPARE: Source = Source {
         if are_samples(arguments.rows("rows")?) {
             let events = arguments.read("events", Argument::texts)?;
             let compute = move |states: &RecordBatch, job: &Job| compare.functions(states, events.as_deref(), job);
-            return computed("compare", arguments, costs_by_run(arguments)?, compute);
+            let input = costs_by_run(arguments)?;
+            let schema = compute(&no_rows_of(&input), &Job::default()).map_err(external)?.schema();
+            return Ok(Bound::Table(Arc::new(DerivedTable::computed(
+                "compare",
+                schema,
+                input,
+                &arguments.host,
+                compute,
+            ))));
         }
         let events = events(arguments)?;
-        let input = columns_for(&events, arguments)?;
-        computed("compare", arguments, input, move |rows, job| compare.measurements(rows, &events, job))
+        over_observations("compare", arguments, Needs::of_comparison(&events), move |rows, job| {
+            compare.measurements(rows, &events, job)
+        })
     },
 };
 
@@ -138,21 +149,27 @@ fn events(arguments: &Arguments) -> Result<Vec<Event>> {
     events_of(rows.schema().as_arrow(), named.as_deref(), &lock(&arguments.host.units).of(rows)).map_err(external)
 }
 
-/// The rows, with only the columns that matter.
-fn columns_for(events: &[Event], arguments: &Arguments) -> Result<LogicalPlan> {
-    let rows = arguments.rows("rows")?;
-    LogicalPlanBuilder::from(rows.clone()).select(columns_read(rows.schema().as_arrow(), events))?.build()
+fn no_rows_of(plan: &LogicalPlan) -> RecordBatch {
+    RecordBatch::new_empty(Arc::clone(plan.schema().inner()))
 }
 
-/// A table that `compute` makes from all the rows of `input`. Over no rows, it gives the schema.
-fn computed(
+/// A table that `compute` makes from what it needs of the rows. Over no rows, it gives the schema.
+fn over_observations(
     function: &'static str,
     arguments: &Arguments,
-    input: LogicalPlan,
-    compute: impl Fn(&RecordBatch, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
+    needs: Needs,
+    compute: impl Fn(&Observations, &Job) -> Result<RecordBatch, Error> + Send + Sync + 'static,
 ) -> Result<Bound> {
-    let schema = compute(&RecordBatch::new_empty(Arc::clone(input.schema().inner())), &Job::default())
-        .map_err(external)?
-        .schema();
-    Ok(Bound::Table(Arc::new(DerivedTable::computed(function, schema, input, &arguments.host, compute))))
+    let rows = arguments.rows("rows")?;
+    let input = LogicalPlanBuilder::from(rows.clone()).select(needs.columns_of(rows.schema().as_arrow()))?.build()?;
+    let nothing = needs.compact(&no_rows_of(&input)).map_err(external)?;
+    let own_needs = needs.clone();
+    let compute = move |batches, job: &Job| compute(&Observations::new(&own_needs, batches)?, job);
+    let schema = compute(vec![nothing], &Job::default()).map_err(external)?.schema();
+    let reduce = move |batch: &RecordBatch| {
+        let compacted = needs.compact(batch)?;
+        let bytes = compacted.size();
+        Ok((compacted, bytes))
+    };
+    Ok(Bound::Table(Arc::new(DerivedTable::reduced(function, schema, input, &arguments.host, reduce, compute))))
 }

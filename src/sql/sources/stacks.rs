@@ -19,7 +19,7 @@ use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
 use crate::functions::summary::aggregate;
-use crate::provider::{DerivedTable, TwoPlans, with_frame_detail};
+use crate::provider::{DerivedTable, TwoPlans, with_frames_for_summary};
 
 const ROWS: Parameter =
     Parameter::required("rows", "Samples: a table's name, a subquery, a source call or a path.").rows();
@@ -203,7 +203,7 @@ pub fn costs_by_run(arguments: &Arguments) -> Result<LogicalPlan> {
     let keys = present(&["name", "measurement_id", "run", "recording", LIST_POSITION, "exit_code"]).map(ident);
     let start = present(&["time"]).map(|time| min(ident(time)).alias(time));
     let state = input.state::<CostSummary>(&DIFF);
-    LogicalPlanBuilder::from(with_frame_detail(input.rows.clone(), FrameDetail::Functions)?)
+    LogicalPlanBuilder::from(with_frames_for_summary(input.rows.clone(), FrameDetail::Functions)?)
         .aggregate(keys, start.chain([state]))?
         .sort(present(&["time", "name"]).map(|column| ident(column).sort(true, false)))?
         .build()
@@ -265,7 +265,7 @@ impl<'a> Input<'a> {
 
     /// A plan of one row, whose column `state` is that of the summary. `detail` is what it needs without `inline`.
     fn summarized<S: Summary + Default + 'static>(&self, source: &Source, detail: FrameDetail) -> Result<LogicalPlan> {
-        let rows = if self.inline { self.rows.clone() } else { with_frame_detail(self.rows.clone(), detail)? };
+        let rows = if self.inline { self.rows.clone() } else { with_frames_for_summary(self.rows.clone(), detail)? };
         LogicalPlanBuilder::from(rows).aggregate(Vec::<Expr>::new(), [self.state::<S>(source)])?.build()
     }
 

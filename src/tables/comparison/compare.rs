@@ -1,15 +1,16 @@
 //! `compare` over measurements: reduces each process to one value for each event, and has those judged.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use arrow::array::{Float64Array, RecordBatch, StringArray};
+use arrow::array::RecordBatch;
 use perfql_base::units::Unit;
 use perfql_base::{Job, Result};
 use perfql_udf::robust::{mean_without_outliers, median};
 use perfql_udf::verdict::{Context, Verdict};
 
+use super::events::Event;
 use super::observations::{
-    Event, EventValues, Group, Observation, Observations, ProcessKey, mean_of_operations, number_at, value_at,
+    EventValues, Group, Numbers, Observation, Observations, ProcessKey, Texts, mean_of_operations,
 };
 use super::pairing;
 use super::rows::{self, IN_ONE_LIST, Row, Values};
@@ -25,11 +26,10 @@ type Processes<'a> = BTreeMap<ProcessKey<'a>, Vec<Observation>>;
 
 impl Compare {
     /// With no rows, it gives the schema.
-    pub fn measurements(&self, batch: &RecordBatch, events: &[Event], job: &Job) -> Result<RecordBatch> {
-        let observations = Observations::of(batch)?;
-        let pairs = pairing::pairs(&observations, self.baseline.as_deref(), job)?;
-        let is_suite = observations.array("symbol").is_some();
-        let comparer = Comparer::new(&observations, self.alpha, if is_suite { pairs.len() } else { 1 }, job);
+    pub fn measurements(&self, observations: &Observations, events: &[Event], job: &Job) -> Result<RecordBatch> {
+        let pairs = pairing::pairs(observations, self.baseline.as_deref(), job)?;
+        let is_suite = observations.of_contexts("symbol").is_some();
+        let comparer = Comparer::new(observations, self.alpha, if is_suite { pairs.len() } else { 1 }, job);
         let values: Vec<EventValues> = events.iter().map(|event| observations.event(&event.column)).collect();
         let (mut all, exit_codes) = (Vec::new(), observations.numbers("exit_code"));
         for groups in &pairs {
@@ -39,7 +39,7 @@ impl Compare {
             rows::explain(&mut own, &exit_codes, job);
             all.extend(own);
         }
-        let columns = rows::columns(&observations, &all)?;
+        let columns = rows::columns(observations, &all)?;
         if is_suite { columns.column("symbol", |row| row.symbol) } else { columns }.into_batch()
     }
 }
@@ -49,15 +49,15 @@ struct Comparer<'a> {
     /// Among how many series that is divided.
     tests: usize,
     job: &'a Job,
-    samples: Float64Array,
-    code_hashes: StringArray,
-    cpu_models: StringArray,
-    pools: StringArray,
-    build_ids: StringArray,
-    methods: StringArray,
-    clock_rates: Float64Array,
-    canaries: Float64Array,
-    sensitivities: Float64Array,
+    samples: Numbers,
+    code_hashes: Texts,
+    cpu_models: Texts,
+    pools: Texts,
+    build_ids: Texts,
+    methods: Texts,
+    clock_rates: Numbers,
+    canaries: Numbers,
+    sensitivities: Numbers,
 }
 
 impl<'a> Comparer<'a> {
@@ -93,14 +93,8 @@ impl<'a> Comparer<'a> {
                 return None;
             }
         }
-        let all = |texts: &StringArray, sides: &[Vec<Observation>]| {
-            Vec::from_iter(
-                sides
-                    .iter()
-                    .flatten()
-                    .filter_map(|one| value_at(texts, one.row).map(str::to_owned))
-                    .collect::<BTreeSet<_>>(),
-            )
+        let all = |texts: &Texts, sides: &[Vec<Observation>]| {
+            Vec::from_iter(texts.distinct(sides.iter().flatten()).into_iter().flatten().map(str::to_owned))
         };
         let sources = all(&values.sources, &observed);
         if sources.len() > 1 {
@@ -126,7 +120,9 @@ impl<'a> Comparer<'a> {
 
         let processes = observed.each_ref().map(|side| {
             let mut processes = Processes::new();
-            side.iter().for_each(|one| processes.entry(values.process_of(one.row)).or_default().push(*one));
+            for stretch in side.chunk_by(|a, b| values.process_of(a.row) == values.process_of(b.row)) {
+                processes.entry(values.process_of(stretch[0].row)).or_default().extend(stretch);
+            }
             processes
         });
         let is_exact = ["instructions", "branches"].iter().any(|exact| event.split('_').next() == Some(exact));
@@ -176,12 +172,12 @@ impl<'a> Comparer<'a> {
     }
 
     fn is_single_calls(&self, observed: &[Observation]) -> bool {
-        observed.iter().any(|one| one.operations == 1.0 && value_at(&self.methods, one.row).is_some())
+        observed.iter().any(|one| one.operations == 1.0 && self.methods.at(one.row).is_some())
     }
 
     /// Samples of one number were taken side by side, so their ratio is free of what the machine was doing then.
     fn pair(&self, baseline: &[Observation], candidate: &[Observation]) -> Option<(f64, f64)> {
-        let number = |one: &Observation| number_at(&self.samples, one.row).map(|number| number as i64);
+        let number = |one: &Observation| self.samples.at(one.row).map(|number| number as i64);
         let partners: BTreeMap<i64, f64> = candidate.iter().filter_map(|one| Some((number(one)?, one.value))).collect();
         let ratio = |one: &Observation| {
             Some(partners.get(&number(one)?)? / one.value).filter(|ratio| ratio.is_finite() && *ratio > 0.0)
@@ -198,12 +194,12 @@ impl<'a> Comparer<'a> {
     fn known_drift(&self, observed: &[Vec<Observation>; 2], unit: Option<Unit>, methods_differ: bool) -> f64 {
         /// A fence and a link disagree by up to this many cycles.
         const METHOD_CYCLES: f64 = 5.0;
-        let middles = |numbers: &Float64Array| {
+        let middles = |numbers: &Numbers| {
             observed
                 .each_ref()
-                .map(|side| median(&mut side.iter().filter_map(|one| number_at(numbers, one.row)).collect::<Vec<_>>()))
+                .map(|side| median(&mut side.iter().filter_map(|one| numbers.at(one.row)).collect::<Vec<_>>()))
         };
-        let shift = |numbers: &Float64Array| match middles(numbers) {
+        let shift = |numbers: &Numbers| match middles(numbers) {
             [Some(before), Some(after)] => before.max(after) / before.min(after) - 1.0,
             _ => 0.0,
         };

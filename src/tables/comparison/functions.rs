@@ -10,6 +10,7 @@ use perfql_udf::stacks::Estimate;
 use perfql_udf::verdict::{Context, Verdict};
 
 use super::Compare;
+use super::compact::Needs;
 use super::observations::{Group, Observations, ProcessKey};
 use super::pairing;
 use super::rows::{self, Row, Values};
@@ -37,12 +38,13 @@ impl Compare {
     /// Each row of `states` is a run: its `name`, what tells it from the others, and the `state` of a [`CostSummary`].
     /// Without `events`, all are compared. With no rows, it gives the schema.
     pub fn functions(&self, states: &RecordBatch, events: Option<&[String]>, job: &Job) -> Result<RecordBatch> {
-        let observations = Observations::of(states)?;
+        let needs = Needs::of_comparison(&[]);
+        let observations = Observations::new(&needs, vec![needs.compact(states)?])?;
         let pairs = pairing::pairs(&observations, self.baseline.as_deref(), job)?;
         let (processes, states) = (observations.event("state"), states.column(states.schema().index_of("state")?));
         let side = |group: &Group| -> Result<Side> {
             let mut side = Side { summary: CostSummary::default(), runs: BTreeMap::new() };
-            for &row in &group.rows {
+            for &row in group.rows.iter() {
                 let costs = side.summary.add_run(states.as_list::<i32>().value(row).as_struct())?;
                 side.runs.entry(processes.process_of(row)).or_default().push(costs);
             }

@@ -1,6 +1,8 @@
 //! `summary` and `compare`: statistics over the rows of measurements, wherever those came from.
 
+mod compact;
 mod compare;
+mod events;
 mod functions;
 mod observations;
 mod pairing;
@@ -8,6 +10,8 @@ mod rows;
 mod settings;
 mod summary;
 
+pub use compact::Needs;
 pub use compare::Compare;
-pub use observations::{Event, columns_read, events_of, is_event_column};
+pub use events::{Event, events_of, is_event_column};
+pub use observations::Observations;
 pub use summary::summarize;

@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use arrow::array::{Float64Array, StringArray};
 use perfql_base::columns::LIST_POSITION;
 use perfql_base::{Job, Result, fail};
 
-use super::observations::{Group, Observations, number_at, value_at};
+use super::observations::{Group, Numbers, Observations, Texts};
 use super::rows::IN_ONE_LIST;
 
 /// Each candidate, after its baseline. The functions of a suite pair with their namesakes.
 pub fn pairs(observations: &Observations, baseline: Option<&str>, job: &Job) -> Result<Vec<[Group; 2]>> {
-    let (all, by_measurement) = (observations.groups(None)?, observations.groups(Some("measurement_id"))?);
+    let (all, by_measurement) = (observations.groups("name")?, observations.groups("measurement_id")?);
     let mut by_symbol = BTreeMap::<_, [Vec<Group>; 2]>::new();
     for (kind, groups) in [&all, &by_measurement].into_iter().enumerate() {
         groups.iter().for_each(|group| by_symbol.entry(group.symbol.clone()).or_default()[kind].push(group.clone()));
@@ -66,10 +65,10 @@ fn pair_up(groups: &[Group], baseline: Option<&str>, job: &Job) -> Result<Vec<[G
 
 /// That of the list which the rows are from, and then of time.
 struct Order {
-    places_in_list: Float64Array,
-    times: StringArray,
-    positions: Float64Array,
-    measurements: StringArray,
+    places_in_list: Numbers,
+    times: Texts,
+    positions: Numbers,
+    measurements: Texts,
 }
 
 impl Order {
@@ -83,9 +82,8 @@ impl Order {
     }
 
     fn sorted(&self, mut groups: Vec<Group>) -> Vec<Group> {
-        let place = |numbers: &Float64Array, row: usize| number_at(numbers, row).map(|number| number as i64);
-        let key =
-            |&row: &usize| (place(&self.places_in_list, row), value_at(&self.times, row), place(&self.positions, row));
+        let place = |numbers: &Numbers, row: usize| numbers.at(row).map(|number| number as i64);
+        let key = |&row: &usize| (place(&self.places_in_list, row), self.times.at(row), place(&self.positions, row));
         groups.sort_by_cached_key(|group| group.rows.iter().map(key).min());
         groups
     }
@@ -101,7 +99,7 @@ impl Order {
         ));
         let (mut seen, mut groups) = (Vec::new(), self.sorted(by_measurement));
         for group in &mut groups {
-            let id = value_at(&self.measurements, group.rows[0]);
+            let id = self.measurements.at(group.rows[0]);
             seen.extend((!seen.contains(&id)).then_some(id));
             group.name += &format!("#{}", seen.iter().take_while(|earlier| **earlier != id).count() + 1);
         }

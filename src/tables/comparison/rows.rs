@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use arrow::array::Float64Array;
 use perfql_base::columns::Columns;
 use perfql_base::{Job, Result};
 use perfql_udf::difference::Difference;
 use perfql_udf::verdict::{Context, Judgement, SMALL_CHANGE, Verdict, judge_apart, judge_pairs};
 
-use super::observations::{Group, Observations};
+use super::observations::{Group, Numbers, Observations};
 
 pub const IN_ONE_LIST: &str = "Measure them together, as in benchmark([a, b]) or counting([a, b], lockstep => true)";
 
@@ -53,7 +52,7 @@ impl<'a> Row<'a> {
 
 /// Takes the verdicts from a candidate if a run failed, since a program that fails early looks fast. Otherwise it gives
 /// the remedy for those that are inconclusive. All the rows are of one pair of series.
-pub fn explain(rows: &mut [Row], exit_codes: &Float64Array, job: &Job) {
+pub fn explain(rows: &mut [Row], exit_codes: &Numbers, job: &Job) {
     if let Some(failure) = rows.first().and_then(|row| row.groups.iter().find_map(|group| group.failure(exit_codes))) {
         for row in rows {
             (row.judged.verdict, row.judged.difference) = (Verdict::Incomparable, Difference::default());

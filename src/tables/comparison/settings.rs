@@ -1,71 +1,66 @@
-//! The setting of each row as text, which is the same for the rows of one series whatever types their files gave them.
+//! The setting of each context as text, which is the same for the rows of one series whatever types their files gave them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, StringArray};
-use arrow::datatypes::DataType;
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::datatypes::{DataType, Float64Type};
 use arrow::row::{RowConverter, SortField};
 use arrow::util::display::array_value_to_string;
 use perfql_base::Result;
 
-use super::observations::{Observations, number_at, value_at};
+use super::observations::Observations;
 
 /// Two series match where these are the same, and they are of the same real call.
 pub const SETTING: [&str; 3] = ["mode", "config", "data"];
 /// A longer text or blob is known by its length and checksum.
 const LONGEST_SHOWN: usize = 256;
 
+/// The method of rows that time a program's real calls where they happen.
+pub const IN_PLACE: &str = "in-place";
+
 pub struct Settings {
     texts: Vec<String>,
-    /// For each row, its position in `texts`.
-    of_row: Vec<usize>,
-    /// NULL in a row that is no replay.
-    replayed_calls: Float64Array,
+    /// For each context, its position in `texts`.
+    of_context: Vec<usize>,
 }
 
 impl Settings {
     pub fn of(rows: &Observations) -> Result<Self> {
-        let (numbers, methods) = (rows.numbers("call"), rows.texts("harness.method"));
-        // A row that was timed in place has the number of its first call, which does not make it a series of its own.
-        let is_in_place = |row: usize| value_at(&methods, row) == Some("in-place");
-        let replayed_calls: Float64Array =
-            (0..numbers.len()).map(|row| if is_in_place(row) { None } else { number_at(&numbers, row) }).collect();
-        let call = |row: usize| match number_at(&replayed_calls, row) {
+        let numbers = rows.of_contexts_as("call", &DataType::Float64);
+        let methods = rows.of_contexts_as("harness.method", &DataType::Utf8);
+        let call = |(number, method): (Option<f64>, Option<&str>)| match number {
             Some(number) => Some(number.to_string()),
-            None => is_in_place(row).then(|| "all".to_owned()),
+            None => (method == Some(IN_PLACE)).then(|| "all".to_owned()),
         };
+        let calls = numbers.as_primitive::<Float64Type>().iter().zip(methods.as_string::<i32>()).map(call);
         let mut parts: Vec<(&str, ArrayRef)> = Vec::new();
         for name in SETTING {
-            rows.array(name).inspect(|array| add_parts(name, array, &mut parts));
+            rows.of_contexts(name).inspect(|array| add_parts(name, array, &mut parts));
         }
-        parts.push(("call", Arc::new((0..numbers.len()).map(call).collect::<StringArray>())));
+        parts.push(("call", Arc::new(calls.collect::<StringArray>())));
 
         let arrays: Vec<ArrayRef> = parts.iter().map(|(_, array)| Arc::clone(array)).collect();
         let fields = arrays.iter().map(|array| SortField::new(array.data_type().clone())).collect();
         let encoded = RowConverter::new(fields)?.convert_columns(&arrays)?;
-        let (mut texts, mut of_row, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut texts, mut of_context, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
         for (row, key) in encoded.iter().enumerate() {
             let position = *positions.entry(key).or_insert(texts.len());
             if position == texts.len() {
                 texts.push(describe(&parts, row));
             }
-            of_row.push(position);
+            of_context.push(position);
         }
-        Ok(Self { texts, of_row, replayed_calls })
+        Ok(Self { texts, of_context })
     }
 
-    pub fn at(&self, row: usize) -> &str {
-        &self.texts[self.of_row[row]]
-    }
-
-    pub fn replayed_call(&self, row: usize) -> Option<i64> {
-        number_at(&self.replayed_calls, row).map(|number| number as i64)
+    pub fn of_context(&self, context: usize) -> &str {
+        &self.texts[self.of_context[context]]
     }
 }
 
 /// Adds a column, or the fields of a struct. An argument is under its register's name only.
-fn add_parts<'a>(name: &'a str, array: &'a ArrayRef, parts: &mut Vec<(&'a str, ArrayRef)>) {
+pub fn add_parts<'a>(name: &'a str, array: &'a ArrayRef, parts: &mut Vec<(&'a str, ArrayRef)>) {
     let Some(fields) = array.as_struct_opt() else { return parts.push((name, shortened(array))) };
     let is_repeat = |name: &str| fields.column_by_name("rdi").is_some() && (0..6).any(|n| name == format!("arg{n}"));
     let first = parts.len();
@@ -75,7 +70,9 @@ fn add_parts<'a>(name: &'a str, array: &'a ArrayRef, parts: &mut Vec<(&'a str, A
         }
     }
     // The fields of a NULL struct may hold anything.
-    if let Ok(is_null) = arrow::compute::is_null(array) {
+    if array.null_count() > 0
+        && let Ok(is_null) = arrow::compute::is_null(array)
+    {
         for (_, values) in &mut parts[first..] {
             *values = arrow::compute::nullif(values, &is_null).unwrap_or_else(|_| Arc::clone(values));
         }

@@ -6,7 +6,8 @@ use perfql_base::units::Unit;
 use perfql_base::{Job, Result};
 use perfql_udf::robust::{mean, median, quantile};
 
-use super::observations::{Event, Group, Observation, Observations, mean_of_operations, number_at, value_at};
+use super::events::Event;
+use super::observations::{Group, Observations, mean_of_operations};
 
 const QUANTILES: [(&str, f64); 6] =
     [("min", 0.0), ("p10", 0.1), ("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
@@ -25,9 +26,8 @@ struct Row<'a> {
 }
 
 /// One row for each series, event and source. With no rows, it gives the schema.
-pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<RecordBatch> {
-    let observations = Observations::of(batch)?;
-    let (groups, inputs) = (observations.groups(Some("inputs"))?, observations.texts("inputs"));
+pub fn summarize(observations: &Observations, events: &[Event], job: &Job) -> Result<RecordBatch> {
+    let (groups, inputs) = (observations.groups("inputs")?, observations.texts("inputs"));
     let values: Vec<_> = events.iter().map(|event| observations.event(&event.column)).collect();
     let in_place: Vec<_> =
         events.iter().map(|event| observations.numbers(&format!("in_place.{}", event.column))).collect();
@@ -39,18 +39,15 @@ pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<Rec
         }
         for ((event, values), in_place) in events.iter().zip(&values).zip(&in_place) {
             let observed = values.observe(&group.rows);
-            let mut sources: Vec<Option<&str>> =
-                observed.iter().map(|one| value_at(&values.sources, one.row)).collect();
-            sources.sort_unstable();
-            sources.dedup();
+            let mut sources = values.sources.distinct(&observed);
             // An event that was never counted keeps its row, of NULLs.
             sources.resize(sources.len().max(1), None);
+            let is_one_source = sources.len() == 1;
             for source in sources {
-                let own: Vec<&Observation> =
-                    observed.iter().filter(|one| value_at(&values.sources, one.row) == source).collect();
+                let own = || observed.iter().filter(|one| is_one_source || values.sources.at(one.row) == source);
                 let (mut each, mut operations): (Vec<f64>, Vec<f64>) =
-                    own.iter().map(|one| (one.value, one.operations)).unzip();
-                let mean = if group.is_stateful { mean_of_operations(own.iter().copied()) } else { mean(&each) };
+                    own().map(|one| (one.value, one.operations)).unzip();
+                let mean = if group.is_stateful { mean_of_operations(own()) } else { mean(&each) };
                 rows.push(Row {
                     group,
                     event,
@@ -60,9 +57,7 @@ pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<Rec
                     mean,
                     cost: if group.is_stateful { mean } else { median(&mut each) },
                     total_operations: operations.iter().sum(),
-                    in_place: median(
-                        &mut own.iter().filter_map(|one| number_at(in_place, one.row)).collect::<Vec<_>>(),
-                    ),
+                    in_place: median(&mut own().filter_map(|one| in_place.at(one.row)).collect::<Vec<_>>()),
                     quantiles: QUANTILES.map(|(_, fraction)| quantile(&mut each, fraction)),
                 });
             }
@@ -88,8 +83,8 @@ pub fn summarize(batch: &RecordBatch, events: &[Event], job: &Job) -> Result<Rec
         .column("in_place", |row| row.in_place)
         .column("total_operations", |row| row.total_operations.round() as i64)
         .column("call", |row| row.group.call)
-        .column("inputs", |row| value_at(&inputs, row.group.rows[0]));
-    match observations.array("symbol") {
+        .column("inputs", |row| inputs.at(row.group.rows[0]));
+    match observations.of_contexts("symbol") {
         Some(_) => columns.column("symbol", |row| row.group.symbol.as_deref()).into_batch(),
         None => columns.into_batch(),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use arrow::datatypes::{DataType, Field, Fields};
+use arrow::datatypes::{DataType, Fields};
 use perfql_base::access::Access;
 use perfql_base::entry::Entry;
 use perfql_base::{Job, Result};
@@ -15,6 +15,8 @@ use super::{Format, Options, Partition, Scan};
 const SYMFS: &str = "symfs";
 const WALL_CLOCK: &str = "wall_clock";
 const FRAMES: &str = "frames";
+const FRAME_DICTIONARY: &str = "frame_dictionary";
+const FOLDED: &str = "folded";
 const FRAME_DETAILS: [(FrameDetail, &str); 2] =
     [(FrameDetail::Functions, "functions"), (FrameDetail::FunctionsAndSources, "sources")];
 
@@ -22,8 +24,10 @@ const FRAME_DETAILS: [(FrameDetail, &str); 2] =
 pub struct Samples {
     /// A folder with the recorded machine's binaries.
     pub symfs: Option<String>,
-    /// As in [`Selection`].
+    /// These are as in [`Selection`].
     pub frames: FrameDetail,
+    pub has_frame_dictionary: bool,
+    pub is_folded: bool,
     pub is_wall_clock: bool,
 }
 
@@ -33,12 +37,28 @@ impl Samples {
         Self {
             symfs: options.get(SYMFS).cloned(),
             frames: detail.map(|(detail, _)| detail).unwrap_or_default(),
+            has_frame_dictionary: options.contains_key(FRAME_DICTIONARY),
+            is_folded: options.contains_key(FOLDED),
             is_wall_clock: options.contains_key(WALL_CLOCK),
         }
     }
 
     fn everything(&self, trace_fields: Fields) -> Selection {
-        Selection::everything_of(self.is_wall_clock, trace_fields)
+        let plain = Selection::everything_of(self.is_wall_clock, trace_fields);
+        let selection = Selection { frames: self.frames, has_frame_dictionary: self.has_frame_dictionary, ..plain };
+        if self.is_folded { selection.folded() } else { selection }
+    }
+
+    /// Its columns, where the same files read in another way have these.
+    pub fn columns_like(&self, columns: &Fields) -> Fields {
+        self.everything(trace_fields_of(columns)).schema().fields().clone()
+    }
+}
+
+fn trace_fields_of(columns: &Fields) -> Fields {
+    match columns.find("fields").map(|(_, field)| field.data_type()) {
+        Some(DataType::Struct(members)) => members.clone(),
+        _ => Fields::empty(),
     }
 }
 
@@ -55,9 +75,10 @@ impl Format for Samples {
         if let Some((_, name)) = FRAME_DETAILS.into_iter().find(|(detail, _)| *detail == self.frames) {
             options.insert(FRAMES.into(), name.into());
         }
-        if self.is_wall_clock {
-            options.insert(WALL_CLOCK.into(), true.to_string());
-        }
+        let flags =
+            [(FRAME_DICTIONARY, self.has_frame_dictionary), (FOLDED, self.is_folded), (WALL_CLOCK, self.is_wall_clock)];
+        options
+            .extend(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| (name.into(), true.to_string())));
         options
     }
 
@@ -100,11 +121,8 @@ impl Format for Samples {
     }
 
     fn read(&self, scan: Scan) -> Result<Vec<Partition>> {
-        let trace_fields = match scan.columns.field_with_name("fields").map(Field::data_type) {
-            Ok(DataType::Struct(members)) => members.clone(),
-            _ => Fields::empty(),
-        };
-        let mut selection = Selection { frames: self.frames, filter: scan.filter, ..self.everything(trace_fields) };
+        let mut selection =
+            Selection { filter: scan.filter, ..self.everything(trace_fields_of(scan.columns.fields())) };
         selection.columns.retain(|column| scan.columns.index_of(column.name()).is_ok());
         let symfs = self.symfs.as_ref().map(|symfs| scan.access.symfs(symfs)).transpose()?;
         let names = Names::of_recordings(symfs, scan.access, scan.files.clone(), scan.job);

@@ -1,0 +1,91 @@
+//! Adds up equal samples before they get their names, for a query that only groups them.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::decoder::{Extra, Pending};
+use super::location_table::LocationId;
+use super::schema::{Column, Selection};
+use super::texts::TextId;
+
+/// What two rows must agree in.
+#[derive(PartialEq, Eq, Hash)]
+struct Key<'a> {
+    event: TextId,
+    comm: TextId,
+    leaf: LocationId,
+    stack: &'a [LocationId],
+    extra: Option<&'a Extra>,
+}
+
+#[inline(always)]
+fn key_of(pending: &Pending, position: usize) -> Key<'_> {
+    let row = &pending.rows[position];
+    let stack_start = position.checked_sub(1).map_or(0, |before| pending.rows[before].stack_end);
+    let stack = &pending.stacks[stack_start as usize..row.stack_end as usize];
+    Key { event: row.event, comm: row.comm, leaf: row.leaf, stack, extra: pending.extras.get(position) }
+}
+
+pub(super) struct Folding {
+    /// The pending rows, by the hash of their keys. Folding is optional, so of two rows with one hash, one is forgotten.
+    rows: FxHashMap<u64, u32>,
+    /// Whether the query reads `pid`, `tid`, `cpu` and `ip`.
+    is_read: [bool; 4],
+}
+
+impl Folding {
+    pub fn new(selection: &Selection) -> Self {
+        let is_read = [Column::Pid, Column::Tid, Column::Cpu, Column::Ip].map(|column| selection.has(&[column]));
+        Self { rows: FxHashMap::default(), is_read }
+    }
+
+    /// Adds the newest row to an equal one, if there is any.
+    #[inline(always)]
+    pub fn fold_last(&mut self, pending: &mut Pending) {
+        if let Some(extra) = pending.extras.last_mut() {
+            self.clear_unread(extra);
+        }
+        let last = pending.rows.len() - 1;
+        let key = key_of(pending, last);
+        let known = self.rows.entry(FxBuildHasher.hash_one(&key)).or_insert(last as u32);
+        let earlier = *known as usize;
+        let sum = match (pending.rows[earlier].period, pending.rows[last].period) {
+            (Some(sum), Some(period)) => sum.checked_add(period).map(Some),
+            (None, None) => Some(None),
+            _ => None,
+        };
+        match sum {
+            Some(sum) if earlier != last && key_of(pending, earlier) == key => {
+                pending.rows.truncate(last);
+                pending.extras.truncate(last);
+                pending.stacks.truncate(pending.rows[last - 1].stack_end as usize);
+                pending.rows[earlier].period = sum;
+                pending.folded[earlier] += 1;
+            }
+            _ => {
+                *known = last as u32;
+                pending.folded.push(1);
+            }
+        }
+    }
+
+    #[inline]
+    fn clear_unread(&self, extra: &mut Extra) {
+        let [pid, tid, cpu, ip] = self.is_read;
+        *extra = Extra {
+            pid: if pid { extra.pid } else { None },
+            tid: if tid { extra.tid } else { None },
+            cpu: if cpu { extra.cpu } else { None },
+            ip: if ip { extra.ip } else { None },
+            stack_complete: extra.stack_complete,
+            state: extra.state,
+            ..Extra::default()
+        };
+    }
+
+    /// For when the pending rows have become a batch.
+    pub fn clear(&mut self) {
+        self.rows.clear();
+    }
+}
