@@ -224,7 +224,7 @@ fn redis(bench: &mut Bench) {
             bench.number(&format!("SELECT count(*) FROM {call} WHERE name = 'processCommand'")) == 1.0
         };
         let choices = ["'processCommand'", "'*'", "['processCommand', '*:{malloc,free,read,write,epoll_wait}']"];
-        let tracked = choices.iter().cycle().take(REDIS_ROUNDS).filter(round).count();
+        let tracked = choices.iter().copied().cycle().take(REDIS_ROUNDS).filter(round).count();
         is_done.store(true, Ordering::Relaxed);
         let counts = clients.into_iter().map(|client| client.join().unwrap());
         (tracked, counts.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1)))
