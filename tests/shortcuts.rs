@@ -28,7 +28,6 @@ fn grouping_gives_the_same_whether_or_not_samples_are_folded() {
         "SELECT event, source_file, line, count(line) AS n, count(*) FILTER (WHERE line > 22) AS late FROM {} GROUP BY ALL",
         "SELECT event, stack, stack_complete, sum(period) AS cost, count(*) AS n FROM {} GROUP BY ALL",
         "SELECT comm, pid, tid, cpu, count(*) AS n, count(DISTINCT ip) AS ips, max(address) AS a FROM {} GROUP BY ALL",
-        "SELECT sum(period) FILTER (WHERE event LIKE 'cpu%') AS a, sum(period) FILTER (WHERE event LIKE 'p%') AS b FROM {}",
         "SELECT upper(s.name) AS f, sum(cost) AS c, count(1) AS n FROM (SELECT symbol AS name, period AS cost FROM {}) s GROUP BY 1",
         "SELECT event, dso, count(*) AS n, sum(period) AS cost FROM {} WHERE comm = 'spin' GROUP BY ROLLUP (event, dso)",
         "SELECT count(*) AS n, count(symbol) AS named, sum(period) AS cost FROM {} WHERE symbol = 'absent'",
@@ -44,7 +43,12 @@ fn grouping_gives_the_same_whether_or_not_samples_are_folded() {
         "SELECT count(*) AS n FROM (FROM {} LIMIT 77)",
         "SELECT count(*) AS n, count(period) AS periods FROM {} WHERE merged = 1",
     ];
-    for query in foldable.iter().chain(&unfoldable) {
+    // These are folded too, but read no count of folded rows, so their plans do not show it.
+    let sums = [
+        "SELECT event, symbol, sum(period) AS cost FROM {} GROUP BY ALL",
+        "SELECT sum(period) FILTER (WHERE event LIKE 'cpu%') AS a, sum(period) FILTER (WHERE event LIKE 'p%') AS b FROM {}",
+    ];
+    for query in foldable.iter().chain(&unfoldable).chain(&sums) {
         let [direct, copied] = ["'perf.data'", "'copy.parquet'"].map(|table| query.replace("{}", table));
         assert_eq!(is_folded(&sandbox, &direct), foldable.contains(query), "{direct}");
         let [direct_rows, copied_rows] = [&direct, &copied].map(|sql| {
