@@ -158,6 +158,8 @@ pub struct Unwinder<'a> {
     frame: CodeAddress,
     stack: &'a [u8],
     stack_start: u64,
+    /// The frame pointer at the sample, from which the kernel's chain starts.
+    first_link: Option<u64>,
     depth: u32,
     has_read_past_copy: Cell<bool>,
 }
@@ -213,6 +215,7 @@ impl<'a> Unwinder<'a> {
             frame,
             stack,
             stack_start,
+            first_link: registers.get(architecture.pointers().1),
             depth: 0,
             has_read_past_copy: Cell::new(false),
         })
@@ -221,6 +224,21 @@ impl<'a> Unwinder<'a> {
     /// Whether a larger copy would have let it go on.
     pub fn has_read_past_copy(&self) -> bool {
         self.has_read_past_copy.get()
+    }
+
+    /// How many callers the kernel's chain of frame pointers has up to this frame, which must keep a frame pointer.
+    /// `None` unless the copy shows that the chain passes through it.
+    pub fn position_in_chain(&self) -> Option<usize> {
+        let (own, mut link) = (self.registers.get(self.architecture.pointers().1)?, self.first_link?);
+        let mut position = 0;
+        while link != own {
+            let (next, return_address) = (self.read(link)?, self.read(link.checked_add(8)?)?);
+            if next <= link || return_address == 0 {
+                return None;
+            }
+            (link, position) = (next, position + 1);
+        }
+        Some(position)
     }
 
     pub fn frame(&self) -> CodeAddress {

@@ -245,6 +245,14 @@ impl Decoder {
         true
     }
 
+    /// As [`Self::push`], but generated code that has no name yet gets none.
+    pub fn push_without_waiting(&mut self, timeline: &Timeline, sample: &Sample) -> bool {
+        self.locations.is_done_waiting = true;
+        let was_taken = self.push(timeline, sample);
+        self.locations.is_done_waiting = false;
+        was_taken
+    }
+
     #[cold]
     fn find_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> During<Thread> {
         let (pid, tid) = task.unwrap_or((-1, -1));

@@ -69,7 +69,7 @@ impl StackBuilder<'_> {
                 if is_new(unwinder.frame()) {
                     self.stacks.push(location);
                 }
-                self.unwind(start, unwinder, location)
+                self.unwind(start, unwinder, location, details)
             }
             (None, Some(leaf)) if details.follows_frame_pointers() => self.mend_chain(start, leaf, details),
             (None, _) => self.judge(start, Completeness::BrokenChain),
@@ -97,7 +97,13 @@ impl StackBuilder<'_> {
         }
     }
 
-    fn unwind(&mut self, start: usize, mut unwinder: Unwinder, mut location: LocationId) -> Option<Completeness> {
+    fn unwind(
+        &mut self,
+        start: usize,
+        mut unwinder: Unwinder,
+        mut location: LocationId,
+        details: &Details,
+    ) -> Option<Completeness> {
         loop {
             if self.locations.table[location].role == Role::StackSwitch {
                 return Some(Completeness::Whole);
@@ -111,8 +117,36 @@ impl StackBuilder<'_> {
             match self.step(&mut unwinder, location) {
                 Ok(caller) => location = caller,
                 Err(Step::Outermost) => return Some(Completeness::Whole),
-                Err(_) if unwinder.has_read_past_copy() => return self.judge(start, Completeness::CopyTooShort),
+                Err(_) if unwinder.has_read_past_copy() => {
+                    self.continue_by_chain(&unwinder, location, details);
+                    return self.judge(start, Completeness::CopyTooShort);
+                }
                 Err(_) => return self.judge(start, Completeness::NoUnwindRule),
+            }
+            self.stacks.push(location);
+        }
+    }
+
+    /// Past the end of the copy, takes callers from the sample's chain for as long as their callees keep frame pointers.
+    fn continue_by_chain(&mut self, unwinder: &Unwinder, mut location: LocationId, details: &Details) {
+        let mut callers = Vec::new();
+        details.recorded_frames(Mode::User, |frame| {
+            if frame.mode == Mode::User && frame.is_return {
+                callers.push(frame);
+            }
+        });
+        if callers.is_empty() {
+            return;
+        }
+        let Some(position) = unwinder.position_in_chain() else { return };
+        for frame in callers.into_iter().skip(position) {
+            let callee = &self.locations.table[location];
+            if callee.link == Link::SkipsCaller || callee.role == Role::StackSwitch {
+                return;
+            }
+            location = self.locations.find(self.site, frame);
+            if !self.locations.table[location].is_code {
+                return;
             }
             self.stacks.push(location);
         }

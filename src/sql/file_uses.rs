@@ -155,7 +155,9 @@ impl Found {
                     self.uses.extend(call.file_uses.iter().cloned());
                 }
             } else if let Some(SampledListing { listing, totals }) = table.downcast_ref() {
-                self.uses.extend(listing.file_uses.iter().cloned());
+                if let Some(call) = listing.downcast_ref::<MeasuredTable>() {
+                    self.uses.extend(call.file_uses.iter().cloned());
+                }
                 self.search(totals)?;
             } else if let Some(derived) = table.downcast_ref::<DerivedTable>() {
                 self.search(derived.input())?;

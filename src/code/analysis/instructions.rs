@@ -41,11 +41,11 @@ struct Reach {
 
 /// Fields that the statement does not read stay empty.
 #[derive(Default)]
-struct Row<'a> {
+pub(super) struct Row<'a> {
     name: &'a str,
     symbol: Option<String>,
     index: i64,
-    address: u64,
+    pub address: u64,
     encoding: &'a [u8],
     assembly: String,
     mnemonic: Option<String>,
@@ -53,12 +53,12 @@ struct Row<'a> {
     block: i64,
     target: Option<u64>,
     callee: Option<String>,
-    source: Option<SourceLine>,
-    source_text: Option<String>,
+    pub source: Option<SourceLine>,
+    pub source_text: Option<String>,
     reach: Reach,
 }
 
-fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Option<&str>) -> Columns<'a, Row<'a>> {
+pub(super) fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Option<&str>) -> Columns<'a, Row<'a>> {
     let values = |row: &Row, at: usize| {
         row.reach.arguments[at].as_ref().map(|values| values.iter().copied().collect::<Vec<i64>>())
     };
@@ -89,7 +89,7 @@ fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Option<&str>) 
         .array("memory", memory_column(rows.iter().map(|row| &row.reach.memory[..])))
 }
 
-fn cost_model(named: Option<&str>, job: &Job) -> Result<CostModel> {
+pub(super) fn cost_model(named: Option<&str>, job: &Job) -> Result<CostModel> {
     let name = named.unwrap_or_else(|| {
         let cpu = topology::Model::get();
         let (name, is_exact) =
@@ -139,10 +139,10 @@ fn callee(image: &Image, instruction: &Instruction) -> Option<String> {
 
 /// The lines of the source files that are on this machine.
 #[derive(Default)]
-struct SourceFiles(FxHashMap<String, Vec<String>>);
+pub(super) struct SourceFiles(FxHashMap<String, Vec<String>>);
 
 impl SourceFiles {
-    fn text(&mut self, source: &SourceLine) -> Option<String> {
+    pub fn text(&mut self, source: &SourceLine) -> Option<String> {
         let read = || {
             let bytes =
                 std::path::Path::new(&source.file).is_file().then(|| std::fs::read(&source.file).ok()).flatten();
@@ -153,15 +153,21 @@ impl SourceFiles {
 }
 
 /// Makes the rows, with only what the statement reads.
-struct Lister<'a> {
-    image: &'a Image<'a>,
-    syntax: Option<Syntax>,
-    costs: Option<CostModel>,
-    names: bool,
+pub(super) struct Lister<'a> {
+    pub image: &'a Image<'a>,
+    pub syntax: Option<Syntax>,
+    pub costs: Option<CostModel>,
+    pub names: bool,
 }
 
 impl<'a> Lister<'a> {
-    fn rows<'b>(&mut self, piece: &'b Piece, exploration: &Exploration) -> Vec<Row<'b>>
+    /// `is_wanted` takes an instruction's position.
+    pub fn rows<'b>(
+        &mut self,
+        piece: &'b Piece,
+        exploration: &Exploration,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Vec<Row<'b>>
     where
         'a: 'b,
     {
@@ -190,7 +196,8 @@ impl<'a> Lister<'a> {
                 ..Row::default()
             }
         };
-        (0..).zip(piece.listing.instructions.iter().zip(piece.listing.blocks())).map(row).collect()
+        let all = (0..).zip(piece.listing.instructions.iter().zip(piece.listing.blocks()));
+        all.filter(|(index, _)| is_wanted(*index as usize)).map(row).collect()
     }
 }
 
@@ -250,8 +257,11 @@ impl Measurement for Analyze {
             if !scope.is_whole_file() {
                 report_gaps(&group[0].name, &explorations[0], job);
             }
-            let mut rows: Vec<Row> =
-                group.iter().zip(&explorations).flat_map(|(piece, found)| lister.rows(piece, found)).collect();
+            let mut rows: Vec<Row> = group
+                .iter()
+                .zip(&explorations)
+                .flat_map(|(piece, found)| lister.rows(piece, found, |_| true))
+                .collect();
             for (row, source) in rows.iter_mut().zip(&mut sources) {
                 if wants_text {
                     row.source_text = source.as_ref().and_then(|source| files.text(source));

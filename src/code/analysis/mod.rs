@@ -5,6 +5,7 @@ mod paths;
 mod pins;
 #[cfg(target_arch = "x86_64")]
 mod pool;
+mod sampled;
 mod scope;
 mod tallies;
 
@@ -21,6 +22,7 @@ use perfql_explore::{Access, Budget, Exploration, LOOP_BOUND};
 use perfql_linux::events::column_name;
 #[cfg(target_arch = "x86_64")]
 pub use pool::{Explored, ExploredInput, explored_inputs};
+pub use sampled::SampledCode;
 pub use tallies::Tallies;
 
 use crate::inputs::Sweep;

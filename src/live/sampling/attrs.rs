@@ -111,10 +111,10 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
         attr.sample_type |= field::CALLCHAIN;
     }
     match (call_graph, Architecture::named(std::env::consts::ARCH)) {
-        (Some(CallGraph::Dwarf { bytes }), Some(machine)) => {
+        (Some(CallGraph::Dwarf { bytes, with_chain }), Some(machine)) => {
             attr.sample_type |= field::REGS_USER | field::STACK_USER;
             (attr.sample_regs_user, attr.sample_stack_user) = (machine.register_mask(), bytes);
-            attr.set_exclude_callchain_user(1);
+            attr.set_exclude_callchain_user((!with_chain).into());
         }
         // For the caller of a leaf that keeps no frame pointer. Given both fields, perf would unwind a second time.
         (Some(CallGraph::FramePointers), Some(machine)) => match machine.link_register_mask() {

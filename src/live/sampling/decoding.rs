@@ -4,6 +4,7 @@ use perfql_base::{Job, Output, Result};
 use perfql_perfdata::{Events, WallClock};
 use perfql_samples::{Decoder, quality};
 
+use super::Request;
 use super::Run;
 use super::during::During;
 use super::rounds::{Round, Rounds};
@@ -22,16 +23,22 @@ pub struct Decoding<'a> {
 }
 
 impl<'a> Decoding<'a> {
-    /// Programs that are compared must not share the machine with perfql's own work, so for them it `defers` that.
+    /// Programs that are compared must not share the machine with perfql's own work, so for them it defers that.
     pub fn new(
         events: Events,
         decoder: Decoder,
         wall_clock: Option<WallClock>,
         during: Option<During<'a>>,
-        defers: bool,
+        request: &Request,
     ) -> Self {
-        let room = if defers { MAX_DEFERRED_BYTES } else { 0 };
-        Self { rounds: Rounds::new(events), rows: Rows::new(decoder, during), wall_clock, deferred: Vec::new(), room }
+        let room = if request.is_repeated() { MAX_DEFERRED_BYTES } else { 0 };
+        Self {
+            rounds: Rounds::new(events),
+            rows: Rows::new(decoder, during, request.name_timeout),
+            wall_clock,
+            deferred: Vec::new(),
+            room,
+        }
     }
 
     pub fn take(&mut self, round: Round, output: &mut dyn Output, job: &Job) -> Result<()> {

@@ -20,6 +20,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use decoding::Decoding;
@@ -50,6 +51,8 @@ pub enum CallGraph {
     /// With this much of the stack copied into each sample.
     Dwarf {
         bytes: u32,
+        /// Whether the frame pointers are followed too, for a stack that is deeper than the copy.
+        with_chain: bool,
     },
 }
 
@@ -63,6 +66,8 @@ pub struct Request {
     pub runs: Option<u64>,
     /// The functions whose calls are tracked.
     pub during: Option<Vec<String>>,
+    /// How long a sample in generated code waits for its name. By default it waits to the end.
+    pub name_timeout: Option<Duration>,
     /// Whether the commands were given as a list, even of one.
     pub is_list: bool,
     /// [`Sampling::new`] sets it, from `events`.
@@ -107,6 +112,10 @@ fn take_event(event: &str, lists: &mut Vec<String>) -> bool {
 impl Sampling {
     pub fn new(mut request: Request) -> Result<Self> {
         request.subject.check()?;
+        // Given both a chain and a copy of the stack, perf would show each caller twice.
+        if let (Some(CallGraph::Dwarf { with_chain, .. }), Some(_)) = (&mut request.call_graph, &request.save) {
+            *with_chain = false;
+        }
         let (catalog, mut lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
         request.is_wall_clock = take_event(WALL_CLOCK, &mut lists);
         let wants_calls = take_event(during::CALLS, &mut lists);
@@ -224,7 +233,7 @@ impl Sampling {
         let wall_clock = sleepers.as_ref().map(|_| WallClock::new(&events, &Metadata::default())).transpose();
         let wall_clock = wall_clock.map_err(|cause| failure!("cannot sample wall-clock: {cause}"))?;
         let during = tracked.map(|tracked| During::new(tracked, selection.schema()));
-        let mut decoding = Decoding::new(events, decoder, wall_clock, during, self.request.is_repeated());
+        let mut decoding = Decoding::new(events, decoder, wall_clock, during, &self.request);
         let existing = self.begin(&recorder, &ready, sleepers.as_mut())?;
         let mut running = ready.start(player)?;
         tracked.inspect(|tracked| (tracked.start)());

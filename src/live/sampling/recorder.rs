@@ -71,7 +71,7 @@ impl Recorder {
         let has_bursts =
             set.shown.iter().any(|event| event.kind == EventKind::Tracepoint || event.is_about_scheduling());
         let (wanted, enough, least) = match request.call_graph {
-            Some(CallGraph::Dwarf { bytes }) => {
+            Some(CallGraph::Dwarf { bytes, .. }) => {
                 (large, large.min(2 * RING_BYTES), (2 * bytes as usize).next_power_of_two().max(page_size()))
             }
             _ => (if has_bursts { large } else { RING_BYTES }, RING_BYTES, page_size()),

@@ -6,6 +6,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::time::{Duration, Instant};
 
 use perfql_base::{Job, Output, Result, failure};
+use perfql_linux::clocks::monotonic_now;
 use perfql_perfdata::{Events, Record, Sample, SampleDecoder, ThreadState, WallClock, kind};
 use perfql_samples::Decoder;
 use tempfile::SpooledTempFile;
@@ -27,18 +28,20 @@ pub struct Rows<'a> {
     pub during: Option<During<'a>>,
     samples: SampleDecoder,
     waiting: Waiting,
+    name_timeout: Option<Duration>,
     next_retry: Instant,
     last_row: Instant,
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(decoder: Decoder, during: Option<During<'a>>) -> Self {
+    pub fn new(decoder: Decoder, during: Option<During<'a>>, name_timeout: Option<Duration>) -> Self {
         let now = Instant::now();
         Self {
             decoder,
             during,
             samples: SampleDecoder::default(),
             waiting: Waiting::new(),
+            name_timeout,
             next_retry: now,
             last_row: now,
         }
@@ -122,7 +125,13 @@ impl<'a> Rows<'a> {
         let (mut file, mut bytes) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
             let (record, sample) = Waiting::read(&mut file, &mut bytes, &rounds.events).map_err(cannot_wait)?;
-            let was_taken = self.decoder.push(&rounds.timeline, &sample);
+            let has_timed_out = |timeout: Duration| {
+                sample.time.is_some_and(|time| Duration::from_nanos(monotonic_now().saturating_sub(time)) > timeout)
+            };
+            let was_taken = match self.name_timeout.is_some_and(has_timed_out) {
+                true => self.decoder.push_without_waiting(&rounds.timeline, &sample),
+                false => self.decoder.push(&rounds.timeline, &sample),
+            };
             self.during.iter_mut().for_each(|during| during.add_again(was_taken));
             if !was_taken {
                 self.waiting.push(record, &sample).map_err(cannot_wait)?;

@@ -67,7 +67,9 @@ impl Sleepers {
         attr.sample_period = 1;
         attr.sample_regs_user = Architecture::named(std::env::consts::ARCH).map_or(0, Architecture::position_mask);
         attr.sample_stack_user = match request.call_graph {
-            Some(CallGraph::Dwarf { bytes }) => bytes.clamp(LEAST_STACK_BYTES, Synthesizer::MAX_SLEEPER_STACK_BYTES),
+            Some(CallGraph::Dwarf { bytes, .. }) => {
+                bytes.clamp(LEAST_STACK_BYTES, Synthesizer::MAX_SLEEPER_STACK_BYTES)
+            }
             _ => LEAST_STACK_BYTES,
         };
         attr.read_format = recorder.events[0].attr.read_format;

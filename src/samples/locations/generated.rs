@@ -52,7 +52,7 @@ impl Locations {
         let Some(mapping) = found.value else { return NOWHERE };
         let image = &site.timeline.images()[mapping.image as usize];
         let answer = self.answer(site, &mapping, key.address);
-        if answer.may_change {
+        if answer.may_change && !self.is_done_waiting {
             self.awaits_name = true;
             return NOWHERE;
         }

@@ -90,6 +90,8 @@ pub struct Locations {
     generated: GeneratedLocations,
     /// Set on meeting generated code whose name may be yet to come.
     pub awaits_name: bool,
+    /// While it is set, such code gets the name that it has so far, if any.
+    pub is_done_waiting: bool,
 }
 
 impl Locations {
@@ -112,6 +114,7 @@ impl Locations {
             pages: Pages::default(),
             generated: GeneratedLocations::default(),
             awaits_name: false,
+            is_done_waiting: false,
         }
     }
 

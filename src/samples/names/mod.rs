@@ -11,13 +11,14 @@ mod keep;
 mod kernel;
 mod origin;
 mod places;
+mod sampled;
 mod this_machine;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-pub use binary::source_lines;
-pub(crate) use binary::{Binary, Function, Unwinding};
+pub use binary::{Binary, source_lines};
+pub(crate) use binary::{Function, Unwinding};
 use builds::{Builds, Found};
 pub use capture::key_of;
 pub(crate) use clock::FileTimes;

@@ -47,8 +47,9 @@ impl OptimizerRule for ProbeWithLargeListings {
 fn is_large(plan: &LogicalPlan) -> bool {
     match plan {
         LogicalPlan::TableScan(scan) => source_as_provider(&scan.source).is_ok_and(|table| {
-            let sampled = table.downcast_ref::<SampledListing>().map(|sampled| &sampled.listing);
-            sampled.or(table.downcast_ref::<MeasuredTable>()).is_some_and(MeasuredTable::is_large)
+            let sampled = table.downcast_ref::<SampledListing>();
+            let listing = sampled.map_or(&*table, |sampled| &*sampled.listing);
+            listing.downcast_ref::<MeasuredTable>().is_some_and(MeasuredTable::is_large)
         }),
         LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => is_large(plan.inputs()[0]),
         _ => false,

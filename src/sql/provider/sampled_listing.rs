@@ -13,12 +13,12 @@ use datafusion::physical_plan::{ExecutionPlan, collect, execute_stream};
 use futures::{StreamExt, TryFutureExt};
 use perfql_code::analysis::Tallies;
 
-use super::{MeasuredTable, OpenPartition, projected, scan_of};
+use super::{OpenPartition, projected, scan_of};
 use crate::error::external;
 
 #[derive(Debug)]
 pub struct SampledListing {
-    pub listing: MeasuredTable,
+    pub listing: Box<dyn TableProvider>,
     /// The rows that [`Tallies`] takes.
     pub totals: LogicalPlan,
 }

@@ -7,14 +7,14 @@ use arrow::array::AsArray;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::{Result, ScalarValue, plan_err};
 use datafusion::datasource::{MemTable, source_as_provider};
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::logical_expr::{ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use perfql_base::units::Unit;
 use perfql_benchmark::Sweep;
-use perfql_code::analysis::{Analyze, CostModel, Exploring, Paths, event_columns};
+use perfql_code::analysis::{Analyze, CostModel, Exploring, Paths, SampledCode, event_columns};
 use perfql_samples::declared_events;
 use perfql_tables::dataset::Question;
 use perfql_tables::format::Samples;
@@ -22,7 +22,7 @@ use perfql_tables::format::Samples;
 use crate::arguments::{Argument, Arguments};
 use crate::declaration::{Bound, Effect, Offer, Parameter, Source};
 use crate::error::external;
-use crate::provider::{FilesTable, MeasuredTable, SampledListing};
+use crate::provider::{DerivedTable, FilesTable, MeasuredTable, SampledListing};
 
 const TARGET: Parameter = Parameter::required(
     "target",
@@ -38,12 +38,26 @@ const EXPLORING: &[Parameter] = &[
     Parameter::optional("budget", "How long to explore: `'2s'` by default, or `'50ms'` for each function of a file."),
 ];
 
+/// What `analyze` lists where it has no target.
+const CHOOSING: &[Parameter] = &[
+    Parameter::optional("top", "Without a target, how many functions to list: 10."),
+    Parameter::optional(
+        "max_instructions",
+        "Without a target, a longer function is listed only around its samples, and `index` has gaps. No limit by default.",
+    ),
+];
+
 pub static ANALYZE: Source = Source {
     name: "analyze",
     description: "The instructions of x86-64 code, with their modelled cost and the inputs that reach them. It never runs the code.",
     parameters: &[
         &[
-            TARGET,
+            Parameter {
+                required: false,
+                description: "`'FILE:function'`, `'FILE:begin..end'` or assembly; or `'FILE'` alone, for all its functions. \
+                              Without it, the functions that have the most samples in `recording`, in any binary.",
+                ..TARGET
+            },
             Parameter::optional(
                 "cpu_model",
                 "LLVM's name of the CPU to model, such as `'skylake'`; this machine's by default.",
@@ -52,6 +66,7 @@ pub static ANALYZE: Source = Source {
             Parameter::optional("recording", "A perf.data path, or sample rows, to count on each instruction.").rows(),
         ],
         EXPLORING,
+        CHOOSING,
     ],
     columns: &[&[
         ("file, build_id", "The binary; NULL for assembly text."),
@@ -131,10 +146,40 @@ fn bind_analyze(arguments: &Arguments) -> Result<Bound> {
     let cpus: Vec<(&str, &str)> = CostModel::cpus().map(|name| (name, name)).collect();
     let (cpu_model, samples) =
         (arguments.read("cpu_model", |cpu| cpu.choice(&cpus))?, arguments.rows("recording").ok());
+    if !arguments.has(TARGET.name) {
+        return bind_sampled_code(arguments, cpu_model);
+    }
+    if let Some(parameter) = CHOOSING.iter().find(|parameter| arguments.has(parameter.name)) {
+        return plan_err!("{} chooses the code where there is no target; leave one of the two out", parameter.name);
+    }
     let analyze = Analyze { exploring: exploring(arguments)?, cpu_model, is_by_name: samples.is_some() };
     let Some(samples) = samples else { return Bound::measurement(analyze) };
-    let listing = MeasuredTable::new(&ANALYZE, Box::new(analyze), arguments)?;
+    let listing = Box::new(MeasuredTable::new(&ANALYZE, Box::new(analyze), arguments)?);
     Ok(Bound::Table(Arc::new(SampledListing { listing, totals: totals_by_address(samples)? })))
+}
+
+fn bind_sampled_code(arguments: &Arguments, cpu_model: Option<&'static str>) -> Result<Bound> {
+    const DEFAULT_TOP: u64 = 10;
+    let Ok(samples) = arguments.rows("recording") else {
+        return plan_err!("give a target, such as 'a.out:main'; or recording, for its hottest functions");
+    };
+    if let Some(parameter) = EXPLORING.iter().find(|parameter| arguments.has(parameter.name)) {
+        return plan_err!("{} needs a target", parameter.name);
+    }
+    let totals = totals_by_address(samples)?;
+    let top = arguments.read("top", |top| top.count(1..=10_000))?.unwrap_or(DEFAULT_TOP) as usize;
+    let max_instructions = arguments.read("max_instructions", |most| most.count(1..=u32::MAX.into()))?;
+    let max_instructions = max_instructions.map_or(usize::MAX, |most| most as usize);
+    let key = |name: &str| match samples.schema().has_column_with_unqualified_name(name) {
+        true => ident(name),
+        false => lit(ScalarValue::Utf8(None)).alias(name),
+    };
+    let counts = LogicalPlanBuilder::from(samples.clone())
+        .aggregate(["file", "build_id", "address", "symbol"].map(key), [count(lit(1))])?
+        .build()?;
+    let list = move |counts: &_, job: &_| SampledCode { top, max_instructions, cpu_model }.list(counts, job);
+    let listing = Box::new(DerivedTable::computed(ANALYZE.name, SampledCode::schema(), counts, &arguments.host, list));
+    Ok(Bound::Table(Arc::new(SampledListing { listing, totals })))
 }
 
 /// The events of the recordings, live samplings and tables that a plan reads.

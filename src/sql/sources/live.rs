@@ -55,8 +55,11 @@ fn subject(arguments: &Arguments) -> Result<Subject> {
 }
 
 const SPLITS: &[(&str, Split)] = &[("thread", Split::Thread), ("cpu", Split::Cpu)];
-const CALL_GRAPHS: &[(&str, CallGraph)] =
-    &[("fp", CallGraph::FramePointers), ("dwarf", CallGraph::Dwarf { bytes: 8192 })];
+const CALL_GRAPHS: &[(&str, CallGraph)] = &[
+    ("fp", CallGraph::FramePointers),
+    ("dwarf", CallGraph::Dwarf { bytes: 8192, with_chain: false }),
+    ("auto", CallGraph::Dwarf { bytes: 32768, with_chain: true }),
+];
 
 pub static COUNTING: Source = Source {
     name: "counting",
@@ -158,7 +161,7 @@ pub static SAMPLING: Source = Source {
             ),
             Parameter::optional(
                 "call_graph",
-                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192. For `wall-clock` it is `'fp'` by default.",
+                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192. `'auto'` unwinds a copy of 32768, and unless it is saved goes on by frame pointers where the code keeps them. For `wall-clock` it is `'fp'` by default.",
             )
             .offering(Offer::Choices(|| names_of(CALL_GRAPHS))),
             Parameter::optional(
@@ -175,6 +178,10 @@ pub static SAMPLING: Source = Source {
             Parameter::optional(
                 "during",
                 "Functions whose calls are tracked, named as in `profile`. The event `'calls'` then gives a row for each call.",
+            ),
+            Parameter::optional(
+                "name_timeout",
+                "How long a sample in JIT code waits for its name before it comes without one. By default, to the end.",
             ),
         ],
     ],
@@ -211,6 +218,7 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
         save: arguments.read("save", Argument::path)?,
         runs: runs(arguments)?,
         during: arguments.read("during", Argument::texts)?,
+        name_timeout: arguments.read("name_timeout", Argument::duration)?,
         is_list: arguments.get("command").is_some_and(|command| matches!(command.value, Value::List(_))),
         is_wall_clock: false,
     };
@@ -220,7 +228,7 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
 fn call_graph(argument: &Argument) -> Result<CallGraph> {
     let text = argument.text()?.to_lowercase();
     match text.strip_prefix("dwarf,").map(|bytes| bytes.trim().parse::<u32>()) {
-        Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8) }),
+        Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8), with_chain: false }),
         Some(_) => argument.must_be("'dwarf,BYTES' with from 8 to 65528 bytes"),
         None => argument.choice(CALL_GRAPHS),
     }
