@@ -3,6 +3,7 @@
 mod axis;
 mod drawing;
 mod roles;
+mod sweep;
 mod terminal;
 
 use arrow::array::RecordBatch;
@@ -304,12 +305,20 @@ impl Builder<'_> {
         }
     }
 
+    fn merge_sweep(&mut self, xs: &[f64]) {
+        let weights = self.table.weights_for_mean(self.roles.values[0]);
+        let merged = sweep::merged(&self.entries, xs, weights.as_deref());
+        if merged.len() < self.entries.len() {
+            let figure = if weights.is_some() { "mean of all its calls" } else { "median of its samples" };
+            self.notes.push(format!("Each point is the {figure}."));
+        }
+        self.entries = merged;
+    }
+
     fn points(&mut self) -> Result<Body> {
         let (options, kind) = (self.options, self.roles.kind);
-        let log_x = matches!(options.log, Some(Log::X | Log::Both)) && self.roles.x.is_some();
-        let log_y = matches!(options.log, Some(Log::Y | Log::Both | Log::Values));
         let categories = &self.roles.categories;
-        let ((xs, label), unit, names) = match self.roles.x {
+        let ((xs, mut label), unit, names) = match self.roles.x {
             Some(column) => (numbers(self.table, column)?, column.unit(), Vec::new()),
             None if categories.names.len() > 1 => {
                 let places = categories.of_row.iter().map(|index| *index as f64).collect();
@@ -318,6 +327,18 @@ impl Builder<'_> {
             None => (((1..=self.table.rows).map(|row| row as f64).collect(), "row".into()), Unit::Plain, Vec::new()),
         };
         self.keep_drawable()?;
+        let mut log_x = matches!(options.log, Some(Log::X | Log::Both)) && self.roles.x.is_some();
+        let mut log_y = matches!(options.log, Some(Log::Y | Log::Both | Log::Values));
+        if self.roles.is_sweep {
+            label = label.split_once('.').map_or(&*label, |(_, name)| name).to_owned();
+            self.merge_sweep(&xs);
+            if options.log.is_none() {
+                // With both axes logarithmic, a cost that is proportional to the input is still a straight line.
+                let (least, most) = extent(xs.iter().copied());
+                log_x = least > 0.0 && most / least > WIDE_SPREAD && sweep::is_geometric(&xs);
+                log_y = log_x && self.values().all(|value| value > 0.0) && self.is_widely_spread();
+            }
+        }
         self.keep_positive(log_y)?;
         self.keep(|entry| is_drawable(xs[entry.row]), &format!("in rows without {label}"))?;
         self.keep(

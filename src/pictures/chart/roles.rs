@@ -21,6 +21,12 @@ pub struct Roles<'a> {
     /// The names beside bars and boxes.
     pub categories: Labels,
     pub series: Labels,
+    /// Whether `x` is an input or a setting that a benchmark swept.
+    pub is_sweep: bool,
+}
+
+fn is_setting(name: &str) -> bool {
+    SETTINGS.iter().any(|own| name == *own || own.ends_with('.') && name.starts_with(own))
 }
 
 fn is_among(column: &Column, others: &[&Column]) -> bool {
@@ -77,11 +83,13 @@ impl Table {
         let has_measurements = self.has_measurements();
         let is_wanted = |column: &&Column| {
             let name = column.name.as_str();
-            let is_setting = SETTINGS.iter().any(|own| name == *own || own.ends_with('.') && name.starts_with(own));
             let is_source = values.iter().any(|value| name.strip_prefix("source.") == Some(&value.name));
-            is_setting && (column.is_text() || column.is_nested) || is_source || !has_measurements && column.is_text()
+            is_setting(name) && (column.is_text() || column.is_nested)
+                || is_source
+                || !has_measurements && column.is_text()
         };
-        let is_free = |column: &&Column| !is_among(column, taken) && !is_among(column, values);
+        let is_free =
+            |column: &&Column| !is_among(column, taken) && !is_among(column, values) && !self.is_repeated_input(column);
         self.columns.iter().filter(is_wanted).filter(is_free).collect()
     }
 
@@ -96,7 +104,8 @@ impl Table {
             }
         }
         // A lone series or bar still has a name.
-        match columns.first().filter(|column| groups == 1 && !column.is_nested && !column.is_blank()) {
+        let naming = columns.iter().find(|column| column.name == "name").or(columns.first());
+        match naming.filter(|column| groups == 1 && !column.is_nested && !column.is_blank()) {
             Some(column) => column.legend(),
             None => Ok(labels),
         }
@@ -161,7 +170,19 @@ impl<'a> Roles<'a> {
         let is_distribution = matches!(options.chart, Some(Kind::Ecdf | Kind::Histogram))
             || options.chart.is_none() && x_is_numbers && y.is_empty() && (free.is_empty() || table.has_measurements());
 
+        let is_benchmark = table.has_measurements() || table.get("cost").is_some() && table.get("p50").is_some();
+        let may_sweep = is_benchmark && matches!(options.chart, None | Some(Kind::Line));
+        let swept = match &x[..] {
+            [] if may_sweep => table.swept_number()?.filter(|column| !is_among(column, &taken)),
+            [column] if may_sweep && column.is_nested && column.is_number() && is_setting(&column.name) => {
+                Some(*column)
+            }
+            _ => None,
+        };
+        let is_distribution = is_distribution && swept.is_none();
+
         let along = match &x[..] {
+            _ if swept.is_some() => swept,
             _ if is_distribution || matches!(options.chart, Some(Kind::Bar | Kind::Box)) => None,
             [column] if column.is_number() => Some(*column),
             [] => table.default_x(options.chart, &taken, free.len() + y.len())?,
@@ -177,7 +198,7 @@ impl<'a> Roles<'a> {
             );
         }
 
-        let others = table.distinguishing(&taken, &values);
+        let others = table.distinguishing(&[&taken[..], swept.as_slice()].concat(), &values);
         let asked = table.joined(&series, Column::legend)?;
         let x_names = if along.is_some() { Vec::new() } else { x };
         let categories = match &x_names[..] {
@@ -195,6 +216,7 @@ impl<'a> Roles<'a> {
             table.weights_for_mean(values[0]).is_some_and(|weights| weights.iter().any(|calls| *calls > 1.0));
         let kind = match (options.chart, along) {
             (Some(kind), _) => kind,
+            _ if swept.is_some() => Kind::Line,
             (None, Some(along)) if series.and(&along.labels(false)?).are_unique() && !series.are_unique() => Kind::Line,
             (None, Some(_)) => Kind::Scatter,
             _ if is_distribution => Kind::Ecdf,
@@ -212,6 +234,6 @@ impl<'a> Roles<'a> {
             Kind::Scatter if has_named_points && table.rows > 10 => series = Labels::none(table.rows),
             _ => {}
         }
-        Ok(Self { kind, x: along, values, categories, series })
+        Ok(Self { kind, x: along, values, categories, series, is_sweep: swept.is_some() })
     }
 }
