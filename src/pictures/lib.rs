@@ -5,6 +5,7 @@ macro_rules! fail {
     ($($message:tt)*) => { return Err($crate::Error(format!($($message)*))) };
 }
 
+mod browser;
 mod canvas;
 mod chart;
 mod columns;
@@ -17,6 +18,7 @@ mod timeline;
 use arrow::array::RecordBatch;
 use perfql_base::units;
 
+pub use browser::{Browser, Queries};
 pub use options::Options;
 pub use picture::{Format, Picture};
 pub use text::{escape_html, fitted, fitting, is_unprintable, printable};

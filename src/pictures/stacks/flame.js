@@ -1,18 +1,40 @@
+/* exported drawFlames */
 /**
- * Draws one flame graph for each event. A graph's spans are [name, depth, total], each before its callees.
- * In a differential graph, a colour and a remark on the change follow.
+ * @typedef {[name: number, depth: number, total: number, color?: string, remark?: string]} FlameRow Each comes before
+ *   its callees. Only a differential graph has a colour, and a remark on the change.
+ * @typedef {{heading: string, multiples: [number, string][], spans: FlameRow[]}} FlameRows
+ * @typedef {{index: number, end: number, name: number, depth: number, total: number, color?: string, remark: string,
+ *   parent?: FlameSpan, start: number, inCallees: number}} FlameSpan
+ */
+
+/**
+ * Draws one flame graph for each event.
  * @param {HTMLElement} container
- * @param {{names: string[], briefs: string[], colors: string[], graphs: object[]}} data
+ * @param {{names: string[], briefs: string[], colors: string[], graphs: FlameRows[]}} data
  */
 function drawFlames(container, data) {
   "use strict";
   const ROW = 18;
   const HINT = "Click a frame to zoom in, and Escape to zoom out.";
 
+  /**
+   * @template {keyof HTMLElementTagNameMap} Tag
+   * @param {Node} parent
+   * @param {Tag} tag
+   * @param {object} properties
+   * @returns {HTMLElementTagNameMap[Tag]}
+   */
   const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
+  /** @type {(part: number, whole: number) => string} */
   const percent = (part, whole) => `${((100 * part) / whole).toFixed(2)}%`;
 
-  // Plain text in any case, or /a regular expression/.
+  /** @type {WeakMap<EventTarget, FlameSpan>} */
+  const spanOf = new WeakMap();
+
+  /**
+   * @param {string} query Plain text in any case, or /a regular expression/.
+   * @returns {(name: string) => boolean}
+   */
   function matcher(query) {
     const pattern = /^\/(.+)\/$/.exec(query);
     if (!pattern) return (name) => query !== "" && name.toLowerCase().includes(query.toLowerCase());
@@ -21,7 +43,9 @@ function drawFlames(container, data) {
   }
 
   for (const { heading, multiples, spans: rows } of data.graphs) {
+    /** @type {FlameSpan[]} */
     const callers = [];
+    /** @type {FlameSpan[]} */
     const spans = rows.map(([name, depth, total, color, remark = ""], index) => {
       const parent = callers[depth - 1];
       const start = parent ? parent.start + parent.inCallees : 0;
@@ -29,7 +53,9 @@ function drawFlames(container, data) {
       return (callers[depth] = { index, name, depth, total, color, remark, parent, start, inCallees: 0, end: index + 1 });
     });
     // A span's callees are those from its own index up to its end.
-    for (const span of spans.slice(1).reverse()) span.parent.end = Math.max(span.parent.end, span.end);
+    for (const { parent, end } of spans.toReversed()) {
+      if (parent) parent.end = Math.max(parent.end, end);
+    }
     const root = spans[0];
 
     const graph = add(container, "div", { className: "graph", tabIndex: -1, style: "outline: none" });
@@ -41,12 +67,15 @@ function drawFlames(container, data) {
     const frames = add(add(graph, "div", { className: "view" }), "div", { className: "frames" });
     const details = add(graph, "div", { className: "details", textContent: HINT });
     let focus = root;
+    /** @type {boolean[]} */
     let matches = [];
 
+    /** @param {number} value */
     const amount = (value) => {
       const [factor, suffix] = multiples.findLast(([factor]) => value >= factor) ?? multiples[0];
       return `${Number((value / factor).toPrecision(4))}${suffix}`;
     };
+    /** @param {FlameSpan} span */
     const describe = ({ name, total, remark, inCallees }) => {
       const self = Math.max(total - inCallees, 0);
       return `${data.names[name]}: ${amount(total)} (${percent(total, root.total)})${remark}, ` +
@@ -58,8 +87,10 @@ function drawFlames(container, data) {
       const pixels = frames.clientWidth || 1200;
       const least = (focus.total * 0.5) / pixels;
       let deepest = 0;
+      /** @type {(span: FlameSpan, from: number, share: number, kind: string) => void} */
       const place = (span, from, share, kind) => {
-        const frame = add(drawn, "div", { className: `frame ${kind}`, span });
+        const frame = add(drawn, "div", { className: `frame ${kind}` });
+        spanOf.set(frame, span);
         const letters = (share * pixels) / 7;
         const name = data.names[span.name];
         if (letters > 4) frame.textContent = name.length > letters ? data.briefs[span.name] : name;
@@ -84,6 +115,7 @@ function drawFlames(container, data) {
       reset.disabled = focus === root;
     }
 
+    /** @param {FlameSpan} span */
     const zoom = (span) => {
       focus = span;
       draw();
@@ -107,9 +139,13 @@ function drawFlames(container, data) {
       found.textContent = search.value ? `Matched ${percent(total, root.total)}` : "";
       draw();
     };
-    frames.onclick = ({ target }) => target.span && zoom(target.span);
+    frames.onclick = ({ target }) => {
+      const span = target && spanOf.get(target);
+      if (span) zoom(span);
+    };
     frames.onmouseover = ({ target }) => {
-      if (target.span) details.textContent = target.title = describe(target.span);
+      const span = target && spanOf.get(target);
+      if (span && target instanceof HTMLElement) details.textContent = target.title = describe(span);
     };
     frames.onmouseleave = () => (details.textContent = HINT);
     reset.onclick = () => zoom(root);
