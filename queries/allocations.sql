@@ -1,5 +1,6 @@
 -- What a command or a process allocates: counts, bytes, the peak and leaks, by the function that called the allocator.
 -- $command = ''  what to run
+-- $stdin = ''  a file for the command's standard input
 -- $pid = ''  or a running process
 -- $duration = ''  when to stop; for a pid, 5s
 -- $prefixes = je_,_rjem_,mi_,tc_  what an allocator's names may have before malloc, free and the rest
@@ -25,7 +26,7 @@ SELECT pid, call_id, start, finish, caller.symbol AS caller,
         WHEN regexp_like(name, '(realloc(array|_aligned)?|rallocx)$') AND (result <> 0 OR data.arg1 = 0) THEN data.arg0
     END, 0) AS freed
 FROM profile(nullif($command::text, ''), pid => nullif($pid::text, '')::BIGINT,
-    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END),
+    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),
     -- The names at the end are those of C++'s operator new.
     functions => '*:{{,' || $prefixes || '}{malloc,calloc,realloc,reallocarray,free,free_size,memalign,aligned_alloc,posix_memalign,'
         || 'valloc,pvalloc,mallocx,rallocx,dallocx,sdallocx,zalloc,{m,c,z,re}alloc_aligned},_Zn{w,a}m{,St11align_val_t}{,RKSt9nothrow_t}}',

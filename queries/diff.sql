@@ -2,6 +2,7 @@
 -- $before = perf.data.old  the earlier perf.data file
 -- $after = perf.data  the later one
 -- $inline = false  true makes inlined calls functions too
+-- live:
 
 -- plot: bar x=symbol y=delta series=event
 FROM diff(samples($before), samples($after), inline => $inline)

@@ -2,6 +2,7 @@
 -- $data = perf.data  the perf.data file
 -- $rows = 20  how many to show for each event
 -- $inline = false  true makes inlined calls functions too
+-- live: call_graph=auto frequency=1000
 
 -- plot: bar x=symbol y=self_percent series=event
 SELECT event, round(100 * self / everything, 2) AS self_percent, round(100 * total / everything, 2) AS total_percent, dso, symbol, address

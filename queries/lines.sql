@@ -1,6 +1,7 @@
 -- The costliest source lines of a recording.
 -- $data = perf.data  the perf.data file
 -- $rows = 20  how many to show for each event
+-- live:
 
 SELECT event, round(100 * cost / everything, 2) AS percent, symbol, source_file, line
 FROM (SELECT *, sum(cost) OVER (PARTITION BY event) AS everything,

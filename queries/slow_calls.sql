@@ -1,6 +1,7 @@
 -- Why some calls of a function are slow: how long its calls take, and what the slowest spend their extra time on.
 -- $function  the function whose calls are timed
 -- $command = ''  what to run
+-- $stdin = ''  a file for the command's standard input
 -- $pid = ''  or a running process
 -- $duration = ''  when to stop; for a pid, 5s
 -- $slower_than_ms = 0  which calls are slow; by default those past a clear gap in the slowest 5%, or else the slowest 1%
@@ -15,7 +16,7 @@ SELECT during.call_id AS call_id, tid, during.start AS start, during.duration_ti
     -- The kernel's frames come first, and are in the upper half of the addresses.
     max(len(list_filter(frames, frame -> frame.address >= 0x8000000000000000))) AS kernel_frames
 FROM sampling(nullif($command::text, ''), pid => nullif($pid::text, '')::BIGINT,
-    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END),
+    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),
     events => ['wall-clock', 'calls'], during => $function, call_graph => $call_graph, frequency => $frequency)
 WHERE during.duration_time IS NOT NULL GROUP BY 1, 2, 3, 4, 5, 6;
 

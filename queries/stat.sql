@@ -1,11 +1,12 @@
 -- A command's time, memory and counters, with what perf stat -d derives from them, averaged over a few runs.
 -- $command  what to run
+-- $stdin = ''  a file for the command's standard input
 -- $runs = 5  how many times
 
 -- Events in braces are counted at the same moments, so their ratio holds even when the counters take turns.
 -- The empty row supplies the top-down columns where this machine cannot count them.
 WITH counts AS (
-    FROM counting($command, runs => $runs, events =>
+    FROM counting($command, runs => $runs, stdin => nullif($stdin::text, ''), events =>
         'task-clock,context-switches,cpu-migrations,page-faults,{cycles,instructions},{branches,branch-misses},' ||
         '{L1-dcache-loads,L1-dcache-load-misses},{LLC-loads,LLC-load-misses},stalled-cycles-frontend,stalled-cycles-backend' ||
         CASE WHEN can_count('topdown-*') THEN ',topdown-*' ELSE '' END)

@@ -1,5 +1,6 @@
 -- The system calls of a command or a process: count, time, percentiles and errors, by call and by descriptor. It needs root.
 -- $command = ''  what to run
+-- $stdin = ''  a file for the command's standard input
 -- $pid = ''  or a running process, or several with commas; their children are observed too
 -- $duration = ''  when to stop; for a pid, 5s
 -- $rows = 50  how many calls and descriptors to show
@@ -8,7 +9,7 @@ CREATE OR REPLACE TABLE system_calls AS
 WITH hits AS (
     SELECT pid, tid, time, fields.id AS id, fields.args[1] AS first_argument, fields.ret AS result
     FROM sampling(nullif($command::text, ''), pid => string_split(nullif($pid::text, ''), ',')::BIGINT[], children => true,
-        duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END),
+        duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),
         events => 'raw_syscalls:sys_enter,raw_syscalls:sys_exit')),
 pairs AS (
     SELECT pid, id, result, time, lag(time) OVER thread AS entered, lag(id) OVER thread AS entered_id,

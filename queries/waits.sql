@@ -1,5 +1,6 @@
 -- Where the threads of a command or a process wait: blocked and preempted time by thread and stack, and its flame graph.
 -- $command = ''  what to run
+-- $stdin = ''  a file for the command's standard input
 -- $pid = ''  or a running process, or several with commas; their children are observed too
 -- $duration = ''  when to stop; for a pid, 5s
 -- $call_graph = dwarf  fp costs a busy server less, and needs frame pointers
@@ -10,7 +11,7 @@ SELECT pid, tid, state, stack, arg_max(comm, time) AS comm, max(time) AS last, c
     -- The kernel's frames come first, and are in the upper half of the addresses.
     max(len(list_filter(frames, frame -> frame.address >= 0x8000000000000000))) AS kernel_frames
 FROM sampling(nullif($command::text, ''), pid => string_split(nullif($pid::text, ''), ',')::BIGINT[], children => true,
-    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END),
+    duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),
     events => 'wall-clock', call_graph => $call_graph)
 GROUP BY pid, tid, state, stack;
 

@@ -36,10 +36,10 @@ use datafusion::prelude::SessionContext;
 pub use error::{Error, ErrorKind};
 pub use options::Options;
 pub use perfql_base::units::{Unit, Units};
-pub use perfql_sql::Parameters;
 pub use perfql_sql::assist::Completions;
 /// The DataFusion that perfql is built on.
 pub use perfql_sql::datafusion;
+pub use perfql_sql::{EventTotals, Parameters};
 pub use session::{Handle, Rows, Session};
 
 #[cfg(doctest)]

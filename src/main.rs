@@ -9,11 +9,11 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
 use clap::{CommandFactory, Parser, Subcommand};
-use perfql::{Session, cluster};
+use perfql::{Parameters, Session, cluster};
 use shell::commands::assignment;
 use shell::format::Format;
 use shell::output::Output;
-use shell::{Failed, OnFailure, Settings, Shell, reports};
+use shell::{Failed, OnFailure, Settings, Shell, live, program, reports};
 
 /// SQL over performance data.
 ///
@@ -70,6 +70,9 @@ enum Action {
         /// Prints its SQL instead, to read or to adapt
         #[arg(long, requires = "name")]
         sql: bool,
+        /// The program to run, and its arguments
+        #[arg(last = true, requires = "name", value_name = "PROGRAM")]
+        program: Vec<String>,
     },
     /// Prints the script that makes a shell complete perfql's arguments
     Completions { shell: clap_complete::Shell },
@@ -86,7 +89,8 @@ enum Action {
     Worker(cluster::WorkerOptions),
 }
 
-const EXAMPLE: &str = "Example:
+const EXAMPLE: &str = "Examples:
+  perfql report overview -- ./a.out 1000
   perfql -c \"SELECT name, median(cycles / operations) FROM benchmark('a.out:fizz_buzz', mode => 'latency') GROUP BY ALL\"
 
 Exit status: 0 done, 1 a statement failed, 2 bad usage.";
@@ -144,6 +148,7 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
     if cli.debuginfod {
         perfql_sql::allow_debuginfod()?;
     }
+    let mut parameters: Parameters = cli.parameters.into_iter().collect();
     let script = match (&cli.action, &cli.file) {
         (Some(_), _) if cli.file.is_some() || !cli.command.is_empty() => {
             return Err("give only one of -c, a file and a subcommand".into());
@@ -158,19 +163,24 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         (Some(Action::Header { language }), _) => return Ok(print(language.header().into())),
         (Some(Action::Man), _) => return Ok(print(shell::manual::page(Cli::command()))),
         (Some(Action::Report { name: None, .. }), _) => return Ok(print(reports::listing())),
-        (Some(Action::Report { name: Some(name), sql }), _) => {
-            let script = reports::named(name)?.suited_to(cli.parameters.iter().map(|(name, _)| name));
+        (Some(Action::Report { name: Some(name), sql, program }), _) => {
+            let script = reports::named(name)?;
+            if !program.is_empty() {
+                program::bind(program, &script, &mut parameters)?;
+            }
+            let script = live::adapt(script.suited_to(parameters.keys()), &parameters)?;
+            shell::messages::say_notices_once();
             if *sql {
                 return Ok(print(script.text));
             }
             Some(script)
         }
-        (None, Some(file)) => Some(reports::from_file(file)?),
+        (None, Some(file)) => Some(live::adapt(reports::from_file(file)?, &parameters)?),
         (None, None) => None,
     };
     let interactive = script.is_none() && cli.command.is_empty() && std::io::stdin().is_terminal();
     let settings = Settings {
-        parameters: cli.parameters.iter().cloned().collect(),
+        parameters: parameters.clone(),
         may_run: !cli.no_run,
         memory_limit: cli.memory_limit,
         cluster: cli.cluster,
@@ -179,8 +189,8 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
     let mut shell = Shell::new(settings, Output::new(cli.format, !cli.no_formula_guard, interactive))?;
     let ran = match script {
         Some(script) => {
-            script.note_unused(cli.parameters.iter().map(|(name, _)| name));
-            shell.run_script(&script, cli.parameters.into_iter().collect())
+            script.note_unused(parameters.keys());
+            shell.run_script(&script, parameters)
         }
         None if interactive => shell::repl::run(&mut shell),
         None if cli.command.is_empty() => {

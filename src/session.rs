@@ -13,7 +13,7 @@ use perfql_sql::datafusion::prelude::{SessionConfig, SessionContext};
 use perfql_sql::{Host, assist};
 use tokio::sync::watch;
 
-use crate::{Completions, Error, ErrorKind, Options, Parameters, Units};
+use crate::{Completions, Error, ErrorKind, EventTotals, Options, Parameters, Units};
 
 /// Tables, views and settings, and the statements that use them. It must be used within a Tokio runtime.
 pub struct Session {
@@ -35,6 +35,7 @@ pub struct Handle {
 pub struct Rows<'a> {
     schema: SchemaRef,
     units: Units,
+    totals: EventTotals,
     /// `None` after the last batch or an error.
     batches: Option<SendableRecordBatchStream>,
     text: String,
@@ -95,16 +96,16 @@ impl Session {
             let planned = perfql_sql::plan(context, text, parameters).await?;
             // The logical names: a physical plan may tell columns of one name apart by a suffix.
             let schema = Arc::clone(planned.frame.schema().inner());
-            Ok((planned.has_result, schema, planned.units.clone(), planned.execute().await?))
+            Ok((planned.has_result, schema, planned.units.clone(), planned.totals.clone(), planned.execute().await?))
         };
-        let (has_result, schema, units, batches) = match statement.until_cancelled(start).await? {
+        let (has_result, schema, units, totals, batches) = match statement.until_cancelled(start).await? {
             Ok(started) => started,
             Err(error) => {
                 let explained = statement.until_cancelled(assist::explain(&error, text, context, parameters)).await?;
                 return Err(Error::explained(&error, explained));
             }
         };
-        let mut rows = Rows { schema, units, batches: Some(batches), text: text.into(), statement };
+        let mut rows = Rows { schema, units, totals, batches: Some(batches), text: text.into(), statement };
         if has_result {
             return Ok(Some(rows));
         }
@@ -130,6 +131,11 @@ impl Rows<'_> {
     /// The units of those columns that have one, by name.
     pub fn units(&self) -> &Units {
         &self.units
+    }
+
+    /// What the costs of `functions` and `call_tree` are shares of.
+    pub fn event_totals(&self) -> &EventTotals {
+        &self.totals
     }
 
     /// The next rows, or `None` after the last. An error ends the query.

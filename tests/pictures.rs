@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, Float64Array, Int64Array, ListBuilder, RecordBatch,
 use perfql::datafusion::prelude::SessionContext;
 use perfql_pictures::{Options, html_fragment, suits_a_chart, terminal};
 
+use crate::support::browser::title_after;
 use crate::support::recording::with_perf;
 use crate::support::{Sandbox, Value, has_program, skip};
 
@@ -38,18 +39,6 @@ fn texts(sandbox: &Sandbox, file: &str, tag: &str) -> Vec<String> {
 
 fn number(element: &Value, attribute: &str) -> f64 {
     element[attribute].as_str().unwrap().parse().unwrap()
-}
-
-/// The page's title after Chromium has run it with one more script.
-fn title_after(sandbox: &Sandbox, page: &str, script: &str) -> String {
-    sandbox.write("probed.html", format!("{page}<script>{script}</script>"));
-    let as_root = if nix::unistd::geteuid().is_root() { "--no-sandbox" } else { "" };
-    let dom = sandbox.sh(&format!(
-        "HOME=$PWD timeout 120 chromium {as_root} --headless --disable-gpu --disable-quic --no-first-run --disable-sync \
-         --disable-background-networking --disable-component-update --host-resolver-rules='MAP * ~NOTFOUND' \
-         --user-data-dir=browser --window-size=1200,800 --dump-dom probed.html"
-    ));
-    dom.split_once("<title>").and_then(|(_, rest)| rest.split_once("</title>")).expect(&dom).0.to_owned()
 }
 
 fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> RecordBatch {

@@ -11,9 +11,9 @@ use perfql_sql::{describe_function, expand_home, function_summaries};
 use super::engine::Outcome;
 use super::format::Format;
 use super::style::wrapped;
-use super::{Failed, Shell, reports};
+use super::{Failed, Shell, live, reports};
 
-pub const COMMANDS: [(&str, &str); 14] = [
+pub const COMMANDS: [(&str, &str); 16] = [
     (".help [NAME]", "This list, or all about one function, report or command."),
     (".tables", "The tables and views that there are. _ holds the last result."),
     (".schema [NAME]", "The columns of every table, or of one table, quoted path or call."),
@@ -24,6 +24,11 @@ pub const COMMANDS: [(&str, &str); 14] = [
     (".set [NAME=VALUE]", "Binds $NAME, as --set; or lists the values."),
     (".plot [CHART] [KEY=VALUE ...] [QUERY]", "Draws the last result, or a query."),
     (".watch [INTERVAL] [count=N] [QUERY]", "Repeats a query, by default the last, every second until Ctrl-C."),
+    (
+        ".top [KEY=VALUE ...] QUERY",
+        "Adds up streaming samples for each interval; the keys are interval, count and rows.",
+    ),
+    (".browse SAMPLES", "On a page: a flame graph that leads to callers, source and instructions."),
     (".timer on|off", "Says how long each statement took."),
     (".rows N", "How many rows a terminal shows: 1000."),
     (".pager on|off", "Whether a tall result goes through $PAGER, by default less."),
@@ -94,6 +99,8 @@ impl Shell {
             (".report", _) => self.run_named(argument, reports::named)?,
             (".plot", _) => self.plot(argument)?,
             (".watch", _) => self.watch(argument)?,
+            (".top", _) => self.top(argument)?,
+            (".browse", _) => self.browse(argument)?,
             (".timer", _) => self.shows_time = self.switch(command, argument, self.shows_time)?,
             (".pager", _) => {
                 let is_on = self.switch(command, argument, self.output.uses_pager)?;
@@ -139,6 +146,8 @@ impl Shell {
         };
         let script = open(name).or_else(|message| self.fail(&message))?;
         let script = script.suited_to(self.settings.parameters.keys().chain(own.iter().map(|(name, _)| name)));
+        // A session's own $command or $pid does not make a report leave its recording.
+        let script = live::adapt(script, &own.iter().cloned().collect()).or_else(|message| self.fail(&message))?;
         script.note_unused(own.iter().map(|(name, _)| name));
         self.run_script(&script, self.settings.parameters.clone().into_iter().chain(own).collect())
     }

@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 use futures::FutureExt;
-use perfql::{Completions, ErrorKind, Handle, Options, Parameters, Session, Units};
+use perfql::{Completions, ErrorKind, Handle, Options, Parameters, Rows, Session};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
@@ -23,11 +22,22 @@ use super::{Settings, messages};
 const SIGNAL_STATUS: i32 = 128;
 const PROGRESS_AFTER: Duration = Duration::from_millis(400);
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
+const TICK: Duration = Duration::from_millis(50);
 
 /// Takes the result of a statement, if it has one.
 pub trait Sink {
-    fn begin(&mut self, schema: &SchemaRef, units: &Units) -> Result<(), Outcome>;
+    fn begin(&mut self, rows: &Rows) -> Result<(), Outcome>;
     fn rows(&mut self, batch: &RecordBatch) -> Result<(), Outcome>;
+
+    /// Whether it wants `tick`. The wake-ups would disturb a measurement.
+    fn follows_the_clock(&self) -> bool {
+        false
+    }
+
+    /// Called now and then while no rows come.
+    fn tick(&mut self) -> Result<(), Outcome> {
+        Ok(())
+    }
 }
 
 /// Why a statement did not reach its end.
@@ -163,6 +173,20 @@ impl Engine {
         self.session.borrow().context().table_exist(name).unwrap_or(false)
     }
 
+    /// The session has these rows as a table meanwhile.
+    pub fn with_table(
+        &self,
+        name: &str,
+        rows: RecordBatch,
+        work: impl FnOnce() -> Result<(), Outcome>,
+    ) -> Result<(), Outcome> {
+        let context = self.session.borrow().context().clone();
+        context.register_batch(name, rows).map_err(|error| Outcome::failed(error.to_string()))?;
+        let done = work();
+        let _ = context.deregister_table(name);
+        done
+    }
+
     pub fn remember(&self, result: LastResult) {
         self.last_result.replace(Some(result));
     }
@@ -199,11 +223,16 @@ async fn execute(
     sinks: &mut [&mut dyn Sink],
 ) -> Result<(), Outcome> {
     let Some(mut rows) = session.run(statement, parameters).await? else { return Ok(()) };
-    sinks.iter_mut().try_for_each(|sink| sink.begin(rows.schema(), rows.units()))?;
-    while let Some(batch) = rows.next_batch().await? {
-        sinks.iter_mut().try_for_each(|sink| sink.rows(&batch))?;
+    sinks.iter_mut().try_for_each(|sink| sink.begin(&rows))?;
+    let patience = if sinks.iter().any(|sink| sink.follows_the_clock()) { TICK } else { Duration::MAX };
+    loop {
+        match tokio::time::timeout(patience, rows.next_batch()).await {
+            Ok(Ok(Some(batch))) => sinks.iter_mut().try_for_each(|sink| sink.rows(&batch))?,
+            Ok(Ok(None)) => return Ok(()),
+            Ok(Err(error)) => return Err(error.into()),
+            Err(_) => sinks.iter_mut().try_for_each(|sink| sink.tick())?,
+        }
     }
-    Ok(())
 }
 
 /// `survives` says that this signal only cancels, and never ends the process.

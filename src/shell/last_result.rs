@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
-use perfql::Units;
 use perfql::datafusion::datasource::MemTable;
 use perfql::datafusion::prelude::SessionContext;
+use perfql::{Rows, Units};
 use perfql_sql::assist::{Kind, lexemes};
 use perfql_tables::export::distinct_names;
 
@@ -55,6 +55,10 @@ impl Keeper {
         Self { room, allocations: HashSet::new(), result: None }
     }
 
+    pub fn unbounded() -> Self {
+        Self { room: usize::MAX, allocations: HashSet::new(), result: None }
+    }
+
     /// `None` for a statement without a result.
     pub fn into_result(self) -> Option<LastResult> {
         self.result
@@ -68,7 +72,8 @@ impl Keeper {
 }
 
 impl Sink for Keeper {
-    fn begin(&mut self, schema: &SchemaRef, units: &Units) -> Result<(), Outcome> {
+    fn begin(&mut self, rows: &Rows) -> Result<(), Outcome> {
+        let (schema, units) = (rows.schema(), rows.units());
         let named = schema.fields().iter().zip(distinct_names(schema));
         let fields: Vec<_> = named.map(|(field, name)| (**field).clone().with_name(name).with_nullable(true)).collect();
         let batches = (self.room > 0).then(Vec::new);

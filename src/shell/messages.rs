@@ -20,11 +20,18 @@ struct State {
     /// Those of the current statement.
     notices: Vec<String>,
     holds_notices: bool,
+    /// Where each notice is said only once: those that have been.
+    said: Option<Vec<String>>,
 }
 
 fn state() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> =
-        Mutex::new(State { activity: None, is_showing_progress: false, notices: Vec::new(), holds_notices: false });
+    static STATE: Mutex<State> = Mutex::new(State {
+        activity: None,
+        is_showing_progress: false,
+        notices: Vec::new(),
+        holds_notices: false,
+        said: None,
+    });
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -37,10 +44,21 @@ impl State {
 }
 
 pub fn notice(message: &str) {
+    if let Some(said) = &mut state().said {
+        if said.iter().any(|earlier| earlier == message) {
+            return;
+        }
+        said.push(message.into());
+    }
     state().notices.push(message.into());
     if !state().holds_notices {
         say("notice", message);
     }
+}
+
+/// For a report, whose statements read the same recording and would each say the same about it.
+pub fn say_notices_once() {
+    state().said = Some(Vec::new());
 }
 
 pub fn progress(what: &str, done: u64, total: u64) {

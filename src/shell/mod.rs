@@ -1,21 +1,26 @@
 //! The shell: reads statements and dot-commands, runs them, and writes their results.
 
+mod browse;
 pub mod commands;
 mod editor;
 mod engine;
 pub mod format;
 pub mod headers;
 mod last_result;
+pub mod live;
 pub mod manual;
 pub mod messages;
 pub mod output;
 mod output_file;
 mod page;
 mod plot;
+pub mod program;
 mod reader;
+mod redraw;
 pub mod repl;
 pub mod reports;
 mod style;
+mod top;
 mod watch;
 
 use std::io::BufRead;
@@ -30,6 +35,9 @@ use perfql_sql::assist::{Kind, lexemes};
 use perfql_sql::{check_length, error_message};
 use reader::{Entry, Reader};
 use reports::Script;
+
+/// A comment that begins so says when a person is not shown the result below it: `if empty`, or `on a page`.
+const OMIT: &str = "omit:";
 
 pub struct Settings {
     pub parameters: Parameters,
@@ -84,7 +92,7 @@ impl Shell {
         if self.scripts.len() > 20 {
             return self.fail(&format!("{} reads itself", script.name));
         }
-        let parameters = script.bind(given).or_else(|message| self.fail(&message))?;
+        let parameters = script.bind(given, self.output.is_for_people()).or_else(|message| self.fail(&message))?;
         self.output.page.describe(script, &parameters);
         let outer = std::mem::replace(&mut self.settings.parameters, parameters);
         self.scripts.push((script.name.clone(), 1));
@@ -132,6 +140,9 @@ impl Shell {
         if let Some((_, line)) = self.scripts.last_mut() {
             *line = entry.line;
         }
+        if self.output.is_page() && entry.directive(OMIT) == Some("on a page") {
+            return Ok(());
+        }
         self.output.page.introduce(entry);
         if entry.is_command { self.run_command(&entry.text) } else { self.run_statement(entry) }?;
         let kept = self.output.note_success(self.settings.interactive);
@@ -141,7 +152,9 @@ impl Shell {
     fn run_statement(&mut self, entry: &Entry) -> Result<(), Failed> {
         let started = Instant::now();
         let mut keeper = Keeper::new(self.keeps_results || self.output.is_page(), self.settings.memory_limit);
+        let caption = if self.scripts.is_empty() { String::new() } else { self.output.page.prose(entry) };
         let mut printer = self.output.printer();
+        (printer.caption, printer.omits_empty) = (caption, entry.directive(OMIT) == Some("if empty"));
         let ran = self.engine.run(&entry.text, &self.settings.parameters, &mut [&mut printer, &mut keeper]);
         let elapsed = started.elapsed();
         let ran = ran.and_then(|()| printer.finish());
@@ -156,10 +169,15 @@ impl Shell {
         // A look at the columns or the plan should not cost the user a measurement.
         let first_word = entry.text.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default().to_uppercase();
         let is_about_data = !["DESCRIBE", "DESC", "EXPLAIN", "SHOW"].contains(&first_word.as_str());
-        let Some(result) = keeper.into_result().filter(|_| is_about_data) else { return Ok(()) };
+        let Some(result) = keeper.into_result().filter(|_| is_about_data) else {
+            if self.output.is_page() && first_word == "CREATE" {
+                self.output.page.note_definition(&entry.text, &self.settings.parameters);
+            }
+            return Ok(());
+        };
         self.engine.remember(result);
         self.last_query = Some(entry.text.clone());
-        self.last_chart = entry.comment.iter().find_map(|line| Some(line.strip_prefix(plot::DIRECTIVE)?.into()));
+        self.last_chart = entry.directive(plot::DIRECTIVE).map(Into::into);
         if self.output.is_page() { self.chart_for_page() } else { Ok(()) }
     }
 

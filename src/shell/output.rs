@@ -5,8 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use perfql::Units;
+use perfql::Rows;
 use perfql_linux::cancel::Cancel;
 use perfql_linux::files::find_in_path;
 use perfql_linux::terminal::{self, Size};
@@ -16,7 +15,7 @@ use super::format::{Encoder, Format, Look, Screen};
 use super::messages;
 use super::output_file::Redirection;
 use super::page::Page;
-use super::style::{Palette, moves_cursor};
+use super::style::{Color, Palette, moves_cursor, wrapped};
 
 const DEFAULT_ROWS: usize = 1000;
 /// A terminal that does not know its size is most often a program's.
@@ -99,7 +98,7 @@ impl Output {
     }
 
     pub fn printer(&mut self) -> Printer<'_> {
-        Printer { output: self, writer: None }
+        Printer { output: self, writer: None, caption: String::new(), omits_empty: false, has_rows: false }
     }
 
     /// Text for people, such as help.
@@ -115,9 +114,14 @@ impl Output {
         }
     }
 
-    pub fn write(&mut self, text: &str) -> io::Result<()> {
-        self.stream.write_all(text.as_bytes())?;
+    pub fn write(&mut self, bytes: impl AsRef<[u8]>) -> io::Result<()> {
+        self.stream.write_all(bytes.as_ref())?;
         self.stream.flush()
+    }
+
+    /// Whether a person will read the results, on a terminal or a page.
+    pub fn is_for_people(&self) -> bool {
+        self.is_page() || self.is_terminal && !self.format.is_for_programs()
     }
 
     pub fn add_to_page(&mut self, html: &str) -> io::Result<()> {
@@ -165,15 +169,22 @@ fn page_through(text: &str) -> bool {
 pub struct Printer<'a> {
     output: &'a mut Output,
     writer: Option<Box<dyn Encoder>>,
+    /// What a terminal shows above a table.
+    pub caption: String,
+    /// Whether a result without rows is left out, where a person reads it.
+    pub omits_empty: bool,
+    has_rows: bool,
 }
 
 impl Sink for Printer<'_> {
-    fn begin(&mut self, schema: &SchemaRef, units: &Units) -> Result<(), Outcome> {
-        self.writer = Some(self.output.look().writer(schema, units).map_err(Outcome::failed)?);
+    fn begin(&mut self, rows: &Rows) -> Result<(), Outcome> {
+        let writer = self.output.look().writer(rows.schema(), rows.units(), rows.event_totals());
+        self.writer = Some(writer.map_err(Outcome::failed)?);
         Ok(())
     }
 
     fn rows(&mut self, batch: &RecordBatch) -> Result<(), Outcome> {
+        self.has_rows |= batch.num_rows() > 0;
         if self.output.format.is_for_programs() {
             messages::end_progress();
         }
@@ -189,11 +200,23 @@ impl Printer<'_> {
             output.page.collect_notices();
         }
         let Some(mut writer) = self.writer else { return Ok(()) };
-        if output.format.is_for_programs() || !output.is_terminal && !output.is_page() {
+        if !output.is_for_people() {
             writer.finish(&mut output.stream)?;
             return Ok(output.stream.flush()?);
         }
+        if self.omits_empty && !self.has_rows {
+            return Ok(());
+        }
         let mut bytes = Vec::new();
+        if let Some(screen) = output.screen()
+            && output.format == Format::Table
+            && !self.caption.is_empty()
+        {
+            writeln!(bytes)?;
+            for line in wrapped(&perfql_pictures::printable(&self.caption), screen.size.columns, usize::MAX) {
+                writeln!(bytes, "{}", screen.palette.paint(Color::Cyan, &line))?;
+            }
+        }
         writer.finish(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         Ok(if output.is_page() { output.add_to_page(&text) } else { output.print(&text) }?)

@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use perfql::Parameters;
 use perfql_pictures::escape_html;
+use perfql_sql::assist::{Kind, lexemes};
 
 use super::reader::Entry;
 use super::reports::Script;
-use super::{messages, plot};
+use super::{OMIT, live, messages, plot};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
 
@@ -22,6 +23,9 @@ pub struct Page {
     /// The comment and the text of the entry that is running.
     comment: String,
     statement: String,
+    /// The statements that have made tables and views, and how many bytes of them some section has shown with its own SQL.
+    definitions: String,
+    shown_definitions: usize,
     /// A chart that nobody asked for, which gives way to a `.plot` of the same rows.
     pub offered_chart: Option<String>,
 }
@@ -30,12 +34,26 @@ pub fn paragraph(class: &str, text: &str) -> String {
     format!("<p class=\"{class}\">{class}: {}</p>\n", escape_html(text))
 }
 
+/// SQL that can be pasted into a shell, with each parameter's value in its place.
+pub fn with_values(sql: &str, parameters: &Parameters) -> String {
+    let mut text = sql.to_owned();
+    for word in lexemes(sql).iter().rev().filter(|word| word.kind == Kind::Parameter) {
+        if let Some(value) = parameters.get(&word.text[1..]) {
+            let is_bare =
+                value.parse::<bool>().is_ok() || value.parse::<u64>().is_ok_and(|number| number.to_string() == *value);
+            text.replace_range(word.start..word.end(), &if is_bare { value.clone() } else { live::quoted(value) });
+        }
+    }
+    text
+}
+
 impl Page {
     pub fn describe(&mut self, script: &Script, parameters: &Parameters) {
         self.heading = script.heading().map(Into::into).collect();
         let title = script.heading().next().filter(|line| !line.starts_with('$')).unwrap_or(&script.name);
         self.title.get_or_insert_with(|| title.into());
-        let mut given: Vec<_> = parameters.iter().filter(|(_, value)| !value.is_empty()).collect();
+        let mut given: Vec<_> =
+            parameters.iter().filter(|(name, value)| !value.is_empty() && script.uses(name)).collect();
         given.sort();
         let row = |(name, value): (&String, &String)| {
             format!("<dt>{}</dt><dd>{}</dd>", escape_html(name), escape_html(value))
@@ -44,10 +62,25 @@ impl Page {
             format!("<h1>{}</h1>\n<dl>{}</dl>\n", escape_html(title), given.into_iter().map(row).collect::<String>());
     }
 
+    /// The comment above an entry, without its directives.
+    pub fn prose(&self, entry: &Entry) -> String {
+        let is_directive = |line: &str| [plot::DIRECTIVE, OMIT].iter().any(|name| line.starts_with(name));
+        let is_prose = |line: &&String| !self.heading.contains(line) && !is_directive(line);
+        entry.comment.iter().filter(is_prose).cloned().collect::<Vec<_>>().join(" ")
+    }
+
     pub fn introduce(&mut self, entry: &Entry) {
-        let is_prose = |line: &&String| !self.heading.contains(line) && !line.starts_with(plot::DIRECTIVE);
-        self.comment = entry.comment.iter().filter(is_prose).cloned().collect::<Vec<_>>().join(" ");
-        self.statement = if entry.is_command { String::new() } else { entry.text.trim().into() };
+        self.comment = self.prose(entry);
+        let shows_text = !entry.is_command || entry.text.starts_with(".plot ");
+        self.statement = if shows_text { entry.text.trim().into() } else { String::new() };
+    }
+
+    pub fn note_definition(&mut self, statement: &str, parameters: &Parameters) {
+        self.definitions += &format!("{};\n\n", with_values(statement.trim(), parameters));
+    }
+
+    pub fn definitions(&self) -> &str {
+        &self.definitions
     }
 
     pub fn collect_notices(&mut self) {
@@ -77,7 +110,11 @@ impl Page {
             false => format!("{open}{}{close}\n", escape_html(&text)),
         };
         let comment = tagged(std::mem::take(&mut self.comment), "<p>", "</p>");
-        let statement = std::mem::take(&mut self.statement);
+        let mut statement = std::mem::take(&mut self.statement);
+        if !statement.is_empty() {
+            statement.insert_str(0, &self.definitions[self.shown_definitions..]);
+            self.shown_definitions = self.definitions.len();
+        }
         let statement = tagged(statement, "<details><summary>SQL</summary><pre>", "</pre></details>");
         writeln!(out, "<section>\n{comment}{html}{statement}</section>")
     }

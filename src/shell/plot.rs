@@ -82,7 +82,7 @@ impl Shell {
             }
             super::format::Format::Markdown => self
                 .output
-                .write(&drawn.lines().map(|line| format!("    {line}\n")).chain(["\n".into()]).collect::<String>()),
+                .write(drawn.lines().map(|line| format!("    {line}\n")).chain(["\n".into()]).collect::<String>()),
             _ => self.output.write(&drawn),
         };
         self.settle(written.map_err(Outcome::from), "")

@@ -15,6 +15,13 @@ pub struct Entry {
     pub comment: Vec<String>,
 }
 
+impl Entry {
+    /// What follows `-- NAME:` in its comment.
+    pub fn directive(&self, name: &str) -> Option<&str> {
+        self.comment.iter().find_map(|line| Some(line.strip_prefix(name)?.trim()))
+    }
+}
+
 #[derive(Default)]
 pub struct Reader {
     pending: String,

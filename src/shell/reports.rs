@@ -9,7 +9,10 @@ use perfql::Parameters;
 use perfql_sql::assist::{Kind, did_you_mean, lexemes};
 use perfql_sql::expand_home;
 
-use super::messages;
+use super::{live, messages};
+
+/// As a parameter's default, this is true where a person reads the results, and false for a script.
+const FOR_PEOPLE: &str = "$for_people";
 
 macro_rules! built_in {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../../queries/", $name, ".sql")))),*] };
@@ -17,6 +20,8 @@ macro_rules! built_in {
 
 #[rustfmt::skip]
 const BUILT_IN: &[(&str, &str)] = built_in![
+    "overview",
+    "top",
     "machine",
     "preflight",
     "self_test",
@@ -120,12 +125,29 @@ impl Script {
         })
     }
 
+    pub fn declares(&self, name: &str) -> bool {
+        self.declared().any(|declared| declared.name == name)
+    }
+
+    fn used_parameters(&self) -> Vec<&str> {
+        lexemes(&self.text).iter().filter(|word| word.kind == Kind::Parameter).map(|word| &word.text[1..]).collect()
+    }
+
+    /// Whether it reads a parameter, or runs another script that may.
+    pub fn uses(&self, name: &str) -> bool {
+        self.used_parameters().contains(&name) || self.text.lines().any(|line| line.trim_start().starts_with(".re"))
+    }
+
     /// Its description and parameters.
     pub fn summary(&self, name: &str) -> String {
         let mut text = format!("{name:<18}  {}\n", self.heading().next().unwrap_or_default());
         for Declared { name, default, meaning } in self.declared() {
             let setting = format!("--set {name}={}", perfql_pictures::fitted(default.unwrap_or("..."), 16));
             text += &format!("    {setting:<28}  {meaning}\n");
+        }
+        if let [first, others @ ..] = &live::subjects(self)[..] {
+            let (setting, others) = (format!("--set {first}=..."), others.join(" or "));
+            text += &format!("    {setting:<28}  or {others}, to sample now; then also {}\n", live::OPTIONS.join(", "));
         }
         text
     }
@@ -145,11 +167,12 @@ impl Script {
     }
 
     /// The given parameters, and the defaults of the rest.
-    pub fn bind(&self, mut parameters: Parameters) -> Result<Parameters, String> {
+    pub fn bind(&self, mut parameters: Parameters, is_for_people: bool) -> Result<Parameters, String> {
         for Declared { name, default, meaning } in self.declared() {
             if !parameters.contains_key(name) {
                 let default = default.ok_or_else(|| format!("{} needs --set {name}=VALUE: {meaning}", self.name))?;
-                parameters.insert(name.into(), default.into());
+                let value = if default == FOR_PEOPLE { is_for_people.to_string() } else { default.into() };
+                parameters.insert(name.into(), value);
             }
         }
         Ok(parameters)
@@ -157,11 +180,8 @@ impl Script {
 
     /// With a mistyped name, a report would quietly answer for its default.
     pub fn note_unused<'a>(&self, given: impl Iterator<Item = &'a String>) {
-        let all = lexemes(&self.text);
-        let used: Vec<&str> =
-            all.iter().filter(|word| word.kind == Kind::Parameter).map(|word| &word.text[1..]).collect();
-        let passes_them_on = self.text.lines().any(|line| line.trim_start().starts_with(".re"));
-        for name in given.filter(|name| !passes_them_on && !used.contains(&name.as_str())) {
+        for name in given.filter(|name| !self.uses(name)) {
+            let used = [self.used_parameters(), live::subjects(self)].concat();
             messages::say("notice", &format!("{} does not use ${name}{}", self.name, did_you_mean(name, &used)));
         }
     }

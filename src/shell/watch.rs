@@ -1,22 +1,15 @@
 //! `.watch`: one query again and again, each result in the place of the last.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use perfql::Units;
-use perfql_pictures::fitted;
+use perfql::Rows;
 use perfql_sql::parse_duration;
 
 use super::engine::{Outcome, Sink};
-use super::format::{Encoder, Look, Screen};
+use super::format::{Encoder, Look};
 use super::last_result::Keeper;
-use super::style::{Color, moves_cursor};
 use super::{Failed, Shell, messages};
-
-/// The heading, the table's rules and its notes.
-const LINES_BESIDES_ROWS: usize = 9;
 
 const LONGEST: Duration = Duration::from_hours(24);
 
@@ -53,8 +46,9 @@ struct Frame {
 }
 
 impl Sink for Frame {
-    fn begin(&mut self, schema: &SchemaRef, units: &Units) -> Result<(), Outcome> {
-        self.writer = Some(self.look.writer(schema, units).map_err(Outcome::failed)?);
+    fn begin(&mut self, rows: &Rows) -> Result<(), Outcome> {
+        self.writer =
+            Some(self.look.writer(rows.schema(), rows.units(), rows.event_totals()).map_err(Outcome::failed)?);
         Ok(())
     }
 
@@ -76,8 +70,8 @@ impl Shell {
             self.engine.pause(next.saturating_duration_since(Instant::now()))?;
             next = Instant::now() + every;
             let mut keeper = Keeper::new(true, self.settings.memory_limit);
-            match self.output.screen().filter(|_| moves_cursor(&io::stdout())) {
-                Some(screen) => self.redraw(&query, screen, round, &mut keeper)?,
+            match self.output.look_in_place() {
+                Some(look) => self.redraw(&query, look, round, &mut keeper)?,
                 None => {
                     let mut printer = self.output.printer();
                     self.engine.run(&query, &self.settings.parameters, &mut [&mut printer, &mut keeper])?;
@@ -96,25 +90,15 @@ impl Shell {
         Ok(())
     }
 
-    fn redraw(&mut self, query: &str, screen: Screen, round: u64, keeper: &mut Keeper) -> Result<(), Outcome> {
-        let rows = screen.size.lines.saturating_sub(LINES_BESIDES_ROWS).clamp(1, screen.rows);
-        let look = Look { screen: Some(Screen { rows, may_wrap: false, ..screen }), ..self.output.look() };
+    fn redraw(&mut self, query: &str, look: Look, round: u64, keeper: &mut Keeper) -> Result<(), Outcome> {
         let mut frame = Frame { look, writer: None, text: Vec::new() };
         messages::hold_notices(true);
         let ran = self.engine.run(query, &self.settings.parameters, &mut [&mut frame, keeper]);
         messages::hold_notices(false);
         ran?;
         frame.writer.iter_mut().try_for_each(|writer| writer.finish(&mut frame.text))?;
-
-        let aside = |text: String| screen.palette.paint(Color::Faint, &fitted(&text, screen.size.columns));
         let heading =
             format!("#{}  Ctrl-C stops  {}", round + 1, query.split_whitespace().collect::<Vec<_>>().join(" "));
-        let mut lines = vec![aside(heading)];
-        lines.extend(String::from_utf8_lossy(&frame.text).lines().map(Into::into));
-        lines.extend(messages::take_notices().iter().map(|notice| aside(format!("notice: {notice}"))));
-        lines.truncate(screen.size.lines.saturating_sub(1));
-        // Each line is erased as it is replaced, which does not flicker as clearing the screen does.
-        let body: String = lines.iter().map(|line| format!("\x1b[2K{line}\n")).collect();
-        Ok(self.output.write(&format!("\x1b[H{body}\x1b[J"))?)
+        Ok(self.output.redraw(&heading, &frame.text, &messages::take_notices())?)
     }
 }

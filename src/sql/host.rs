@@ -10,6 +10,7 @@ use perfql_base::{Cancel, Job, Observer, lock};
 
 use crate::cluster::Cluster;
 use crate::paths::SpoiltTables;
+use crate::totals::EventTotals;
 use crate::units::StoredUnits;
 
 pub struct Host {
@@ -25,6 +26,7 @@ pub struct Host {
 #[derive(Default)]
 struct Statement {
     said: HashSet<String>,
+    totals: EventTotals,
     cancel: Cancel,
     threads: Vec<(Cancel, JoinHandle<()>)>,
 }
@@ -61,7 +63,14 @@ impl Host {
     }
 
     pub(crate) fn begin_statement(&self) {
-        lock(&self.statement).said.clear();
+        let mut statement = lock(&self.statement);
+        statement.said.clear();
+        statement.totals = EventTotals::default();
+    }
+
+    /// Those of the current statement's last summary.
+    pub(crate) fn totals(&self) -> EventTotals {
+        lock(&self.statement).totals.clone()
     }
 
     /// Asks the statement's work to stop, such as the reading of a file while it is planned. It does not wait.

@@ -17,6 +17,7 @@ mod reference;
 mod registry;
 mod session;
 mod sources;
+mod totals;
 mod units;
 
 pub use arguments::parse_duration;
@@ -29,3 +30,4 @@ pub use perfql_dialect::{MAX_STATEMENT_BYTES, Parameters, Piece, check_length, s
 pub use perfql_samples::names::debuginfod::allow as allow_debuginfod;
 pub use reference::{describe_function, function_summaries, reference_page};
 pub use session::{Planned, plan, register};
+pub use totals::EventTotals;

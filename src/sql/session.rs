@@ -19,6 +19,7 @@ use crate::error::refused;
 use crate::host::Host;
 use crate::provider::{FoldSamples, ProbeWithLargeListings, ScansYield};
 use crate::registry::FUNCTIONS;
+use crate::totals::{EventTotals, reads_one_summary};
 use crate::{calls, copy, file_uses, paths, registry};
 
 pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
@@ -52,6 +53,7 @@ pub struct Planned {
     /// False for statements such as CREATE and COPY.
     pub has_result: bool,
     pub units: Units,
+    pub totals: EventTotals,
 }
 
 /// Plans one statement. As in DataFusion, a definition takes effect at once, and a query runs when it is read.
@@ -95,8 +97,9 @@ async fn plan_statement(context: &SessionContext, text: &str, parameters: &Param
         })?;
     }
     let units = lock(&host.units).follow(&plan);
+    let totals = if reads_one_summary(&plan)? { host.totals() } else { EventTotals::default() };
     let only_writes = writes(&plan);
     file_uses::check_statement(&plan)?;
     let frame = context.execute_logical_plan(copy::complete(plan, picture, &state, &host)?).await?;
-    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units })
+    Ok(Planned { has_result: !only_writes && !frame.schema().fields().is_empty(), frame, units, totals })
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::DFSchema;
-use datafusion::logical_expr::{DdlStatement, Distinct, Expr, LogicalPlan, Operator, TableScan};
+use datafusion::logical_expr::{DdlStatement, Distinct, Expr, LogicalPlan, Operator, TableScan, lit};
 use perfql_base::units::{Unit, Units};
 
 use crate::registry;
@@ -68,7 +68,7 @@ impl StoredUnits {
             }
             LogicalPlan::Join(join) => [self.trace(&join.left), self.trace(&join.right)].concat(),
             LogicalPlan::Union(union) => {
-                let all = union.inputs.iter().map(|input| self.trace(input));
+                let all = union.inputs.iter().filter(|input| !has_no_rows(input)).map(|input| self.trace(input));
                 all.reduce(|a, b| a.iter().zip(&b).map(|(a, b)| in_common(a, b)).collect()).unwrap_or_default()
             }
             LogicalPlan::Filter(_)
@@ -98,6 +98,15 @@ impl StoredUnits {
                 .collect()
         };
         scan.projected_schema.fields().iter().map(|column| trace(column)).collect()
+    }
+}
+
+/// Whether it says `WHERE false`, as does a query that only supplies columns to a union.
+fn has_no_rows(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Projection(select) => has_no_rows(&select.input),
+        LogicalPlan::Filter(filter) => filter.predicate == lit(false),
+        _ => false,
     }
 }
 

@@ -1,5 +1,6 @@
 //! A scratch folder in which to build fixture programs and run perfql.
 
+pub mod browser;
 pub mod machines;
 pub mod python;
 pub mod recording;

@@ -4,11 +4,12 @@ use std::io::{self, Write};
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
-use perfql::Units;
+use arrow::error::ArrowError;
+use perfql::{EventTotals, Units};
 use perfql_base::columns::flat_columns;
 use perfql_base::units::Unit;
 
-use super::{Encoder, Format, Look, Screen, flat_names, values};
+use super::{Encoder, Format, Look, Screen, costs, flat_names, values};
 
 pub struct Grid {
     pub columns: Vec<Column>,
@@ -42,21 +43,37 @@ struct Gathered {
 pub struct Gatherer {
     columns: Vec<Gathered>,
     total: usize,
+    event_totals: EventTotals,
     is_page: bool,
     screen: Option<Screen>,
     layout: Layout,
 }
 
 impl Gatherer {
-    pub fn new(schema: &SchemaRef, units: &Units, look: Look, layout: Layout) -> Self {
+    pub fn new(schema: &SchemaRef, units: &Units, totals: &EventTotals, look: Look, layout: Layout) -> Self {
         let column = |name: String| {
             let is_field = schema.column_with_name(&name).is_none();
-            let unit = units.get(&name).copied();
+            let unit = Unit::spelled_in(&name).or(units.get(&name).copied());
             Gathered { name, unit, is_visible: !is_field, is_constant: true, chunks: Vec::new() }
         };
         let is_page = look.format == Format::Html;
         let screen = look.screen.filter(|_| !is_page);
-        Self { columns: flat_names(schema).into_iter().map(column).collect(), total: 0, is_page, screen, layout }
+        Self {
+            columns: flat_names(schema).into_iter().map(column).collect(),
+            total: 0,
+            event_totals: totals.clone(),
+            is_page,
+            screen,
+            layout,
+        }
+    }
+
+    /// The event of each row that is shown, where that is known.
+    fn events(&self) -> Result<Vec<Option<String>>, ArrowError> {
+        let Some(column) = self.columns.iter().find(|column| column.name == "event") else {
+            return Ok(vec![self.event_totals.only_event(); self.total.min(self.limit())]);
+        };
+        Ok(values::exact(&column.chunks, &column.name)?.into_iter().map(Some).collect())
     }
 
     fn limit(&self) -> usize {
@@ -86,12 +103,13 @@ impl Encoder for Gatherer {
             let is_number = chunks.first().is_some_and(|array| array.data_type().is_numeric());
             let exact = if self.is_page && is_number { values::exact(chunks, name)? } else { Vec::new() };
             let cells = match self.is_page || self.screen.is_some() {
+                true if *unit == Some(Unit::Periods) => costs::readable(chunks, &self.events()?, &self.event_totals)?,
                 true => values::readable(chunks, name, *unit)?,
                 false => values::exact(chunks, name)?,
             };
             Ok(Column { name: name.clone(), is_number, cells, exact, is_constant: *is_constant })
         };
-        let columns: Result<_, arrow::error::ArrowError> =
+        let columns: Result<_, ArrowError> =
             self.columns.iter().filter(|column| column.is_visible || shows_all).map(column).collect();
         let (shown, total) = (self.total.min(self.limit()), self.total);
         (self.layout)(&Grid { columns: columns.map_err(io::Error::other)?, shown, total, screen: self.screen }, out)

@@ -1,6 +1,7 @@
 //! The ways to write a result.
 
 mod asm;
+mod costs;
 mod grid;
 mod json;
 mod markup;
@@ -11,11 +12,11 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use clap::ValueEnum;
 use grid::Gatherer;
-use perfql::Units;
+use perfql::{EventTotals, Units};
 use perfql_linux::terminal::Size;
 use perfql_pictures::printable;
 pub use perfql_tables::export::Encoder;
-use perfql_tables::export::{Csv, CsvStyle, Json};
+use perfql_tables::export::{Csv, CsvStyle, IpcStream, Json};
 
 use super::style::Palette;
 
@@ -30,6 +31,7 @@ pub enum Format {
     Line,
     Asm,
     Html,
+    Arrow,
 }
 
 /// A terminal, on which numbers are rounded and a result is cut to fit. A file or pipe gets everything.
@@ -51,8 +53,8 @@ pub struct Look {
 
 impl Look {
     /// The error says why this format cannot show these columns.
-    pub fn writer(self, schema: &SchemaRef, units: &Units) -> Result<Box<dyn Encoder>, String> {
-        let laid_out = |layout| Box::new(Gatherer::new(schema, units, self, layout));
+    pub fn writer(self, schema: &SchemaRef, units: &Units, totals: &EventTotals) -> Result<Box<dyn Encoder>, String> {
+        let laid_out = |layout| Box::new(Gatherer::new(schema, units, totals, self, layout));
         Ok(match self.format {
             Format::Table => laid_out(table::write),
             Format::Line => laid_out(table::write_lines),
@@ -67,6 +69,10 @@ impl Look {
                 let json = Json::new(schema, self.format == Format::Json);
                 if self.screen.is_some() { Box::new(json::PrintableJson(json)) } else { Box::new(json) }
             }
+            Format::Arrow if self.screen.is_some() => {
+                return Err("the arrow format is binary; send it to a pipe or a file".into());
+            }
+            Format::Arrow => Box::new(IpcStream::new(schema).map_err(|error| error.to_string())?),
             Format::Asm => Box::new(asm::Asm::new(schema)?),
         })
     }
@@ -75,7 +81,7 @@ impl Look {
 impl Format {
     /// These hold nothing but rows, and write them as they come.
     pub fn is_for_programs(self) -> bool {
-        matches!(self, Self::Csv | Self::Json | Self::Jsonl | Self::Asm)
+        matches!(self, Self::Csv | Self::Json | Self::Jsonl | Self::Asm | Self::Arrow)
     }
 
     pub fn name(self) -> String {

@@ -38,7 +38,7 @@ fn cell(array: &ArrayRef, row: usize, name: &str, rounded: bool) -> Result<Strin
 }
 
 /// Four significant digits, and every digit before the point. A number that needs fewer gets no zeros.
-fn round(value: f64) -> String {
+pub fn round(value: f64) -> String {
     let (text, shortest) = match value.abs() {
         0.0 => return "0".into(),
         size if !(1e-4..1e15).contains(&size) => (format!("{value:.3e}"), format!("{value:e}")),

@@ -74,8 +74,11 @@ pub static CALL_TREE: Source = Source {
     bind: |arguments| {
         let state = Input::of(arguments, "rows")?.summarized::<TreeSummary>(&CALL_TREE, FrameDetail::Functions)?;
         let schema = TreeSummary::default().table().map_err(external)?.schema();
-        let table = DerivedTable::computed(CALL_TREE.name, schema, state, &arguments.host, |state, _| {
-            restored::<TreeSummary>(state, 0)?.table()
+        let totals = arguments.host.totals();
+        let table = DerivedTable::computed(CALL_TREE.name, schema, state, &arguments.host, move |state, _| {
+            let table = restored::<TreeSummary>(state, 0)?.table()?;
+            totals.note(&table)?;
+            Ok(table)
         });
         Ok(Bound::Table(Arc::new(table)))
     },
@@ -140,8 +143,11 @@ fn bind_functions(arguments: &Arguments) -> Result<Bound> {
         (Input::of(arguments, "rows")?, FunctionSummary::default().table().map_err(external)?.schema());
     let table = |detail| -> Result<DerivedTable> {
         let state = input.summarized::<FunctionSummary>(&FUNCTIONS, detail)?;
-        Ok(DerivedTable::computed(FUNCTIONS.name, Arc::clone(&schema), state, &arguments.host, |state, _| {
-            restored::<FunctionSummary>(state, 0)?.table()
+        let totals = arguments.host.totals();
+        Ok(DerivedTable::computed(FUNCTIONS.name, Arc::clone(&schema), state, &arguments.host, move |state, _| {
+            let table = restored::<FunctionSummary>(state, 0)?.table()?;
+            totals.note(&table)?;
+            Ok(table)
         }))
     };
     let (full, lean) = (table(FrameDetail::FunctionsAndSources)?, table(FrameDetail::Functions)?);

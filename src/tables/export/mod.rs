@@ -3,6 +3,7 @@
 mod csv;
 mod folder;
 mod ipc;
+mod ipc_stream;
 mod json;
 mod parquet;
 mod portable;
@@ -15,6 +16,7 @@ use arrow::datatypes::{DataType, Schema, SchemaRef};
 pub use csv::{Csv, CsvStyle, unguarded};
 pub use folder::FolderWriter;
 pub use ipc::Ipc;
+pub use ipc_stream::IpcStream;
 pub use json::Json;
 pub use parquet::Parquet;
 
