@@ -1,4 +1,4 @@
-//! Past each limit of docs/limits.md there is a quick refusal, and below it an answer.
+//! Past each limit of docs/sql.md there is a quick refusal, and below it an answer.
 
 use crate::support::{PERFQL, Ran, Sandbox};
 

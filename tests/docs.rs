@@ -37,18 +37,27 @@ fn links_lead_somewhere() {
     }
 }
 
+#[test]
+fn the_contents_list_every_page() {
+    let contents = std::fs::read_to_string(in_repository("docs/README.md")).unwrap();
+    for (page, _) in pages() {
+        let name = page.file_name().unwrap().to_string_lossy();
+        assert!(name == "README.md" || contents.contains(&format!("]({name})")), "docs/README.md lacks {name}");
+    }
+}
+
 /// The files that the examples speak of.
 const FILES: &str = r#"
     cp -r $LIB lib; cp -r $LIB/../examples examples
     cc -O2 -g examples/fizz_buzz.c; cp a.out a.old; cp a.out a.new
+    cc -O2 -g examples/decode.c -o slow; cc -O2 -g -DWITH_TABLE examples/decode.c -o fast
+    mkdir docs; cp $LIB/../docs/server.c docs; cc -O2 -g -pthread docs/server.c -o server
     echo 'all: ; true' > Makefile
     perfql -c "SELECT count(*) FROM sampling('./a.out 20000000', call_graph => 'fp', save => 'perf.data');
                SELECT count(*) FROM benchmark('a.out:fizz_buzz', samples => 10, save => 'saved')"
     for name in before after old new from-server; do cp perf.data $name.data; done
-    perfql -c "COPY (FROM 'perf.data') TO 'before.folded'; COPY (FROM 'perf.data') TO 'after.folded';
-               COPY (SELECT 'cpu' AS event, stack, period FROM 'perf.data') TO 'cpu.pprof';
-               COPY (SELECT 'inuse_space' AS event, stack, period FROM 'perf.data') TO 'heap.pprof'"
-    cp -r saved data; mkdir server-root; cp a.out server-root
+    perfql -c "COPY (SELECT 'cpu' AS event, stack, period FROM 'perf.data') TO 'cpu.pprof'"
+    mkdir server-root; cp a.out server-root
     for host in a b; do mkdir -p fleet/host=$host/day=2025-01-01; cp perf.data fleet/host=$host/day=2025-01-01; done
     run='{"name": "f", "run_type": "iteration", "iterations": 9, "real_time": 2, "cpu_time": 2, "time_unit": "ns"}'
     echo "{\"context\": {}, \"benchmarks\": [$run, $run, $run]}" | tee old.json > new.json
@@ -58,7 +67,7 @@ const FILES: &str = r#"
     done
 "#;
 
-/// Each as a shell script: the SQL blocks, the shell blocks that only call perfql and the compiler, and the reference's table.
+/// Each as a shell script: the SQL blocks, the shell blocks that only call perfql and the compiler, and the queries in tables.
 fn examples(text: &str) -> Vec<String> {
     let as_script = |sql: &str| format!("cat > example.sql <<'END'\n{sql}\nEND\nperfql --set pid=$PID example.sql");
     let is_ours = |line: &str| ["perfql ", "cc ", "mkdir ", " ", "#"].iter().any(|start| line.starts_with(start));

@@ -1,6 +1,6 @@
 //! Internal to perfql: `benchmark`, which times a function, a region or a snippet inside a real process.
 //!
-//! docs/benchmark-method.md explains the method, and docs/architecture.md how the modules fit together.
+//! docs/method.md explains the method, and docs/architecture.md how the modules fit together.
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "without the harness, only the columns are used"))]
 

@@ -1,4 +1,4 @@
-//! Refuses a statement that would exhaust the stack, memory or patience of the planner. docs/limits.md lists these.
+//! Refuses a statement that would exhaust the stack, memory or patience of the planner. docs/sql.md lists these.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;

@@ -1,4 +1,4 @@
-//! From the values of whole processes to a verdict that does not cry wolf. docs/compare.md gives the reasons.
+//! From the values of whole processes to a verdict that does not cry wolf. docs/method.md gives the reasons.
 
 use crate::difference::{Difference, paired_test, unpaired_test};
 use crate::moments::Moments;

@@ -1,4 +1,4 @@
-//! Writes `src/linux/events/vendor.tsv`, the table of Intel's and AMD's names for core events. See docs/events.md.
+//! Writes `src/linux/events/vendor.tsv`, the table of Intel's and AMD's names for core events. See docs/architecture.md.
 //!
 //! `cargo run --example vendor_events -- LINUX/tools/perf/pmu-events/arch/x86 LIBPFM/lib/events`
 

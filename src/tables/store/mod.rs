@@ -1,4 +1,4 @@
-//! Rows in files: saved runs, whose format docs/saved-runs.md describes, and other tools' results.
+//! Rows in files: saved runs, whose format docs/files.md describes, and other tools' results.
 
 mod import;
 mod read;

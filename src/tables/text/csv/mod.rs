@@ -1,4 +1,4 @@
-//! CSV as perfql, people and spreadsheets write it. docs/csv.md has the rules.
+//! CSV as perfql, people and spreadsheets write it. docs/files.md has the rules.
 //!
 //! Each file is read twice, in constant memory: once to find its columns' types, and once for its rows.
 
