@@ -51,7 +51,7 @@ const FILES: &str = r#"
     cp -r $LIB lib; cp -r $LIB/../examples examples
     cc -O2 -g examples/fizz_buzz.c; cp a.out a.old; cp a.out a.new
     cc -O2 -g examples/decode.c -o slow; cc -O2 -g -DWITH_TABLE examples/decode.c -o fast
-    mkdir docs; cp $LIB/../docs/server.c docs; cc -O2 -g -pthread docs/server.c -o server
+    cc -O2 -g -pthread examples/server.c -o server
     echo 'all: ; true' > Makefile
     perfql -c "SELECT count(*) FROM sampling('./a.out 20000000', call_graph => 'fp', save => 'perf.data');
                SELECT count(*) FROM benchmark('a.out:fizz_buzz', samples => 10, save => 'saved')"

@@ -253,3 +253,13 @@ fn later_runs_share_their_cpus_and_start_as_many_threads() {
     assert_eq!(logs(2, 2), format!("2 {cpus}\n2 1\n").repeat(2));
     assert_eq!(logs(1, 2), [1, 1, 2, 2].map(|threads| format!("{threads} {cpus}\n")).concat());
 }
+
+#[test]
+fn the_kernel_functions_that_turns_run_are_not_blamed() {
+    let Some(sandbox) = with_builds() else { return };
+    // The second sleeps, so it has many more turns.
+    let rows = "sampling(['./old', './old 1 200'], events => 'cpu-clock', runs => 5, lockstep => true)";
+    let symbols = |rows: &str| sandbox.rows(&format!("SELECT symbol FROM {rows} WHERE symbol = 'finish_task_switch'"));
+    assert_eq!(symbols(&format!("compare({rows})")), Vec::<Value>::new());
+    assert_eq!(sandbox.row(&format!("SELECT bool_and(lockstep) AS took FROM {rows}")), json!({"took": true}));
+}

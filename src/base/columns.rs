@@ -184,3 +184,5 @@ impl Provenance {
 
 /// The column that says which item of a list a row is from. `compare` takes the first for its baseline.
 pub const LIST_POSITION: &str = "list_position";
+/// Whether the sampled programs took turns.
+pub const LOCKSTEP: &str = "lockstep";

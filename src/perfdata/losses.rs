@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::attr::software::{CPU_CLOCK, TASK_CLOCK};
 use crate::cursor::Cursor;
-use crate::events::Events;
+use crate::events::{Event, Events};
 use crate::record::{Record, kind, misc};
 
 #[derive(Clone, Copy, Default)]
@@ -43,6 +44,14 @@ impl Losses {
 
     fn total(&self, count: impl Fn(&Tally) -> u64) -> u64 {
         self.0.values().map(count).fold(0, u64::saturating_add)
+    }
+
+    /// Whether all that was lost are ticks of a clock event, with no sign of a full buffer. Some kernels count a few such
+    /// in most recordings of a busy or virtual machine, spread over the whole run.
+    pub fn are_missed_ticks(&self, events: &Events) -> bool {
+        let is_clock = |event: &Event| [CPU_CLOCK, TASK_CLOCK].iter().any(|clock| event.attr.is_software(*clock));
+        let mut lossy = self.0.keys().filter(|event| self.lost(**event) > 0);
+        self.total(|tally| tally.overflowed) == 0 && lossy.all(|event| events.list().get(*event).is_some_and(is_clock))
     }
 
     /// Of the two accounts of full buffers, takes the fuller, never both.

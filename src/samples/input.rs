@@ -110,7 +110,7 @@ impl Input {
         };
         let (recording, times) = first_pass.map_err(|error| unreadable(name, error))?;
         quality::report_ending(job, name, recording.ending);
-        quality::report_losses(job, name, &recording.losses, recording.sample_records);
+        quality::report_losses(job, name, &recording.losses, &recording.events, recording.sample_records);
         quality::report_hidden_programs(job, name, &recording.timeline, &recording.losses);
         let origin = Arc::new(Origin::of(&recording, times));
         Ok(Self::PerfData(Box::new(Opened { name: name.clone(), recording, origin })))

@@ -138,13 +138,16 @@ impl MixedEvents {
     }
 }
 
-pub fn report_losses(job: &Job, name: &str, losses: &Losses, kept: u64) {
+/// A loss of clock ticks below this is within the noise of sampling, and no setting avoids it.
+const USUAL_MISSED_TICKS_PERCENT: f64 = 1.0;
+
+pub fn report_losses(job: &Job, name: &str, losses: &Losses, events: &Events, kept: u64) {
     let lost = losses.total_lost();
-    if lost > 0 {
+    let percent = lost as f64 / (lost as f64 + kept as f64) * 100.0;
+    if lost > 0 && !(percent < USUAL_MISSED_TICKS_PERCENT && losses.are_missed_ticks(events)) {
         job.notice(format!(
-            "{name}: {lost} samples were lost ({:.1}%), so busy periods are under-counted. Sample less often, copy \
-             less of the stack, or have larger buffers (perf record -m)",
-            lost as f64 / (lost as f64 + kept as f64) * 100.0
+            "{name}: {lost} samples were lost ({percent:.1}%), so busy periods are under-counted. Sample less often, copy \
+             less of the stack, or have larger buffers (perf record -m)"
         ));
     }
     let throttled = losses.total_throttled();

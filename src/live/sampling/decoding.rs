@@ -70,7 +70,7 @@ impl<'a> Decoding<'a> {
     }
 
     pub fn report_losses(&self, name: &str, job: &Job) {
-        quality::report_losses(job, name, &self.rounds.losses, self.rounds.sample_records);
+        quality::report_losses(job, name, &self.rounds.losses, &self.rounds.events, self.rounds.sample_records);
     }
 
     /// Gives the rest of the rows, and says what is amiss with any.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
-use perfql_base::columns::{Columns, LIST_POSITION, Provenance, batch_of};
+use perfql_base::columns::{Columns, LIST_POSITION, LOCKSTEP, Provenance, batch_of};
 use perfql_base::repetition::Runs;
 use perfql_base::stacks::{integers, texts};
 use perfql_base::{Job, Output, Result, fail};
@@ -27,6 +27,7 @@ struct Label<'a> {
     measurement_id: &'a str,
     position: usize,
     exit_code: Option<i64>,
+    lockstep: bool,
 }
 
 impl Label<'_> {
@@ -38,6 +39,7 @@ impl Label<'_> {
             .column("measurement_id", |_| self.measurement_id)
             .column(LIST_POSITION, |_| self.position as i64)
             .column("exit_code", |_| self.exit_code)
+            .column(LOCKSTEP, |_| self.lockstep)
             .into_batch()?;
         let fields = [samples, &labels].map(|batch| batch.schema_ref().fields().to_vec()).concat();
         Ok(batch_of(Arc::new(Schema::new(fields)), [samples.columns(), labels.columns()].concat(), rows.len())?)
@@ -99,8 +101,8 @@ impl Sampling {
                     record_costs(&batches, position, &mut watched, &mut runs)?;
                 }
                 let exit_code = outcome.and_then(|outcome| outcome.exit_code());
-                let label =
-                    Label { name: &self.names[position], run, measurement_id: &provenance.id, position, exit_code };
+                let (name, lockstep) = (&self.names[position], subject.repetition.lockstep);
+                let label = Label { name, run, measurement_id: &provenance.id, position, exit_code, lockstep };
                 batches.iter().try_for_each(|batch| output.emit(label.added_to(batch)?))?;
             }
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use perfql_base::Job;
 use perfql_base::stacks::{FunctionId, dso_name};
+use perfql_perfdata::KERNEL_NAME;
 use perfql_udf::stacks::{address_in_name, without_clone_suffix};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -82,6 +83,14 @@ pub struct Match<'a> {
     pub copies: [Vec<FunctionId>; 2],
     /// `None` where a side has no sample of the event at all: it was not measured there, and its counts are not 0.
     pub costs: [Option<Costs>; 2],
+}
+
+impl Match<'_> {
+    /// `summaries` are those that it was matched in.
+    pub fn is_in_kernel(&self, summaries: [&CostSummary; 2]) -> bool {
+        let mut sides = summaries.iter().zip(&self.copies);
+        sides.all(|(summary, copies)| copies.iter().all(|id| summary.reader.functions.file(*id) == Some(KERNEL_NAME)))
+    }
 }
 
 /// The functions of all the events, in no order.

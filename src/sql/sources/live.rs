@@ -190,6 +190,7 @@ pub static SAMPLING: Source = Source {
         &[
             ("name, run, measurement_id, exit_code", "Only with a list, `runs` or `name`: as in `counting`."),
             ("list_position", "With the same: which of the commands it is, counted from 0."),
+            ("lockstep", "With the same: whether the commands took turns."),
             (
                 "during",
                 "Only with `during`: the `call_id`, `name`, `start` and `duration_time` of the innermost tracked call around the row, or NULL. `start` is on the clock of `time`.",

@@ -7,7 +7,7 @@ use datafusion::common::{Result, ScalarValue, plan_err};
 use datafusion::functions_aggregate::expr_fn::min;
 use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use perfql_base::Job;
-use perfql_base::columns::LIST_POSITION;
+use perfql_base::columns::{LIST_POSITION, LOCKSTEP};
 use perfql_base::stacks::stack_columns;
 use perfql_base::units::Unit;
 use perfql_samples::FrameDetail;
@@ -206,7 +206,8 @@ pub fn costs_by_run(arguments: &Arguments) -> Result<LogicalPlan> {
         );
     }
     let present = |columns: &'static [&str]| columns.iter().copied().filter(|column| input.has(column));
-    let keys = present(&["name", "measurement_id", "run", "recording", LIST_POSITION, "exit_code"]).map(ident);
+    let keys =
+        present(&["name", "measurement_id", "run", "recording", LIST_POSITION, LOCKSTEP, "exit_code"]).map(ident);
     let start = present(&["time"]).map(|time| min(ident(time)).alias(time));
     let state = input.state::<CostSummary>(&DIFF);
     LogicalPlanBuilder::from(with_frames_for_summary(input.rows.clone(), FrameDetail::Functions)?)

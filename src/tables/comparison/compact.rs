@@ -11,7 +11,7 @@ use arrow::compute::kernels::cmp::eq;
 use arrow::compute::{cast, is_not_null, nullif, partition, take};
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::row::{RowConverter, SortField};
-use perfql_base::columns::{LIST_POSITION, batch_of};
+use perfql_base::columns::{LIST_POSITION, LOCKSTEP, batch_of};
 use perfql_base::stacks::texts;
 use perfql_base::{Result, fail};
 
@@ -54,7 +54,8 @@ impl Needs {
     }
 
     pub fn of_comparison(events: &[Event]) -> Self {
-        let contexts = [LIST_POSITION, "measured_at", "cpu_model", "build_id", "harness.code_hash", "harness.position"];
+        let contexts =
+            [LIST_POSITION, LOCKSTEP, "measured_at", "cpu_model", "build_id", "harness.code_hash", "harness.position"];
         Self::new(events, &contexts, &["sample", "harness.ghz", "harness.canary", "harness.sensitivity"])
     }
 

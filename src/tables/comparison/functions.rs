@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{AsArray, RecordBatch};
+use perfql_base::columns::LOCKSTEP;
 use perfql_base::{Job, Result};
 use perfql_samples::summaries::{CodeChanges, CostSummary, Costs, Match, RunCosts, matches};
 use perfql_udf::difference::Difference;
@@ -17,6 +18,28 @@ use super::rows::{self, Row, Values};
 
 /// A cost with fewer samples on both sides together is not tested, so that the correction is not spent on it.
 const FEWEST_SAMPLES: f64 = 40.0;
+
+/// Stopping and continuing a thread runs these kernel functions, so in lockstep their cost is mostly that of the turns.
+/// The generic ones are where interrupts come back on, and so get the samples of the scheduler's code.
+const RUN_BY_TURNS: [&str; 17] = [
+    "__schedule",
+    "_raw_spin_unlock_irq",
+    "_raw_spin_unlock_irqrestore",
+    "arch_do_signal_or_restart",
+    "asm_sysvec_apic_timer_interrupt",
+    "asm_sysvec_call_function_single",
+    "asm_sysvec_reschedule_ipi",
+    "do_notify_resume",
+    "do_signal",
+    "do_signal_stop",
+    "exit_to_user_mode_loop",
+    "exit_to_user_mode_prepare",
+    "finish_task_switch",
+    "get_signal",
+    "irqentry_exit",
+    "irqentry_exit_to_user_mode",
+    "schedule",
+];
 
 /// The samples of one name.
 struct Side<'a> {
@@ -53,8 +76,11 @@ impl Compare {
         let sides =
             pairs.iter().map(|[before, after]| Ok([side(before)?, side(after)?])).collect::<Result<Vec<_>>>()?;
         let (mut all, exit_codes) = (Vec::new(), observations.numbers("exit_code"));
+        let lockstep = observations.numbers(LOCKSTEP);
         for (groups, sides) in pairs.iter().zip(&sides) {
-            let mut own = self.rows_of(groups, sides, events, job);
+            let took_turns =
+                groups.iter().flat_map(|group| group.rows.iter()).any(|row| lockstep.at(*row) == Some(1.0));
+            let mut own = self.rows_of(groups, sides, events, took_turns, job);
             rows::explain(&mut own, &exit_codes, job);
             all.extend(own);
         }
@@ -69,6 +95,7 @@ impl Compare {
         groups: &'a [Group; 2],
         sides: &'a [Side; 2],
         events: Option<&[String]>,
+        took_turns: bool,
         job: &Job,
     ) -> Vec<Row<'a>> {
         let summaries = sides.each_ref().map(|side| &side.summary);
@@ -81,6 +108,9 @@ impl Compare {
         let is_wanted =
             |event: Option<&str>| events.is_none_or(|events| events.iter().any(|own| Some(&**own) == event));
         functions.retain(|function| is_wanted(function.event) && function.costs.iter().all(Option::is_some));
+        if took_turns {
+            functions.retain(|function| !is_run_by_turns(function, summaries));
+        }
         let has_callees =
             |function: &Match| function.costs.iter().flatten().any(|costs| costs.own.count != costs.total.count);
         let has_stacks = functions.iter().any(has_callees);
@@ -127,6 +157,10 @@ impl Compare {
         });
         rows
     }
+}
+
+fn is_run_by_turns(function: &Match, summaries: [&CostSummary; 2]) -> bool {
+    function.symbol.is_some_and(|symbol| RUN_BY_TURNS.contains(&symbol)) && function.is_in_kernel(summaries)
 }
 
 /// How many samples are behind a cost, on both sides together. NaN where the rows do not say.
