@@ -6,7 +6,7 @@
 
 -- Only wall-clock samples have a state. The empty row supplies that column for the others.
 CREATE OR REPLACE VIEW sampled AS
-SELECT recording, event, state, time, period, pid, tid, comm, file, dso, build_id, address, symbol, source_file, line, frames
+SELECT recording, event, state, time, period, merged, pid, tid, comm, file, dso, build_id, address, symbol, source_file, line, frames
 FROM (FROM samples($data, wall_clock => $wall_clock) UNION ALL BY NAME SELECT NULL::text AS state WHERE false);
 
 -- What was measured, and where. The elapsed time is from the first sample to the last.
@@ -14,7 +14,8 @@ FROM (FROM samples($data, wall_clock => $wall_clock) UNION ALL BY NAME SELECT NU
 SELECT command_line AS command, elapsed_ns, processes, threads, host, cpu_model, kernel, now()::date AS reported
 FROM (SELECT DISTINCT recording, command_line, host, cpu_model, kernel FROM recording($data)) AS origins
 LEFT JOIN (
-    SELECT recording, max(last) - min(first) AS elapsed_ns, count(DISTINCT pid) AS processes, count(DISTINCT tid) AS threads
+    SELECT recording, max(last) - min(first) AS elapsed_ns,
+        nullif(count(DISTINCT pid), 0) AS processes, nullif(count(DISTINCT tid), 0) AS threads
     FROM (
         SELECT recording, event, pid, tid, min(time) AS first, max(time + if(state IN ('blocked', 'preempted'), period, 0)) AS last
         FROM sampled GROUP BY recording, event, pid, tid
@@ -27,13 +28,17 @@ ORDER BY origins.recording;
 -- The time of all threads together. Blocked is asleep, or waiting for a lock or for I/O. Preempted is waiting for a CPU.
 -- plot: none
 SELECT event, state, sum(period) AS cost, round(100 * sum(period) / sum(sum(period)) OVER (PARTITION BY event), 2) AS percent,
-    count(*) AS samples
+    sum(merged) AS samples
 FROM sampled GROUP BY event, state ORDER BY event, cost DESC;
+
+-- Where an event has states, a row without one is time whose records were lost.
+CREATE OR REPLACE VIEW on_cpu AS
+FROM sampled WHERE state = 'running' OR event NOT IN (SELECT DISTINCT event FROM sampled WHERE state IS NOT NULL);
 
 -- Hot functions: self is spent in the function itself, and total includes its callees.
 -- omit: on a page
 SELECT self, total, symbol, dso, event
-FROM functions((FROM sampled WHERE coalesce(state, 'running') = 'running'))
+FROM functions(on_cpu)
 QUALIFY row_number() OVER (PARTITION BY event ORDER BY self DESC, total DESC) <= $rows AND self > 0
 ORDER BY event, self DESC, total DESC;
 
@@ -44,7 +49,7 @@ SELECT cost, round(100 * cost / everything, 2) AS percent, regexp_replace(source
     symbol, event
 FROM (
     SELECT event, symbol, source_file, line, sum(period) AS cost, sum(sum(period)) OVER (PARTITION BY event) AS everything
-    FROM sampled WHERE coalesce(state, 'running') = 'running' GROUP BY event, symbol, source_file, line
+    FROM on_cpu GROUP BY event, symbol, source_file, line
 )
 WHERE line IS NOT NULL
 QUALIFY row_number() OVER (PARTITION BY event ORDER BY cost DESC, source_file, line) <= $rows

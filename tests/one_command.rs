@@ -80,6 +80,7 @@ fn a_program_that_a_report_cannot_take_is_bad_usage() {
     let sandbox = Sandbox::new();
     for (words, message) in [
         ("machine -- true", "runs no program"),
+        ("compare -- true", "also needs --set old_command="),
         ("stat --set command=ls -- true", "not both"),
         ("hotspots --set data=x.data -- true", "either data or command"),
         ("hotspots --set pid=1 -- true", "either command or pid"),

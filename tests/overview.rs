@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::support::browser::title_after;
-use crate::support::recording::{assert_near, with_programs};
+use crate::support::recording::with_programs;
 use crate::support::{Sandbox, Value, has_program, in_repository, number};
 
 fn with_browser() -> Option<Sandbox> {
@@ -58,6 +58,19 @@ fn it_tells_running_from_waiting_and_names_the_hot_function_and_line() {
     let line = sandbox.sh("grep -n LINE:churn $FIXTURES/spin.c | cut -d: -f1");
     assert_eq!(first_with("location")["location"], format!("spin.c:{}", line.trim()));
     assert!(rows.iter().any(|row| row["thread"] == "sleep" && number(&row["waited_ns"]) > 0.29e9), "{rows:#?}");
+}
+
+#[test]
+fn time_whose_records_were_lost_is_not_taken_for_running() {
+    let sandbox = Sandbox::new();
+    let sql = sandbox.perfql(&["report", "overview", "--sql"]).stdout;
+    let from_functions_on = &sql[sql.find("CREATE OR REPLACE VIEW on_cpu").unwrap()..];
+    let samples = "CREATE TABLE sampled AS SELECT *, 10 AS period, 'f' AS symbol, 'a.c' AS source_file, 1 AS line,
+        'app' AS comm, [{symbol: 'f', address: 1, inlined: false}] AS frames
+        FROM (VALUES ('wall-clock', 'running'), ('wall-clock', NULL), ('faults', NULL)) AS t(event, state);";
+    let rows = sandbox.perfql(&["--format=jsonl", "--set=rows=5", "-c", samples, "-c", from_functions_on]).rows();
+    let costs = Vec::from_iter(rows[..2].iter().map(|row| json!([row["event"], row["self"]])));
+    assert_eq!(costs, [json!(["faults", 10]), json!(["wall-clock", 10])]);
 }
 
 #[test]
@@ -165,7 +178,7 @@ fn a_huge_profile_loses_its_coldest_functions_and_keeps_its_numbers() {
     assert!(page.len() < 5_000_000, "{}", page.len());
     let seen = click_through(&sandbox, &page, &["hot"]);
     assert_eq!(seen["views"], json!(["cycles: 200k"]));
-    assert_near(number(&seen["clicked"][0]["functions"]["rows"][0][0]), 100_000.0, 0.0);
+    assert_eq!(seen["clicked"][0]["functions"]["rows"][0][0], 100_000);
 }
 
 #[test]

@@ -16,6 +16,9 @@ pub fn bind(words: &[String], script: &Script, parameters: &mut Parameters) -> R
     let Some(name) = ["command", "new_command"].into_iter().find(takes) else {
         return Err(format!("{} runs no program, so leave out -- and what follows it", script.name));
     };
+    if script.declares("old_command") && !parameters.contains_key("old_command") {
+        return Err(format!("the program after -- is the new one, so {} also needs --set old_command=", script.name));
+    }
     if parameters.insert(name.into(), command_line(words)).is_some() {
         return Err(format!("give the program either after -- or with --set {name}=, not both"));
     }

@@ -28,7 +28,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const FULL: Self = Self { functions: 24_000, spans: 160_000, instructions: 120_000, source_lines: 80_000 };
+    pub const FULL: Self = Self { functions: 24_000, spans: 160_000, instructions: 90_000, source_lines: 80_000 };
 
     pub fn halved(self) -> Option<Self> {
         const FEWEST_FUNCTIONS: usize = 100;

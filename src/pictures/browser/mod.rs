@@ -24,8 +24,8 @@ use crate::Result;
 
 /// The most that the packed data may take, which leaves a page under 5 MB.
 const MAX_DATA_BYTES: usize = 4_000_000;
-/// A browser parses this much in about a tenth of a second.
-const MAX_JSON_BYTES: usize = 16_000_000;
+/// A browser unpacks and parses this much in well under a second.
+const MAX_JSON_BYTES: usize = 12_000_000;
 
 /// Takes batches of samples, with the columns `event`, `period`, `frames`, `state` and `recording`.
 #[derive(Default)]

@@ -15,7 +15,8 @@ const LEGEND = { program: "program", library: "library", kernel: "kernel", jit: 
  */
 function unpack(packed) {
   const bytes = atob(packed);
-  const compressed = new Uint8Array(bytes.length).map((_, index) => bytes.charCodeAt(index));
+  const compressed = new Uint8Array(bytes.length);
+  for (let index = 0; index < bytes.length; index++) compressed[index] = bytes.charCodeAt(index);
   const source = new ReadableStream({
     start(controller) {
       controller.enqueue(compressed);
@@ -48,11 +49,12 @@ function addTools(container, { views }) {
 /**
  * Adds the panes about one function, and gives what fills them for the chosen one.
  * @param {State} state
- * @param {HTMLElement} detail
+ * @param {HTMLElement} panes
  */
-function addDetail(state, detail) {
+function addDetail(state, panes) {
+  const detail = add(panes, "div", "detail");
   const [title, subtitle] = [add(detail, "h2"), add(detail, "div", "faint")];
-  const [neighbours, code] = [add(detail, "div", "pair"), add(detail, "div", "pair")];
+  const [neighbours, code] = [add(detail, "div", "pair"), add(panes, "div", "pair code")];
   const [callers, callees] = [add(neighbours, "div", "pane callers"), add(neighbours, "div", "pane callees")];
   const [source, instructions] = [add(code, "div", "pane source"), add(code, "div", "pane instructions")];
   return () => {
@@ -63,7 +65,7 @@ function addDetail(state, detail) {
       definedIn === null ? "" : baseName(state, definedIn),
       `self ${amountAndShare(state, self)}`,
       `total ${amountAndShare(state, total)}`,
-      "the shares below are of that total",
+      "shares below are of this total",
     ];
     subtitle.textContent = facts.filter(Boolean).join(" · ");
     showNeighbours(state, callers, "callers");
@@ -145,7 +147,7 @@ export async function browseProfile(container, packed) {
   const flame = new FlameGraph(state, add(container, "div", "pane graph"), zoomOut);
   const panes = add(container, "div", "panes");
   const list = new FunctionList(state, add(panes, "div", "pane functions"));
-  const showDetail = addDetail(state, add(panes, "div", "detail"));
+  const showDetail = addDetail(state, panes);
 
   /** Follows the tools. In the same view, the chosen function stays if its name tells which it is. */
   function showProfile() {

@@ -60,5 +60,8 @@ export function showSource(state, pane, wanted = {}) {
   }));
   const opening = wanted.line ?? costliest(costs);
   addCode(state, pane, codeRows, { opening, noun: "lines", place: "line", textColumns: 1 });
+  if (!state.showsInlined && state.view.profiles.length > 1) {
+    add(pane, "div", "faint", "A line's self includes the calls inlined there. Show inlined calls to see their lines.");
+  }
   addQuery(state, pane, sourceQuery(state, file));
 }
