@@ -27,7 +27,7 @@ struct Recording {
 }
 
 const FLAT: Recording =
-    Recording { name: "flat", samples: 1_000_000, frequency: 50_000, options: &[], command: "layers" };
+    Recording { name: "flat", samples: 1_000_000, frequency: 20_000, options: &[], command: "layers" };
 const COMPRESSED: Recording = Recording { name: "compressed", options: &["-z"], ..FLAT };
 const FRAME_POINTERS: Recording = Recording { name: "fp", samples: 600_000, options: &["-g"], ..FLAT };
 const DWARF: Recording =
@@ -49,14 +49,17 @@ const TOP_FUNCTIONS: &str =
 const TOP_LINES: &str =
     "SELECT source_file, line, sum(period) AS cost FROM '{}' GROUP BY ALL ORDER BY cost DESC LIMIT 20";
 const TOP_BY_FUNCTIONS: &str = "SELECT dso, symbol, self FROM functions('{}') LIMIT 20";
-const SELF_AND_TOTAL: &str = "FROM functions('{}') ORDER BY total DESC LIMIT 20";
+const SELF_AND_TOTAL: &str = "SELECT dso, symbol, self, total FROM functions('{}') ORDER BY total DESC LIMIT 20";
+/// It also has each function's source file, which perf does not look up.
+const ALL_COLUMNS: &str = "FROM functions('{}') ORDER BY total DESC LIMIT 20";
 
 /// The question, its recording, perfql's query, perf's option, and the least ratio that is acceptable, if there is one.
-const CASES: [(&str, Recording, &str, &str, Option<f64>); 8] = [
+const CASES: [(&str, Recording, &str, &str, Option<f64>); 9] = [
     ("top functions, by GROUP BY", FLAT, TOP_FUNCTIONS, "--no-children", Some(15.0)),
     ("top functions, by functions", FLAT, TOP_BY_FUNCTIONS, "--no-children", Some(15.0)),
     ("top source lines", FLAT, TOP_LINES, "--no-children", Some(7.0)),
     ("self and total, frame pointers", FRAME_POINTERS, SELF_AND_TOTAL, "--children", Some(25.0)),
+    ("the same, with source files", FRAME_POINTERS, ALL_COLUMNS, "--children", None),
     ("self and total, DWARF", DWARF, SELF_AND_TOTAL, "--children", Some(12.0)),
     ("top functions, compressed", COMPRESSED, TOP_FUNCTIONS, "--no-children", None),
     ("top functions of node", NODE, TOP_FUNCTIONS, "--no-children", None),
@@ -101,12 +104,14 @@ fn record(bench: &Bench, recording: &Recording, scale: u64) -> String {
         bench.run(&["install", "busy.js", FOLDER]);
     }
     if !Path::new(&path).exists() {
-        let seconds = (recording.samples * scale) as f64 / recording.frequency as f64;
-        // Two processes halve the wait for a large recording.
+        // Two processes halve the wait.
         let (script, seconds) =
-            if scale == 1 { (r#"exec "$0" $1"#, seconds) } else { (r#""$0" $1 & "$0" $1; wait"#, seconds / 2.0) };
+            (r#""$0" $1 & "$0" $1; wait"#, (recording.samples * scale / recording.frequency) as f64 / 2.0);
         let (frequency, seconds) = (recording.frequency.to_string(), seconds.to_string());
-        let mut perf = vec!["perf", "record", "-e", "cpu-clock", "-m", "1024", "-F", &frequency, "-o", &path];
+        // perf keeps its copies under `HOME`.
+        let home = format!("HOME={}", bench.folder().display());
+        let mut perf =
+            vec!["env", &home, "perf", "record", "-e", "cpu-clock", "-m", "1024", "-F", &frequency, "-o", &path];
         perf.extend(recording.options);
         bench.run(&[&perf[..], &["sh", "-c", script, &format!("{FOLDER}/{}", recording.command), &seconds]].concat());
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder, StringViewArray};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{Decimal128Type, Int64Type, UInt64Type};
 use perfql_binary::{build_id_text, demangle};
 use regex::Regex;
@@ -16,29 +17,33 @@ pub fn character_counts(texts: &StringViewArray) -> ArrayRef {
 
 /// `0x` and the hex digits of integers, or the digits of bytes. A negative integer is in two's complement.
 pub fn hex(values: &ArrayRef) -> ArrayRef {
-    let mut texts = StringBuilder::with_capacity(values.len(), values.len() * "0xffffffff".len());
-    if let Some(numbers) = values.as_primitive_opt::<UInt64Type>() {
-        numbers.iter().for_each(|number| append_hex(&mut texts, number));
+    let texts = if let Some(numbers) = values.as_primitive_opt::<UInt64Type>() {
+        hex_of_words(numbers.values().iter().copied(), numbers.nulls())
     } else if let Some(numbers) = values.as_primitive_opt::<Int64Type>() {
-        numbers.iter().for_each(|number| append_hex(&mut texts, number.map(i64::cast_unsigned)));
+        hex_of_words(numbers.values().iter().map(|number| number.cast_unsigned()), numbers.nulls())
     } else if let Some(numbers) = values.as_primitive_opt::<Decimal128Type>() {
         let text = |wide: i128| i64::try_from(wide).map_or_else(|_| format!("{wide:#x}"), |n| format!("{n:#x}"));
-        texts.extend(numbers.iter().map(|number| number.map(text)));
+        numbers.iter().map(|number| number.map(text)).collect()
     } else {
-        texts.extend(values.as_binary::<i32>().iter().map(|bytes| bytes.map(build_id_text)));
-    }
-    Arc::new(texts.finish())
+        values.as_binary::<i32>().iter().map(|bytes| bytes.map(build_id_text)).collect()
+    };
+    Arc::new(texts)
 }
 
-fn append_hex(texts: &mut StringBuilder, number: Option<u64>) {
+fn hex_of_words(words: impl Iterator<Item = u64> + Clone, nulls: Option<&NullBuffer>) -> StringArray {
     const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    let Some(number) = number else { return texts.append_null() };
-    let mut text = *b"0x0000000000000000";
-    let digits = number.checked_ilog2().map_or(1, |bit| bit as usize / 4 + 1);
-    for (place, digit) in text[2..2 + digits].iter_mut().rev().enumerate() {
-        *digit = DIGITS[(number >> (4 * place)) as usize % DIGITS.len()];
+    let length = |word: u64| "0x".len() + word.checked_ilog2().map_or(1, |bit| bit as usize / 4 + 1);
+    let offsets = OffsetBuffer::<i32>::from_lengths(words.clone().map(length));
+    let mut bytes = vec![b'0'; offsets[offsets.len() - 1] as usize];
+    for (mut word, bounds) in words.zip(offsets.windows(2)) {
+        let text = &mut bytes[bounds[0] as usize..bounds[1] as usize];
+        text[1] = b'x';
+        for digit in text[2..].iter_mut().rev() {
+            *digit = DIGITS[word as usize % DIGITS.len()];
+            word >>= 4;
+        }
     }
-    texts.append_value(str::from_utf8(&text[..2 + digits]).unwrap_or_default());
+    StringArray::new(offsets, bytes.into(), nulls.cloned())
 }
 
 /// Each distinct name of a batch is demangled once.

@@ -22,6 +22,7 @@ mod struct_casts;
 pub mod syntax;
 mod tokens;
 mod unsupported;
+mod walk;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -36,7 +37,7 @@ pub use limits::{MAX_STATEMENT_BYTES, check_length};
 pub use overflow::with_overflow_checks;
 pub use parameters::Parameters;
 pub use shorthands::shorthand_names;
-use sqlparser::ast::{Expr, VisitMut, VisitorMut};
+use sqlparser::ast::{Expr, VisitorMut};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Token;
 pub use tokens::{Piece, split_statements, starts_query};
@@ -109,10 +110,10 @@ pub async fn plan(mut statement: Statement, mut state: SessionState) -> Result<L
 /// Visits a statement. DataFusion's own kinds of statement have no visitor.
 pub fn visit<V: VisitorMut>(statement: &mut Statement, visitor: &mut V) -> ControlFlow<V::Break> {
     match statement {
-        Statement::Statement(statement) => statement.visit(visitor),
+        Statement::Statement(statement) => walk::walk(statement, visitor),
         Statement::Explain(explain) => visit(&mut explain.statement, visitor),
         Statement::CopyTo(copy) => match &mut copy.source {
-            CopyToSource::Query(query) => query.visit(visitor),
+            CopyToSource::Query(query) => walk::walk(query, visitor),
             CopyToSource::Relation(_) => ControlFlow::Continue(()),
         },
         Statement::CreateExternalTable(_) | Statement::Reset(_) => ControlFlow::Continue(()),

@@ -19,12 +19,13 @@ use datafusion::logical_expr::{Expr as Planned, ExprSchemable, ScalarUDF};
 use datafusion::sql::parser::Statement;
 use sqlparser::ast::{
     BinaryOperator, CastKind, DataType as SqlType, ExactNumberInfo, Expr, Function, TableFactor, UnaryOperator, Value,
-    VisitorMut, visit_expressions_mut,
+    VisitorMut,
 };
 use sqlparser::tokenizer::Span;
 
 use crate::scalar::Scalar;
 use crate::syntax::{self, arguments_of};
+use crate::walk::change_expressions;
 use crate::{IsSource, visit};
 
 /// The text of each `$name`.
@@ -276,7 +277,7 @@ impl Bind<'_> {
                 None if name == "string_agg" => Use::Text,
                 None => Use::Number,
                 Some(function) if position == 1 && SEARCHES.contains(&function.name()) => Use::Operand,
-                Some(_) if !syntax::any_part(&*argument, |part| self.text_of(part).is_some()) => continue,
+                Some(_) if !syntax::any_expression(&*argument, |part| self.text_of(part).is_some()) => continue,
                 Some(function) => use_of_argument(function, position, count),
             };
             self.bind(argument, used);
@@ -323,14 +324,13 @@ pub fn as_typed(argument: &Expr) -> Expr {
 
 fn with_readings(argument: &Expr, wants_text: bool) -> Expr {
     let mut argument = argument.clone();
-    let _ = visit_expressions_mut(&mut argument, |expr| {
+    change_expressions(&mut argument, |expr| {
         if let Expr::Function(call) = expr
             && let name @ (ARGUMENT | OPERAND) = syntax::function_name(call).as_str()
             && let [text, typed] = &arguments_of(call)[..]
         {
             *expr = Expr::clone(if wants_text && name == ARGUMENT { text } else { typed });
         }
-        ControlFlow::<Infallible>::Continue(())
     });
     argument
 }

@@ -1,6 +1,5 @@
 //! Spellings from DuckDB's habits, rewritten to what DataFusion has.
 
-use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -13,11 +12,11 @@ use datafusion::sql::parser::Statement;
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Expr, Function, FunctionArguments, GroupByExpr, Ident,
     LambdaFunction, Select, SelectItem, Subscript, UnaryOperator, Value, ValueWithSpan, VisitorMut,
-    visit_expressions_mut,
 };
 
 use crate::integers::{self, Operation};
-use crate::syntax::{self, any_part, arguments_of, is_aggregation, normalized, template};
+use crate::syntax::{self, any_expression, arguments_of, is_aggregation, normalized, template};
+use crate::walk::change_expressions;
 use crate::{Visited, stop_at_error, try_visit};
 
 /// Other names of functions that exist.
@@ -104,7 +103,7 @@ impl Expand<'_> {
         let is_subquery =
             |expr: &Expr| matches!(expr, Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. });
         let aggregates = |item: &SelectItem| {
-            any_part(item, |expr| is_aggregation(expr, &is_aggregate)) && !any_part(item, is_subquery)
+            any_expression(item, |expr| is_aggregation(expr, &is_aggregate)) && !any_expression(item, is_subquery)
         };
         let varies = |expr: &Expr| match expr {
             Expr::Function(call) => {
@@ -114,7 +113,8 @@ impl Expand<'_> {
             other => matches!(other, Expr::Identifier(_) | Expr::CompoundIdentifier(_)),
         };
         let is_constant = |item: &SelectItem| {
-            matches!(item, SelectItem::UnnamedExpr(_) | SelectItem::ExprWithAlias { .. }) && !any_part(item, varies)
+            matches!(item, SelectItem::UnnamedExpr(_) | SelectItem::ExprWithAlias { .. })
+                && !any_expression(item, varies)
         };
         let items = || select.projection.iter();
         if matches!(select.group_by, GroupByExpr::All(_))
@@ -251,21 +251,18 @@ fn make_position(index: &mut Expr) {
 /// In `frame -> frame.symbol`, DataFusion would look for a table called `frame`.
 fn reach_fields_of_parameters(lambda: &mut LambdaFunction) {
     let names: Vec<String> = lambda.params.iter().map(|parameter| normalized(&parameter.name)).collect();
-    let _ = visit_expressions_mut(&mut lambda.body, |expr| {
-        match expr {
-            Expr::CompoundIdentifier(parts) if names.contains(&normalized(&parts[0])) => {
-                *expr = syntax::fields_of(Expr::Identifier(parts[0].clone()), &parts[1..]);
-            }
-            Expr::CompoundFieldAccess { root, access_chain } if matches!(&**root, Expr::Identifier(name) if names.contains(&normalized(name))) => {
-                for access in access_chain {
-                    if let AccessExpr::Dot(Expr::Identifier(name)) = access {
-                        *access = syntax::field(&normalized(name));
-                    }
+    change_expressions(&mut lambda.body, |expr| match expr {
+        Expr::CompoundIdentifier(parts) if names.contains(&normalized(&parts[0])) => {
+            *expr = syntax::fields_of(Expr::Identifier(parts[0].clone()), &parts[1..]);
+        }
+        Expr::CompoundFieldAccess { root, access_chain } if matches!(&**root, Expr::Identifier(name) if names.contains(&normalized(name))) => {
+            for access in access_chain {
+                if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+                    *access = syntax::field(&normalized(name));
                 }
             }
-            _ => {}
         }
-        ControlFlow::<Infallible>::Continue(())
+        _ => {}
     });
 }
 

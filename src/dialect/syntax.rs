@@ -1,18 +1,18 @@
 //! Small pieces of syntax tree.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
-use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident,
     ObjectName, ObjectNamePart, Query, Select, SetExpr, Subscript, TableAlias, TableFactor, TableFunctionArgs,
-    TableWithJoins, Value, Visit, visit_expressions, visit_expressions_mut, visit_relations,
+    TableWithJoins, Value, Visit,
 };
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Span;
 
 use crate::grammar::Grammar;
+pub use crate::walk::any_expression;
+use crate::walk::{any_table, change_expressions};
 
 pub fn query(text: &str) -> Result<Box<Query>, ParserError> {
     Parser::new(&Grammar).try_with_sql(text)?.parse_query()
@@ -30,14 +30,13 @@ pub fn select_all(from: TableWithJoins) -> Result<Box<Query>, ParserError> {
 /// The expression of `text`, with `parts` in the places of `$1`, `$2` and so on.
 pub fn template(text: &str, parts: &[&Expr]) -> datafusion::common::Result<Expr> {
     let mut whole = Parser::new(&Grammar).try_with_sql(text)?.parse_expr()?;
-    let _ = visit_expressions_mut(&mut whole, |expr| {
+    change_expressions(&mut whole, |expr| {
         if let Expr::Value(literal) = expr
             && let Value::Placeholder(name) = &literal.value
             && let Some(part) = name[1..].parse().ok().and_then(|number: usize| parts.get(number - 1))
         {
             *expr = Expr::clone(part);
         }
-        ControlFlow::<Infallible>::Continue(())
     });
     Ok(whole)
 }
@@ -96,19 +95,14 @@ pub fn fields_of(whole: Expr, path: &[Ident]) -> Expr {
 
 /// The last part of each name in it.
 pub fn add_names(tree: &impl Visit, names: &mut HashSet<String>) {
-    let _ = visit_expressions(tree, |expr| {
+    any_expression(tree, |expr| {
         match expr {
             Expr::Identifier(name) => drop(names.insert(normalized(name))),
             Expr::CompoundIdentifier(parts) => names.extend(parts.last().map(normalized)),
             _ => {}
         }
-        ControlFlow::<Infallible>::Continue(())
+        false
     });
-}
-
-pub fn any_part(tree: &impl Visit, test: impl Fn(&Expr) -> bool) -> bool {
-    visit_expressions(tree, |expr| if test(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        .is_break()
 }
 
 /// Whether it is a call that makes one value of a group's rows. `is_aggregate` tells the names of such functions.
@@ -120,8 +114,7 @@ pub fn mentions_table(tree: &impl Visit, table: &str) -> bool {
     let is_it = |name: &ObjectName| {
         name.0.last().and_then(|last| last.as_ident()).is_some_and(|last| normalized(last) == table)
     };
-    visit_relations(tree, |name| if is_it(name) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        .is_break()
+    any_table(tree, is_it)
 }
 
 pub fn table(name: ObjectName, args: Option<Vec<FunctionArg>>) -> TableFactor {

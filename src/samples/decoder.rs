@@ -218,7 +218,13 @@ impl Decoder {
         }
         self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
-        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) });
+        let row = Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) };
+        if let Some(folding) = self.folding.as_mut().filter(|_| !self.wants_details && !self.wants_extras)
+            && folding.fold_flat(&mut self.pending, &row)
+        {
+            return true;
+        }
+        self.pending.rows.push(row);
         if let Some((_, has_any)) = &self.fields {
             self.pending.payloads.push(sample.event, has_any[sample.event].then(|| sample.details().payload).flatten());
         }

@@ -29,6 +29,8 @@ pub enum Role {
     ThreadEntry,
     /// The same, and what lies beyond it on the stack is not its caller.
     StackSwitch,
+    /// Its callers are on another stack, which only frame pointers lead to.
+    BorrowedStack,
     /// Its binary is missing.
     Unknown,
 }

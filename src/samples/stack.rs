@@ -105,8 +105,13 @@ impl StackBuilder<'_> {
         details: &Details,
     ) -> Option<Completeness> {
         loop {
-            if self.locations.table[location].role == Role::StackSwitch {
-                return Some(Completeness::Whole);
+            match self.locations.table[location].role {
+                Role::StackSwitch => return Some(Completeness::Whole),
+                Role::BorrowedStack => {
+                    self.continue_by_chain(&unwinder, location, details);
+                    return self.judge(start, Completeness::NoUnwindRule);
+                }
+                _ => {}
             }
             // Of a sleeping thread, the kernel shows only the stack pointer.
             if self.locations.frame_rule(location).is_some_and(|(rule, _)| unwinder.lacks_frame_pointer(rule))

@@ -9,11 +9,10 @@ use std::ops::ControlFlow;
 
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{self, LogicalPlan, LogicalPlanBuilder};
-use sqlparser::ast::{
-    Distinct, Expr, GroupByExpr, Ident, OrderBy, OrderByKind, Query, Select, SelectItem, VisitMut, VisitorMut,
-};
+use sqlparser::ast::{Distinct, Expr, GroupByExpr, Ident, OrderBy, OrderByKind, Query, Select, SelectItem, VisitorMut};
 
-use crate::syntax::{self, add_names, any_part, is_aggregation, is_generated, normalized};
+use crate::syntax::{self, add_names, any_expression, is_aggregation, is_generated, normalized};
+use crate::walk::walk;
 
 /// Ends a column's name while that must not be taken for a column of FROM.
 const SET_ASIDE: &str = " (selected)";
@@ -70,10 +69,10 @@ pub fn set_aside(
             *key = Expr::clone(inner);
         }
         rename(key, &written);
-        let _ = key.visit(&mut uses);
+        let _ = walk(key, &mut uses);
     }
-    let _ = select.having.visit(&mut uses);
-    let _ = select.qualify.visit(&mut uses);
+    let _ = walk(&mut select.having, &mut uses);
+    let _ = walk(&mut select.qualify, &mut uses);
 }
 
 /// Those of `names` whose columns cannot be used outside an aggregate.
@@ -81,7 +80,7 @@ fn out_of_reach(select: &Select, names: &HashSet<String>, is_aggregate: &dyn Fn(
     let keys = match &select.group_by {
         GroupByExpr::Expressions(keys, _) if !keys.is_empty() => &keys[..],
         GroupByExpr::All(_) => &[],
-        _ if any_part(&select.projection, |expr| is_aggregation(expr, is_aggregate)) => &[],
+        _ if any_expression(&select.projection, |expr| is_aggregation(expr, is_aggregate)) => &[],
         _ => return HashSet::new(),
     };
     let mut grouped = HashSet::new();

@@ -7,6 +7,7 @@ use datafusion::common::Column;
 use sqlparser::ast::{AccessExpr, Expr, Ident, Query, SelectItem, VisitMut, VisitorMut};
 
 use crate::syntax::{self, normalized};
+use crate::walk::walk;
 
 /// A column of joined rows.
 #[derive(Clone)]
@@ -48,7 +49,7 @@ pub fn key_named<'a>(name: &Ident, columns: &'a [Joined]) -> Option<&'a Joined> 
 /// A subquery may have a column of the same name, so there the name stays. If it has none, that is an error.
 pub fn replace_keys(tree: &mut impl VisitMut, columns: &[Joined]) {
     if columns.iter().any(|column| column.is_key) {
-        let _ = tree.visit(&mut Keys { columns, subqueries: 0, lambda_parameters: Vec::new() });
+        let _ = walk(tree, &mut Keys { columns, subqueries: 0, lambda_parameters: Vec::new() });
     }
 }
 

@@ -76,7 +76,7 @@ impl Call {
 
     /// Whether its lists could be columns of other tables.
     pub fn has_names(&self) -> bool {
-        syntax::any_part(&self.lists, |expr| {
+        syntax::any_expression(&self.lists, |expr| {
             matches!(expr, ast::Expr::Identifier(_) | ast::Expr::CompoundIdentifier(_))
         })
     }

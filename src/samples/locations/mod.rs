@@ -34,6 +34,9 @@ const THREAD_ENTRIES: &[&str] = &[
 
 /// It goes from a goroutine's stack to that of its thread.
 const GO_SCHEDULER_ENTRY: &str = "runtime.mcall";
+/// They call a function on the thread's stack, on behalf of a goroutine.
+const GO_STACK_BORROWERS: &[&str] =
+    &["runtime.systemstack", "runtime.systemstack.abi0", "runtime.morestack", "runtime.morestack.abi0"];
 
 /// How much must be known of an address. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -221,6 +224,8 @@ impl Locations {
                 location.role = Role::ThreadEntry;
             } else if name.as_deref() == Some(GO_SCHEDULER_ENTRY) {
                 location.role = Role::StackSwitch;
+            } else if key.is_return && name.as_deref().is_some_and(|name| GO_STACK_BORROWERS.contains(&name)) {
+                location.role = Role::BorrowedStack;
             }
             let name = name.or_else(|| Some(address_name(&dso_name(image.file()), start?).into()));
             (location.symbol, location.function_address) = (texts.optional_id(name), start);
