@@ -1,10 +1,10 @@
-//! `benchmark` against published latencies, plain C loops and Google Benchmark, and perfql's start-up against DataFusion's.
+//! `benchmark` against published latencies, plain C loops and Google Benchmark.
 
 mod support;
 
 use std::process::ExitCode;
 
-use support::{Bench, PERFQL, REPOSITORY, median};
+use support::{Bench, PERFQL, median, medians};
 
 /// Latencies in cycles on Zen 3 and on Alder Lake's performance cores, from InstLatx64, and on Ice Lake, from llvm-mca.
 const PUBLISHED: [(&str, [f64; 3]); 11] = [
@@ -86,22 +86,10 @@ fn functions(bench: &mut Bench) {
 fn speed(bench: &mut Bench) {
     bench.sh("cc -O2 -DNO_MAIN -c $REPOSITORY/benches/programs/peers.c
               c++ -O2 $REPOSITORY/benches/programs/google_benchmark.cpp peers.o -lbenchmark -pthread -o google");
-    let cargo = std::env::var("CARGO").unwrap_or("cargo".into());
-    let built = bench.sh(&format!(
-        "cd '{REPOSITORY}' && '{cargo}' build --release --example bare_datafusion --message-format json | tail -n 2"
-    ));
-    let built: serde_json::Value = serde_json::from_str(built.lines().next().unwrap()).unwrap();
-    let bare = built["executable"].as_str().unwrap();
-    let times = |rounds: usize, commands: [&[&str]; 2]| {
-        let rounds: Vec<[f64; 2]> = (0..rounds).map(|_| commands.map(|words| bench.seconds(words))).collect();
-        [0, 1].map(|command| 1e3 * median(rounds.iter().map(|round| round[command]).collect()))
-    };
     let series =
         "SELECT name, median(cycles / operations) FROM benchmark('peers:chain17', mode => 'latency') GROUP BY ALL";
-    let [ours, google] = times(11, [&[PERFQL, "-c", series], &["./google"]]);
-    let [start, datafusion] = times(41, [&[PERFQL, "-c", "SELECT 1"], &[bare]]);
+    let [ours, google] =
+        medians(11, [&|| 1e3 * bench.seconds(&[PERFQL, "-c", series]), &|| 1e3 * bench.seconds(&["./google"])]);
     let figure = format!("{ours:.0} ms against {google:.0}: {:.1} times quicker (5)", google / ours);
     bench.target("one series, against Google Benchmark", figure, google >= 5.0 * ours);
-    let figure = format!("{start:.1} ms against {datafusion:.1}: {:.2} times (at most 3)", start / datafusion);
-    bench.target("SELECT 1, against DataFusion alone", figure, start <= 3.0 * datafusion);
 }

@@ -22,7 +22,7 @@ pub struct Frame {
 }
 
 /// What it says of a stack that it ends at a location.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Role {
     #[default]
     Callee,
@@ -42,7 +42,7 @@ impl Role {
 }
 
 /// Whether a chain of frame pointers goes on from a location to its caller.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Link {
     #[default]
     ToCaller,
@@ -51,7 +51,7 @@ pub enum Link {
     Unknown,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Location {
     pub file: TextId,
     pub dso: TextId,
@@ -63,6 +63,11 @@ pub struct Location {
     /// Its frames, innermost first, are `first_frame..=last_frame`.
     pub first_frame: u32,
     pub last_frame: u32,
+}
+
+/// What checking a stack needs of each frame. It is kept apart from the rest, so that it stays in the CPU's caches.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Marks {
     pub role: Role,
     pub link: Link,
     pub is_code: bool,
@@ -87,11 +92,17 @@ pub struct LocationTable {
     pub texts: Texts,
     pub list: Vec<Location>,
     pub frames: Vec<Frame>,
+    marks: Vec<Marks>,
 }
 
 impl Default for LocationTable {
     fn default() -> Self {
-        Self { texts: Texts::default(), list: vec![Location::default()], frames: vec![Frame::default()] }
+        Self {
+            texts: Texts::default(),
+            list: vec![Location::default()],
+            frames: vec![Frame::default()],
+            marks: vec![Marks::default()],
+        }
     }
 }
 
@@ -127,7 +138,17 @@ impl LocationTable {
         }
         self.frames.push(outer);
         self.list.push(Location { first_frame, last_frame: self.frames.len() as u32 - 1, ..location });
+        self.marks.push(Marks::default());
         self.list.len() as LocationId - 1
+    }
+
+    pub fn mark(&mut self, id: LocationId, marks: Marks) {
+        self.marks[id as usize] = marks;
+    }
+
+    #[inline]
+    pub fn marks(&self, id: LocationId) -> Marks {
+        self.marks[id as usize]
     }
 }
 

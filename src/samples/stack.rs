@@ -78,7 +78,7 @@ impl StackBuilder<'_> {
 
     /// For a stack in which no caller can be missing but those past its end. `otherwise` says why it may end early.
     fn judge(&self, start: usize, otherwise: Completeness) -> Option<Completeness> {
-        let frames = self.stacks[start..].iter().rev().map(|&location| &self.locations.table[location]);
+        let frames = self.stacks[start..].iter().rev().map(|&location| self.locations.table.marks(location));
         let mut roles = frames.filter(|location| location.is_code).map(|location| location.role);
         if roles.clone().any(Role::is_entry) {
             return Some(Completeness::Whole);
@@ -91,7 +91,7 @@ impl StackBuilder<'_> {
         match unwinder.step(self.locations.frame_rule(location).map(|(rule, _)| rule)) {
             Step::Caller => {
                 let caller = self.locations.find(self.site, unwinder.frame());
-                if self.locations.table[caller].is_code { Ok(caller) } else { Err(Step::Lost) }
+                if self.locations.table.marks(caller).is_code { Ok(caller) } else { Err(Step::Lost) }
             }
             end => Err(end),
         }
@@ -105,7 +105,7 @@ impl StackBuilder<'_> {
         details: &Details,
     ) -> Option<Completeness> {
         loop {
-            match self.locations.table[location].role {
+            match self.locations.table.marks(location).role {
                 Role::StackSwitch => return Some(Completeness::Whole),
                 Role::BorrowedStack => {
                     self.continue_by_chain(&unwinder, location, details);
@@ -145,12 +145,12 @@ impl StackBuilder<'_> {
         }
         let Some(position) = unwinder.position_in_chain() else { return };
         for frame in callers.into_iter().skip(position) {
-            let callee = &self.locations.table[location];
+            let callee = self.locations.table.marks(location);
             if callee.link == Link::SkipsCaller || callee.role == Role::StackSwitch {
                 return;
             }
             location = self.locations.find(self.site, frame);
-            if !self.locations.table[location].is_code {
+            if !self.locations.table.marks(location).is_code {
                 return;
             }
             self.stacks.push(location);
@@ -161,7 +161,7 @@ impl StackBuilder<'_> {
     /// as far as the sample has the top of its stack or its link register, and looks for other gaps.
     fn mend_chain(&mut self, start: usize, leaf: UserLeaf, details: &Details) -> Option<Completeness> {
         let UserLeaf { address, mut location, mut position } = leaf;
-        let skips_caller = |locations: &Locations, location| locations.table[location].link == Link::SkipsCaller;
+        let skips_caller = |locations: &Locations, location| locations.table.marks(location).link == Link::SkipsCaller;
         if skips_caller(self.locations, location)
             && let Some((_, architecture)) = self.locations.frame_rule(location)
             && let Some(mut unwinder) = Unwinder::of_leaf(architecture, details, address)
@@ -181,19 +181,19 @@ impl StackBuilder<'_> {
             }
         }
         let table = &self.locations.table;
-        let is_entry = |location: &LocationId| table[*location].role.is_entry();
+        let is_entry = |location: &LocationId| table.marks(*location).role.is_entry();
         if self.stacks[start..=position].iter().any(is_entry) {
             return Some(Completeness::Whole);
         }
-        let mut has_gap = table[location].link == Link::SkipsCaller;
+        let mut has_gap = table.marks(location).link == Link::SkipsCaller;
         for caller in &self.stacks[position + 1..] {
             if is_entry(caller) && has_gap {
                 return Some(Completeness::SkipsCaller);
             } else if is_entry(caller) {
                 // Callers without unwind tables are taken to keep frame pointers, but a leaf often does not.
-                return (table[leaf.location].link != Link::Unknown).then_some(Completeness::Whole);
+                return (table.marks(leaf.location).link != Link::Unknown).then_some(Completeness::Whole);
             }
-            has_gap |= table[*caller].link == Link::SkipsCaller;
+            has_gap |= table.marks(*caller).link == Link::SkipsCaller;
         }
         self.judge(start, Completeness::BrokenChain)
     }

@@ -8,7 +8,7 @@ use perfql_perfdata::{During, ImageId, Mapping};
 use rustc_hash::FxHashMap;
 
 use super::{Locations, Site, template};
-use crate::location_table::{Location, LocationId, NOWHERE, Role};
+use crate::location_table::{Location, LocationId, Marks, NOWHERE, Role};
 use crate::pages::Key;
 use crate::texts::TextId;
 
@@ -59,8 +59,10 @@ impl Locations {
         let address = self.is_exact.then_some(key.address.wrapping_add(key.is_return.into()));
         let location = *self.generated.by_name.entry((mapping.image, answer.name, address)).or_insert_with(|| {
             let role = if answer.has_any_names { Role::Callee } else { Role::Unknown };
-            let location = Location { symbol: answer.name, role, ..template(image, &mut self.table.texts) };
-            self.table.add(location, address, &[])
+            let (location, marks) = template(image, &mut self.table.texts);
+            let id = self.table.add(Location { symbol: answer.name, ..location }, address, &[]);
+            self.table.mark(id, Marks { role, ..marks });
+            id
         });
         if answer.name.is_null() {
             self.names.report_generated(&image.path, answer.function, answer.has_any_names);

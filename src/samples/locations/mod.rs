@@ -14,7 +14,7 @@ use perfql_perfdata::{
 use perfql_udf::stacks::address_name;
 use rustc_hash::FxHashMap;
 
-use super::location_table::{Link, Location, LocationId, LocationTable, NOWHERE, Role, Source};
+use super::location_table::{Link, Location, LocationId, LocationTable, Marks, NOWHERE, Role, Source};
 use super::names::{Binary, Code, Function, Names, Origin, Unwinding};
 use super::pages::{Key, Lookup, Pages, View};
 use super::schema::{Column, FrameDetail, Selection};
@@ -64,7 +64,7 @@ pub struct Site<'a> {
 struct Build {
     code: Code,
     /// What all its locations have in common.
-    template: Location,
+    template: (Location, Marks),
     /// The source file of each function that was asked about, by its start.
     function_files: FxHashMap<u64, TextId>,
 }
@@ -89,6 +89,8 @@ pub struct Locations {
     by_version: FxHashMap<(ImageId, u64), usize>,
     /// The same for each image and the address of its [`Binary`], which many versions may turn out to share.
     by_binary: FxHashMap<(ImageId, usize), usize>,
+    /// A line has many runs of instructions. They share a location where the query cannot tell them apart.
+    by_line: FxHashMap<(Location, Source), LocationId>,
     pages: Pages,
     generated: GeneratedLocations,
     /// Set on meeting generated code whose name may be yet to come.
@@ -114,6 +116,7 @@ impl Locations {
             builds: Vec::new(),
             by_version: FxHashMap::default(),
             by_binary: FxHashMap::default(),
+            by_line: FxHashMap::default(),
             pages: Pages::default(),
             generated: GeneratedLocations::default(),
             awaits_name: false,
@@ -187,9 +190,9 @@ impl Locations {
         };
         if build == next {
             let mut template = template(image, &mut self.table.texts);
-            template.build_id = self.table.texts.optional_id(build_id);
+            template.0.build_id = self.table.texts.optional_id(build_id);
             if matches!(code, Code::Unavailable) {
-                template.role = Role::Unknown;
+                template.1.role = Role::Unknown;
             }
             self.builds.push(Build { code, template, function_files: FxHashMap::default() });
         }
@@ -199,7 +202,7 @@ impl Locations {
 
     fn add(&mut self, build: usize, image: &Image, mapping: &Mapping, key: Key) -> LocationId {
         let Build { code, template, function_files } = &mut self.builds[build];
-        let (mut location, texts) = (*template, &mut self.table.texts);
+        let ((mut location, mut marks), texts) = (*template, &mut self.table.texts);
         let elf_address = code.binary().and_then(|binary| binary.address_of(mapping, key.address));
         let inside = elf_address.map_or_else(|| plain_address(image, mapping, key.address), |address| address.0);
         // The addresses around this one that agree with it in all that is asked for. `None` is this one alone.
@@ -221,11 +224,11 @@ impl Locations {
                 None => key.is_return && binary.is_some_and(|binary| binary.starts_threads_at(address)),
             };
             if is_entry {
-                location.role = Role::ThreadEntry;
+                marks.role = Role::ThreadEntry;
             } else if name.as_deref() == Some(GO_SCHEDULER_ENTRY) {
-                location.role = Role::StackSwitch;
+                marks.role = Role::StackSwitch;
             } else if key.is_return && name.as_deref().is_some_and(|name| GO_STACK_BORROWERS.contains(&name)) {
-                location.role = Role::BorrowedStack;
+                marks.role = Role::BorrowedStack;
             }
             let name = name.or_else(|| Some(address_name(&dso_name(image.file()), start?).into()));
             (location.symbol, location.function_address) = (texts.optional_id(name), start);
@@ -244,7 +247,7 @@ impl Locations {
         let mut rule = None;
         if self.unwinds && is_elf(image) {
             let unwinding = binary.and_then(|binary| binary.unwinding(address));
-            location.link = match unwinding.as_ref().and_then(|unwinding| unwinding.is_linked) {
+            marks.link = match unwinding.as_ref().and_then(|unwinding| unwinding.is_linked) {
                 Some(true) => Link::ToCaller,
                 Some(false) => Link::SkipsCaller,
                 None => Link::Unknown,
@@ -255,7 +258,12 @@ impl Locations {
             }
         }
 
-        let id = self.table.add(location, Some(inside.wrapping_add(key.is_return.into())), &sources);
+        let mut add = || self.table.add(location, Some(inside.wrapping_add(key.is_return.into())), &sources);
+        let id = match sources[..] {
+            [line] if !self.is_exact && !self.unwinds => *self.by_line.entry((location, line)).or_insert_with(add),
+            _ => add(),
+        };
+        self.table.mark(id, marks);
         self.rules.extend(rule.map(|rule| (id, rule)));
         let distance =
             |address: u64| (i128::from(address) - i128::from(inside)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
@@ -291,13 +299,10 @@ fn is_elf(image: &Image) -> bool {
     matches!(image.kind, ImageKind::File | ImageKind::Vdso)
 }
 
-fn template(image: &Image, texts: &mut Texts) -> Location {
-    Location {
-        file: texts.id(image.file()),
-        dso: texts.id(&dso_name(image.file())),
-        is_code: !matches!(image.kind, ImageKind::Other | ImageKind::JitDump),
-        ..Location::default()
-    }
+fn template(image: &Image, texts: &mut Texts) -> (Location, Marks) {
+    let location =
+        Location { file: texts.id(image.file()), dso: texts.id(&dso_name(image.file())), ..Location::default() };
+    (location, Marks { is_code: !matches!(image.kind, ImageKind::Other | ImageKind::JitDump), ..Marks::default() })
 }
 
 /// Two addresses have the same view exactly if all that goes into their locations is the same, in whichever process.

@@ -51,6 +51,7 @@ impl Scale {
     fn of(event: &str, mut sizes: Vec<f64>) -> Self {
         const SMALLEST_MEDIAN: f64 = 0.1;
         const MEDIAN_DIGITS: i32 = 3;
+        const LARGEST_DIGITS: i32 = 4;
         /// Smaller counts are short enough to be written exactly.
         const LONG_COUNT: f64 = 1e7;
         sizes.retain(|size| *size > 0.0);
@@ -61,8 +62,9 @@ impl Scale {
         let suits = |(factor, _): &&(f64, &str)| may_scale && *factor <= largest && median / factor >= SMALLEST_MEDIAN;
         let (factor, suffix) = *unit.multiples().iter().rfind(suits).unwrap_or(&unit.multiples()[0]);
         let are_whole = sizes.iter().all(|size| size % factor == 0.0);
-        let whole_digits = (median / factor).log10().floor() as i32 + 1;
-        let decimals = if are_whole { 0 } else { MEDIAN_DIGITS.saturating_sub(whole_digits).max(0) as usize };
+        let decimals_for = |size: f64, digits: i32| (digits - 1 - (size / factor).log10().floor() as i32).max(0);
+        let wanted = decimals_for(median, MEDIAN_DIGITS).max(decimals_for(largest, LARGEST_DIGITS));
+        let decimals = if are_whole { 0 } else { wanted as usize };
         Self { factor, suffix, decimals }
     }
 
