@@ -15,6 +15,8 @@ SELECT pid, call_id, start, finish, caller.symbol AS caller,
     END, 0) AS block,
     CASE
         WHEN name LIKE '%posix_memalign' THEN data.arg2
+        -- The size of a failed call may be too large to multiply.
+        WHEN result = 0 THEN 0
         WHEN name LIKE '%reallocarray' THEN data.arg1 * data.arg2
         WHEN regexp_like(name, 'calloc(_aligned)?$') THEN data.arg0 * data.arg1
         WHEN regexp_like(name, '(realloc(_aligned)?|rallocx|memalign|aligned_alloc)$') THEN data.arg1
@@ -24,6 +26,7 @@ SELECT pid, call_id, start, finish, caller.symbol AS caller,
         WHEN regexp_like(name, '(free|free_size|dallocx)$') THEN data.arg0
         -- A realloc that fails keeps its block, and one to no bytes frees it.
         WHEN regexp_like(name, '(realloc(array|_aligned)?|rallocx)$') AND (result <> 0 OR data.arg1 = 0) THEN data.arg0
+        WHEN name LIKE '%reallocarray' AND data.arg2 = 0 THEN data.arg0
     END, 0) AS freed
 FROM profile(nullif($command::text, ''), pid => nullif($pid::text, '')::BIGINT,
     duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),

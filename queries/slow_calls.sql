@@ -9,22 +9,23 @@
 -- $frequency = 2000  samples a second of running time
 -- $rows = 20  how many calls and causes to show
 
--- A row for each call, which has no state, and for each state and stack inside it.
+-- A row for each call, and for each state and stack inside it. A recursive call is a part of the outermost one.
 CREATE OR REPLACE TABLE inside_calls AS
-SELECT during.call_id AS call_id, tid, during.start AS start, during.duration_time AS duration_time, state, stack,
-    sum(period) AS period,
+SELECT during.outermost_id AS call_id, tid, event = 'calls' AS is_call, state, stack, sum(period) AS period,
+    max(during.start) AS start, max(during.duration_time) AS duration_time,
     -- The kernel's frames come first, and are in the upper half of the addresses.
     max(len(list_filter(frames, frame -> frame.address >= 0x8000000000000000))) AS kernel_frames
 FROM sampling(nullif($command::text, ''), pid => nullif($pid::text, '')::BIGINT,
     duration => coalesce(nullif($duration::text, ''), CASE WHEN $pid::text <> '' THEN '5s' END), stdin => nullif($stdin::text, ''),
     events => ['wall-clock', 'calls'], during => $function, call_graph => $call_graph, frequency => $frequency)
-WHERE during.duration_time IS NOT NULL GROUP BY 1, 2, 3, 4, 5, 6;
+WHERE during.call_id = during.outermost_id OR (during.call_id IS NOT NULL AND event <> 'calls') GROUP BY 1, 2, 3, 4, 5;
 
 CREATE OR REPLACE TABLE calls AS
 WITH ranked AS (
     SELECT call_id, tid, start, duration_time, row_number() OVER slowest_first AS place, count(*) OVER () AS calls,
         duration_time >= 2 * lead(duration_time) OVER slowest_first AS is_before_gap
-    FROM inside_calls WHERE state IS NULL WINDOW slowest_first AS (ORDER BY duration_time DESC, call_id)
+    FROM inside_calls WHERE is_call AND duration_time IS NOT NULL
+    WINDOW slowest_first AS (ORDER BY duration_time DESC, call_id)
 ), cut AS (
     SELECT coalesce(max(place) FILTER (WHERE is_before_gap AND place BETWEEN calls / 400 AND ceil(calls / 20)),
         ceil(max(calls) / 100)) AS last_slow

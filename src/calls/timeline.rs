@@ -15,6 +15,8 @@ pub struct TimedCall {
     pub id: i64,
     /// 0 for none.
     pub parent: i64,
+    /// The tracked call that it is in and that has no parent, or itself.
+    pub outermost: i64,
     pub site: u32,
     pub process: i32,
     pub thread: i32,
@@ -148,8 +150,17 @@ mod tests {
     #[test]
     fn a_moment_is_in_the_innermost_call_that_was_open() {
         let timeline = Timeline::new(FxHashMap::default(), Vec::new(), false);
-        let open =
-            TimedCall { id: 1, parent: 0, site: 0, process: 7, thread: 7, start: 10, finish: u64::MAX, duration: None };
+        let open = TimedCall {
+            id: 1,
+            parent: 0,
+            outermost: 1,
+            site: 0,
+            process: 7,
+            thread: 7,
+            start: 10,
+            finish: u64::MAX,
+            duration: None,
+        };
         timeline.calls().begin(open);
         for (id, start) in [(2, 20), (3, 40)] {
             timeline.calls().begin(TimedCall { id, parent: 1, start, ..open });

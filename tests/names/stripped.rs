@@ -82,3 +82,15 @@ fn gos_own_table_gives_what_its_dwarf_does() {
         }
     }
 }
+
+#[test]
+fn a_goroutines_stack_ends_at_its_base_and_is_reached_from_its_threads_stack() {
+    let Some(sandbox) = with_programs().filter(|_| has_program("go")) else { return };
+    sandbox.sh("HOME=$PWD go build -o app $FIXTURES/goroutines.go");
+    let row = sandbox.row(&format!(
+        "SELECT count_if(array_position(stack, 'runtime.goexit.abi0') < len(stack)) AS past_base,
+             count_if(list_contains(stack, 'runtime.systemstack.abi0') AND list_contains(stack, 'main.allocate')) > 0 AS reached
+         FROM sampling('./app', {CLOCK}, call_graph => 'auto', runs => 3)"
+    ));
+    assert_eq!(row, json!({"past_base": 0, "reached": true}));
+}

@@ -83,3 +83,15 @@ fn the_allocations_report_has_each_callers_counts_bytes_peak_and_leaks() {
         assert!((10_007_000..10_100_000).contains(&peak), "{flags}: {}", rows[0]);
     }
 }
+
+#[test]
+fn a_failed_allocation_is_not_counted_and_an_array_of_no_bytes_frees() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "main.c",
+        "#include <stdlib.h>\nint main() { return calloc(1l << 40, 1l << 40) || reallocarray(malloc(100), 5, 0); }",
+    );
+    sandbox.sh("cc -w main.c");
+    let rows = sandbox.perfql(&["report", "allocations", "--format", "jsonl", "--", "./a.out"]).rows();
+    assert_eq!(["allocations", "bytes", "leaks"].map(|column| &rows[0][column]), [1, 100, 0]);
+}

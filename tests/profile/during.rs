@@ -122,3 +122,15 @@ fn calls_are_nested_slices_of_a_trace() {
         assert!(markers.lines().any(|line| line.contains("fib") && line.contains("177")), "{markers}");
     }
 }
+
+#[test]
+fn a_recursive_call_is_a_part_of_the_outermost_one() {
+    let program = "#include <unistd.h>
+        void down(int depth, int is_slow) { if (depth) down(depth - 1, is_slow); else if (is_slow) usleep(200000); }
+        int main() { for (int call = 0; call < 20; call++) down(2, call == 7); }";
+    let Some(sandbox) = with_program(&format!("echo '{program}' | cc -x c -")) else { return };
+    let settings = ["--set", "function=down", "--set", "slower_than_ms=190", "--", "./a.out"];
+    let rows = sandbox.perfql(&[&["report", "slow_calls", "--format", "jsonl"], &settings[..]].concat()).rows();
+    assert_eq!([&rows[0]["calls"], &rows[1]["calls"]], [19, 1], "{rows:?}");
+    assert!(rows.iter().any(|row| row["state"] == "blocked" && row["extra_ms"].as_f64() > Some(190.0)), "{rows:?}");
+}

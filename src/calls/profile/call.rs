@@ -77,6 +77,8 @@ pub struct Call<const N: usize> {
     /// 0 for none.
     pub parent: i64,
     pub depth: u32,
+    /// The id of the call at depth 0 that it is in, or its own.
+    pub outermost: i64,
     /// The time-stamp counter at its entry, and at its end.
     pub start: u64,
     pub finish: u64,

@@ -159,6 +159,7 @@ impl<const N: usize> Thread<N> {
             id: context.last_id,
             parent: outer.map_or(0, |outer| outer.id),
             depth: outer.map_or(0, |outer| outer.depth + 1),
+            outermost: outer.map_or(context.last_id, |outer| outer.outermost),
             start: self.read_until(),
             finish: self.read_until(),
             inclusive: self.total,

@@ -45,9 +45,19 @@ struct ToTimeline<'a> {
 }
 
 impl Sink<1> for ToTimeline<'_> {
-    fn begin(&mut self, &Call { id, parent, site, start, .. }: &Call<1>, (process, thread): (i32, i32)) {
+    fn begin(&mut self, &Call { id, parent, outermost, site, start, .. }: &Call<1>, (process, thread): (i32, i32)) {
         let start = self.clocks.monotonic(start);
-        self.calls.begin(TimedCall { id, parent, site, process, thread, start, finish: u64::MAX, duration: None });
+        self.calls.begin(TimedCall {
+            id,
+            parent,
+            outermost,
+            site,
+            process,
+            thread,
+            start,
+            finish: u64::MAX,
+            duration: None,
+        });
     }
 
     fn end(&mut self, call: Call<1>, ending: Ending, thread: (i32, i32)) {

@@ -50,7 +50,8 @@ fn column_of(calls: &[Option<&TimedCall>], sites: &[Site]) -> ArrayRef {
         .column("call_id", |call| call.map(|call| call.id))
         .column("name", |call| call.map(|call| sites[call.site as usize].name.as_str()))
         .column("start", |call| call.map(|call| call.start as i64))
-        .column("duration_time", |call| call.and_then(|call| call.duration));
+        .column("duration_time", |call| call.and_then(|call| call.duration))
+        .column("outermost_id", |call| call.map(|call| call.outermost));
     let (fields, arrays, _) = StructArray::from(fields.into_struct().to_data()).into_parts();
     Arc::new(StructArray::new(fields, arrays, Some(calls.iter().map(Option::is_some).collect())))
 }

@@ -28,12 +28,13 @@ const FIXED_BASE: u64 = 0x40_0000;
 const THREAD_ENTRIES: &[&str] = &[
     "main", "_start", "__libc_start_main", "__libc_start_call_main", "libc_start_main_stage2", "start_thread",
     "clone", "clone3", "__clone", "__clone3", "__GI___clone", "__GI___clone3", "thread_start", "__start_thread",
-    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.goexit", "runtime.goexit.abi0",
-    "runtime.mstart.abi0", "kthread", "cpu_startup_entry", "start_kernel",
+    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.mstart.abi0",
+    "kthread", "cpu_startup_entry", "start_kernel",
 ];
 
-/// It goes from a goroutine's stack to that of its thread.
-const GO_SCHEDULER_ENTRY: &str = "runtime.mcall";
+/// The first goes from a goroutine's stack to that of its thread. The others are at the base of a goroutine's stack,
+/// beyond which lies what its last owner left.
+const GO_STACK_BASES: &[&str] = &["runtime.mcall", "runtime.goexit", "runtime.goexit.abi0"];
 /// They call a function on the thread's stack, on behalf of a goroutine.
 const GO_STACK_BORROWERS: &[&str] =
     &["runtime.systemstack", "runtime.systemstack.abi0", "runtime.morestack", "runtime.morestack.abi0"];
@@ -225,7 +226,7 @@ impl Locations {
             };
             if is_entry {
                 marks.role = Role::ThreadEntry;
-            } else if name.as_deref() == Some(GO_SCHEDULER_ENTRY) {
+            } else if name.as_deref().is_some_and(|name| GO_STACK_BASES.contains(&name)) {
                 marks.role = Role::StackSwitch;
             } else if key.is_return && name.as_deref().is_some_and(|name| GO_STACK_BORROWERS.contains(&name)) {
                 marks.role = Role::BorrowedStack;
@@ -328,11 +329,14 @@ fn narrow(range: &mut Option<Range<u64>>, other: Option<Range<u64>>) {
 /// A return address is given less 1.
 fn function_at(code: &Code, address: u64, is_return: bool) -> Option<Function<'_>> {
     let function = code.function_at(address);
-    if !is_return || function.as_ref().is_some_and(|function| function.name.is_some()) {
+    // The padding after a function is a part of it only in Go.
+    let is_certain = |name: &str| !name.starts_with("runtime.");
+    if !is_return || function.as_ref().is_some_and(|function| function.name.as_deref().is_some_and(is_certain)) {
         return function;
     }
     // A signal handler "returns" to the very start of a function that no call precedes.
-    let is_trampoline = |name: &str| name == "__restore_rt" || name.ends_with("_rt_sigreturn");
+    let is_trampoline =
+        |name: &str| name == "__restore_rt" || name.ends_with("_rt_sigreturn") || name.starts_with("runtime.sigreturn");
     let next = code.function_at(address.wrapping_add(1)).filter(|next| next.name.as_deref().is_some_and(is_trampoline));
     next.map(|trampoline| Function { extent: None, ..trampoline }).or(function)
 }

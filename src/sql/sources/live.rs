@@ -193,7 +193,7 @@ pub static SAMPLING: Source = Source {
             ("lockstep", "With the same: whether the commands took turns."),
             (
                 "during",
-                "Only with `during`: the `call_id`, `name`, `start` and `duration_time` of the innermost tracked call around the row, or NULL. `start` is on the clock of `time`.",
+                "Only with `during`: the `call_id`, `name`, `start` and `duration_time` of the innermost tracked call around the row, or NULL. `start` is on the clock of `time`. `outermost_id` is the `call_id` of the outermost one.",
             ),
         ],
     ],
