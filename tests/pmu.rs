@@ -213,7 +213,9 @@ fn stacks_are_whole_and_a_saved_recording_is_one_that_perf_reads() {
 fn perfs_own_recordings_have_whole_stacks() {
     let Some(sandbox) = with_pmu() else { return };
     for call_graph in ["fp", "dwarf"] {
-        sandbox.sh(&format!("{RECORD} -e cycles:u -c 2000000 --call-graph {call_graph} ./known {ROUNDS}"));
+        // Newer kernels refuse an ordinary user the kernel's frames, even for an event that has none.
+        let options = format!("-e cycles:u -c 2000000 --user-callchains --call-graph {call_graph}");
+        sandbox.sh(&format!("{RECORD} {options} ./known {ROUNDS}"));
         assert_eq!(
             commonest_stack(&sandbox, "'perf.data'"),
             json!(["leaf", "middle", "outer", "main"]),

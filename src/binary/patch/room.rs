@@ -79,11 +79,12 @@ impl<'a> Layout<'a> {
                 }
             }
         }
-        let needless: Vec<usize> = layout.cramped().into_iter().filter(|at| !layout.is_needed(*at, probes)).collect();
+        let cramped = layout.cramped();
+        let needless: Vec<usize> = cramped.iter().copied().filter(|at| !layout.is_needed(*at, probes)).collect();
         if !needless.is_empty() {
             return Err(needless);
         }
-        layout.cramped().into_iter().for_each(|at| layout.put_jump_after(at));
+        cramped.into_iter().for_each(|at| layout.put_jump_after(at));
         Ok(layout)
     }
 

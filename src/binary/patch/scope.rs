@@ -42,7 +42,7 @@ fn for_each_reference(image: &Image, mut visit: impl FnMut(u64, u64, Kind)) {
     for section in image.code_ranges() {
         let bytes = image.code_at(ElfAddress(section.start)).unwrap_or_default();
         // The two bytes before a displacement, and then its four.
-        for (offset, &[first, second, a, b, c, d]) in bytes.array_windows().enumerate() {
+        for_each_candidate(bytes, has_absolute_addresses, |offset, [first, second, a, b, c, d]| {
             let (address, operand) = (section.start + offset as u64, i32::from_le_bytes([a, b, c, d]) as u64);
             let target = (address + 6).wrapping_add(operand);
             match (first, second) {
@@ -55,6 +55,40 @@ fn for_each_reference(image: &Image, mut visit: impl FnMut(u64, u64, Kind)) {
             }
             if has_absolute_addresses && section.contains(&operand) {
                 visit(address + 1, operand, Kind::Other);
+            }
+        });
+    }
+}
+
+/// Visits each six bytes that start as a far reference does, or with `wants_all` each six. A block is tested without
+/// branches, which lets the compiler use vector instructions.
+#[inline(always)]
+fn for_each_candidate(bytes: &[u8], wants_all: bool, mut visit: impl FnMut(usize, [u8; 6])) {
+    const BLOCK: usize = u64::BITS as usize;
+    /// A product with it has the low bits of a word's eight bytes in its top byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let may_refer = |first: u8, second: u8| {
+        (second == CALL)
+            | (second == JUMP)
+            | (first == TWO_BYTE_OPCODE) & (second & 0xf0 == 0x80)
+            | (first == LEA) & (second & 0xc7 == 5)
+            | (first == CALL_THROUGH[0]) & (second == CALL_THROUGH[1])
+    };
+    for start in (0..bytes.len()).step_by(BLOCK) {
+        let mut candidates = u64::MAX;
+        if let Some(block) = bytes[start..].first_chunk::<{ BLOCK + 1 }>().filter(|_| !wants_all) {
+            let mut flags = [0; BLOCK];
+            for (at, flag) in flags.iter_mut().enumerate() {
+                *flag = u8::from(may_refer(block[at], block[at + 1]));
+            }
+            let bits_of = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(GATHER) >> 56;
+            candidates = flags.as_chunks().0.iter().rev().fold(0, |higher, eight| higher << 8 | bits_of(eight));
+        }
+        while candidates != 0 {
+            let offset = start + candidates.trailing_zeros() as usize;
+            candidates &= candidates - 1;
+            if let Some(window) = bytes.get(offset..).and_then(<[u8]>::first_chunk) {
+                visit(offset, *window);
             }
         }
     }
@@ -196,4 +230,21 @@ pub fn narrow(image: &Image, disassembler: &Disassembler, pieces: &mut [Piece], 
     pieces.iter_mut().for_each(|piece| piece.role = Role::Unread);
     context.into_iter().for_each(|piece| pieces[piece].role = Role::Context);
     patchable.into_iter().for_each(|piece| pieces[piece].role = Role::Patchable);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_candidate_is_found_at_each_offset() {
+        for start in [[0, CALL], [0, JUMP], [TWO_BYTE_OPCODE, 0x84], [LEA, 0x3d], CALL_THROUGH] {
+            for offset in 0..195 {
+                let (mut bytes, mut found) = ([0; 200], Vec::new());
+                bytes[offset..offset + 2].copy_from_slice(&start);
+                for_each_candidate(&bytes, false, |at, window| found.extend((window[..2] == start).then_some(at)));
+                assert_eq!(found, [offset]);
+            }
+        }
+    }
 }
