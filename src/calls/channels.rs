@@ -6,12 +6,14 @@ use perfql_base::{Job, Result, fail, failure};
 use perfql_inject::counters::RemoteCounter;
 use perfql_inject::emitter::{Emitter, emit};
 use perfql_inject::{Remote, rdpmc};
-use perfql_linux::counter::{Attr, Counter};
+use perfql_linux::counter::{Attr, Counter, bindings};
 use perfql_linux::events::{Accepted, Basic, Encoding, Event, EventKind, explain_refusal};
 use perfql_linux::tracee::copy_descriptor;
 use perfql_linux::{Errno, Pid, placement, tsc};
 
 use crate::ring::{DESCRIPTORS, MAX_COUNTERS, MISSING, PAGES, SCRATCH, Slot, own};
+
+const CONTEXT_SWITCHES: (u32, u64) = (bindings::PERF_TYPE_SOFTWARE, bindings::PERF_COUNT_SW_CONTEXT_SWITCHES as u64);
 
 /// What the reader can give for an event that has no counter.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +38,7 @@ struct Counted {
     leader: Option<usize>,
     by_rdpmc: bool,
     is_time: bool,
+    counts_switches: bool,
 }
 
 pub struct Channels {
@@ -99,7 +102,15 @@ impl Channels {
                 let by_rdpmc = encoding.on_core && !has_metrics;
                 let is_time =
                     event.unit.as_deref() == Some("ns") || event.basic == Some(Basic::Cycles) || event.is_clock;
-                channels.counters.push(Counted { name: event.name.clone(), attr, leader, by_rdpmc, is_time });
+                let counts_switches = (attr.type_, attr.config) == CONTEXT_SWITCHES && attr.exclude_kernel() == 0;
+                channels.counters.push(Counted {
+                    name: event.name.clone(),
+                    attr,
+                    leader,
+                    by_rdpmc,
+                    is_time,
+                    counts_switches,
+                });
                 channels.sources[position] = Some((channels.counters.len(), event.scale));
                 leader = leader.or(Some(channels.counters.len() - 1));
             }
@@ -119,6 +130,11 @@ impl Channels {
     /// Whether a channel counts time or cycles.
     pub fn is_time(&self, channel: usize) -> bool {
         channel == 0 || self.counters.get(channel - 1).is_some_and(|counter| counter.is_time)
+    }
+
+    /// Whether a channel counts context switches. They happen in the kernel, so it must see that.
+    pub fn counts_switches(&self, channel: usize) -> bool {
+        channel.checked_sub(1).and_then(|at| self.counters.get(at)).is_some_and(|counter| counter.counts_switches)
     }
 
     /// Keeps the calling thread, and what it starts, where the counters count.

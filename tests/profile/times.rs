@@ -1,4 +1,4 @@
-//! Times that the probes would swamp, and the start in large binaries.
+//! Times that probes, stops or coroutines would make wrong, and the start in large binaries.
 
 use std::fmt::Write;
 
@@ -43,6 +43,80 @@ fn a_time_is_larger_than_its_uncertainty_or_null_and_counts_stay_exact() {
     );
     sandbox.fails("FROM profile('./a.out', functions => ['tiny', '!tin*'])", &["also left out"]);
     sandbox.fails("FROM profile('./a.out', functions => '!tinny')", &["tiny"]);
+}
+
+const STOPS: &str = r#"
+    #include <pthread.h>
+    #include <signal.h>
+    #include <unistd.h>
+    static void on_signal(int number) {}
+    static void *nothing(void *argument) { return 0; }
+    __attribute__((noipa)) int signalled() { return raise(SIGUSR1) + 1; }
+    __attribute__((noipa)) int sleepy() { raise(SIGUSR1); return usleep(5000) + 1; }
+    __attribute__((noipa)) int spawning() { pthread_t it; return pthread_create(&it, 0, nothing, 0) + pthread_detach(it); }
+    int main() {
+        signal(SIGUSR1, on_signal);
+        for (int turn = 0; turn < 40; turn++) signalled(), spawning(), sleepy();
+    }"#;
+
+#[test]
+fn the_stops_for_signals_and_new_threads_are_not_given_as_a_calls_time() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.c", STOPS);
+    sandbox.sh("cc -O2 -pthread t.c");
+    let call = "profile('./a.out', functions => ['signalled', 'sleepy', 'spawning']";
+    let ran = sandbox.run(&format!(
+        "SELECT count(*) AS calls, count(duration_time) AS timed, min(duration_time) AS least FROM {call}) GROUP BY name ORDER BY name"
+    ));
+    let [signalled, sleepy, spawning] = &ran.rows()[..] else { panic!("{ran:?}") };
+    assert!(sleepy["timed"] == 40 && sleepy["least"].as_f64() >= Some(5e6), "{ran:?}");
+    // Only a call that a busy machine has delayed is longer than its uncertainty.
+    for (row, uncertainty) in [(signalled, 100e3), (spawning, 500e3)] {
+        assert!(row["calls"] == 40 && row["least"].as_f64().is_none_or(|least| least > uncertainty), "{ran:?}");
+    }
+    assert!(signalled["timed"] == 40 && spawning["timed"] == 40 || ran.stderr.contains("got a signal"), "{ran:?}");
+
+    let row = sandbox.row(&format!(
+        "SELECT uncertainty.duration_time AS off, context_switches AS switches
+         FROM {call}, summary => true, events => 'duration_time,context-switches') WHERE name = 'sleepy'"
+    ));
+    assert!((4e6..16e6).contains(&row["off"].as_f64().unwrap()), "{row}");
+    assert!(row["switches"].as_f64().is_none_or(|switches| switches == 0.0 || switches >= 40.0), "{row}");
+}
+
+const COROUTINES: &str = r#"
+    #include <ucontext.h>
+    static ucontext_t scheduler, tasks[2];
+    static char stacks[2][65536];
+    __attribute__((noipa)) int work(int x) { return x + 1; }
+    __attribute__((noipa)) int handle(int task) { swapcontext(&tasks[task], &scheduler); return work(task) + 1; }
+    static void serve(int task) { for (;;) handle(task); }
+    int main() {
+        for (int task = 0; task < 2; task++) {
+            getcontext(&tasks[task]);
+            tasks[task].uc_stack = (stack_t){.ss_sp = stacks[task], .ss_size = sizeof stacks[task]};
+            makecontext(&tasks[task], (void (*)())serve, 1, task);
+        }
+        for (int turn = 0; turn < 20; turn++) swapcontext(&scheduler, &tasks[turn % 2]);
+    }"#;
+
+#[test]
+fn calls_that_yield_to_other_coroutines_are_counted_but_not_timed() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.c", COROUTINES);
+    sandbox.sh("cc -O2 t.c");
+    let both = "profile('./a.out', functions => ['handle', 'work']";
+    for sql in [
+        format!("SELECT duration_time FROM {both}, summary => true)"),
+        format!("SELECT parent_id FROM {both})"),
+        "FROM sampling('./a.out', events => 'cpu-clock', during => 'handle')".into(),
+    ] {
+        sandbox.fails(&sql, &["switches stacks", "inside handle"]);
+    }
+    let counts = sandbox.rows(&format!("SELECT calls FROM {both}, summary => true) ORDER BY name"));
+    assert_eq!(counts, [json!({"calls": 20}), json!({"calls": 18})]);
+    let timed = sandbox.row("SELECT count(duration_time) AS timed FROM profile('./a.out', functions => 'work')");
+    assert_eq!(timed["timed"], 18);
 }
 
 #[test]

@@ -8,6 +8,16 @@ pub const ARGUMENTS: usize = 6;
 const UNCERTAIN_SHARE: f64 = 0.25;
 /// Over fewer stretches than this, the error is no more than a few steps of the clock, and a time is always given.
 const FEW_STRETCHES: u64 = 32;
+/// A thread stops for perfql at each signal. The two wakings that this takes cannot be timed. They add 10 to 30 µs
+/// on an idle VM, and this much on a busy one.
+const SIGNAL_NANOSECONDS: f64 = 200e3;
+/// It also stops when it starts a thread. So does the new one, at its start and its end, for which the first may wait.
+const SPAWN_NANOSECONDS: f64 = 1e6;
+
+/// By how many nanoseconds the stops of a thread may have lengthened its time.
+pub fn delay_of_stops(signals: u32, spawns: u64) -> f64 {
+    f64::from(signals) * SIGNAL_NANOSECONDS + spawns as f64 * SPAWN_NANOSECONDS
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -30,33 +40,42 @@ pub struct Spent<const N: usize> {
     pub channels: [f64; N],
     /// How many stretches between two probes that is made of.
     pub stretches: u64,
+    /// How much the thread's stops may have added to it, in the costs of a probe.
+    pub stops: u64,
 }
 
 impl<const N: usize> Spent<N> {
-    pub const NOTHING: Self = Self { channels: [0.0; N], stretches: 0 };
-    pub const UNKNOWN: Self = Self { channels: [f64::NAN; N], stretches: 0 };
+    pub const NOTHING: Self = Self { channels: [0.0; N], stretches: 0, stops: 0 };
+    pub const UNKNOWN: Self = Self { channels: [f64::NAN; N], stretches: 0, stops: 0 };
 
     #[inline(always)]
     pub fn add(&mut self, more: &Self) {
         self.channels.iter_mut().zip(more.channels).for_each(|(own, more)| *own += more);
         self.stretches += more.stretches;
+        self.stops += more.stops;
     }
 
     #[inline(always)]
     pub fn since(&self, earlier: &Self) -> Self {
         let channels = std::array::from_fn(|channel| self.channels[channel] - earlier.channels[channel]);
-        Self { channels, stretches: self.stretches - earlier.stretches }
+        Self { channels, stretches: self.stretches - earlier.stretches, stops: self.stops - earlier.stops }
     }
 
     /// For a channel that counts time or cycles, on which a probe costs so much.
     pub fn uncertainty(&self, probe_cost: f64) -> f64 {
-        self.stretches as f64 * probe_cost * UNCERTAIN_SHARE
+        (self.stretches as f64 * UNCERTAIN_SHARE + self.stops as f64) * probe_cost
     }
 
-    /// Whether the probes of callees leave such a channel of so many calls more uncertain than it is large.
+    /// Whether the greater part of that comes from the thread's stops.
+    pub fn is_uncertain_by_stops(&self) -> bool {
+        self.stops as f64 > self.stretches as f64 * UNCERTAIN_SHARE
+    }
+
+    /// Whether the probes of callees, or stops, leave such a channel of so many calls more uncertain than it is large.
     #[inline(always)]
     pub fn is_swamped(&self, calls: u64, channel: usize, probe_cost: f64) -> bool {
-        self.stretches >= calls + FEW_STRETCHES && self.uncertainty(probe_cost) > self.channels[channel]
+        (self.stretches >= calls + FEW_STRETCHES || self.stops > 0)
+            && self.uncertainty(probe_cost) > self.channels[channel]
     }
 }
 

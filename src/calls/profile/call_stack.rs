@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use perfql_binary::patch::Probe;
 use rustc_hash::FxHashSet;
 
-use super::call::{Call, Ending, Sink, Spent, Values};
+use super::call::{Call, Ending, Sink, Spent, Values, delay_of_stops};
 use super::clock::Clock;
-use super::recorder::{Design, HEADER_WORDS, PAUSE, value};
+use super::recorder::{Design, HEADER_WORDS, ONE_SPAWN, PAUSE, value};
+use super::switches::Switches;
+use crate::channels::Channels;
 use crate::supervisor::LastReadings;
 
 /// Tail calls nest this deep. Past that each ends its caller, or a threaded interpreter would fill the memory.
@@ -19,6 +21,8 @@ const MAX_DEBT: f64 = 2.0;
 struct Frame<const N: usize> {
     call: Call<N>,
     stack: u64,
+    /// The low half of its return address.
+    returns_to: u32,
     is_region: bool,
     /// It is a signal handler on a stack of its own, so the calls below it cannot be compared with it.
     is_on_new_stack: bool,
@@ -34,18 +38,25 @@ pub struct Context<const N: usize> {
     /// For each site, and never positive: what is to be taken out of its next stretch.
     owed: Vec<[f64; N]>,
     last_id: i64,
+    nanoseconds_per_tick: f64,
+    /// What each stop of a thread is known to add to each channel.
+    stop_cost: [f64; N],
+    pub switches: Switches,
     /// As the thread that was read last has measured it.
     pub probe_cost: [f64; N],
 }
 
 impl<const N: usize> Context<N> {
-    pub fn new(design: &Design, sites: usize, rejoins: FxHashSet<u32>) -> Self {
+    pub fn new(design: &Design, channels: &Channels, sites: usize, rejoins: FxHashSet<u32>) -> Self {
         Self {
             rejoins,
             channels: design.counters + 1,
             first_value: design.has_values.then(|| design.first_value()),
             owed: vec![[0.0; N]; sites],
             last_id: 0,
+            nanoseconds_per_tick: channels.nanoseconds_per_tick,
+            stop_cost: std::array::from_fn(|channel| f64::from(channels.counts_switches(channel))),
+            switches: Switches::default(),
             probe_cost: [0.0; N],
         }
     }
@@ -58,7 +69,7 @@ impl<const N: usize> Context<N> {
             *spent = if net < 0.0 { 0.0 } else { net };
             *owed = if net < 0.0 { net.max(-MAX_DEBT * cost) } else { 0.0 };
         }
-        Spent { channels, stretches: 1 }
+        Spent { channels, stretches: 1, stops: 0 }
     }
 }
 
@@ -115,8 +126,9 @@ pub struct Thread<const N: usize> {
     total: Spent<N>,
     /// Whether its last record was one of the routine's own.
     is_paused: bool,
-    /// The ticks for which perfql had held it by then.
+    /// Its slot's `HELD` and `SIGNALS` at its last pause.
     held: u64,
+    signals: u32,
     was_signalled: bool,
     new_stacks: u32,
 }
@@ -131,6 +143,7 @@ impl<const N: usize> Thread<N> {
             total: Spent::NOTHING,
             is_paused: false,
             held: 0,
+            signals: 0,
             was_signalled: false,
             new_stacks: 0,
         }
@@ -172,66 +185,94 @@ impl<const N: usize> Thread<N> {
     }
 
     #[inline(always)]
-    fn push(&mut self, call: Call<N>, stack: u64, is_region: bool, is_on_new_stack: bool) {
+    fn push(&mut self, call: Call<N>, entry: Record, is_region: bool, is_on_new_stack: bool) {
+        let (stack, returns_to) = (entry.stack(), entry.top_of_stack());
         let tail_calls = self.open.last().filter(|outer| outer.stack == stack).map_or(0, |outer| outer.tail_calls + 1);
         self.active[call.site as usize] += 1;
         self.new_stacks += u32::from(is_on_new_stack);
-        self.open.push(Frame { call, stack, is_region, is_on_new_stack, tail_calls });
+        self.open.push(Frame { call, stack, returns_to, is_region, is_on_new_stack, tail_calls });
     }
 
     #[inline(always)]
-    fn end(&mut self, at: usize, ending: Ending, sink: &mut impl Sink<N>) {
-        let Frame { mut call, is_on_new_stack, .. } = self.open.remove(at);
+    fn end(&mut self, context: &mut Context<N>, at: usize, ending: Ending, sink: &mut impl Sink<N>) {
+        let Frame { mut call, stack, returns_to, is_region, is_on_new_stack, .. } = self.open.remove(at);
         self.active[call.site as usize] -= 1;
         self.new_stacks -= u32::from(is_on_new_stack);
         (call.inclusive, call.finish) = (self.total.since(&call.inclusive), self.read_until());
         if ending == Ending::UnseenUnwind {
             (call.inclusive, call.exclusive) = (Spent::UNKNOWN, Spent::UNKNOWN);
         }
+        if matches!(ending, Ending::Unwind | Ending::UnseenUnwind) && !is_region {
+            context.switches.note_left((self.ids.0, stack, returns_to), call.site);
+        }
         sink.end(call, ending, self.ids);
     }
 
     /// Ends the innermost calls whose stack pointers at entry were below `limit`.
     #[inline(always)]
-    fn end_below(&mut self, limit: u64, ending: impl Fn(&mut Frame<N>) -> Ending, sink: &mut impl Sink<N>) {
+    fn end_below(
+        &mut self,
+        context: &mut Context<N>,
+        limit: u64,
+        mut ending: impl FnMut(&mut Frame<N>) -> Ending,
+        sink: &mut impl Sink<N>,
+    ) {
         while let Some(frame) = self.open.last_mut().filter(|frame| frame.stack < limit) {
             let (is_last, ending) = (frame.is_on_new_stack, ending(frame));
-            self.end(self.open.len() - 1, ending, sink);
+            self.end(context, self.open.len() - 1, ending, sink);
             if is_last {
                 return;
             }
         }
     }
 
-    /// Ends what a call at `stack` shows to have ended, and says whether that call is on a stack of its own.
+    /// Ends what the entry of a call shows to have ended, and says whether that call is on a stack of its own.
     #[inline(always)]
-    fn make_way(&mut self, stack: u64, was_signalled: bool, sink: &mut impl Sink<N>) -> bool {
+    fn make_way(
+        &mut self,
+        context: &mut Context<N>,
+        entry: Record,
+        was_signalled: bool,
+        sink: &mut impl Sink<N>,
+    ) -> bool {
+        let stack = entry.stack();
         let is_on_new_stack = was_signalled && self.open.last().is_some_and(|frame| frame.stack < stack);
         if !is_on_new_stack {
-            self.end_below(stack, |frame| if frame.is_region { Ending::Return } else { Ending::UnseenUnwind }, sink);
+            let ending = |frame: &mut Frame<N>| if frame.is_region { Ending::Return } else { Ending::UnseenUnwind };
+            self.end_below(context, stack, ending, sink);
         }
-        if self.open.last().is_some_and(|frame| frame.stack == stack && frame.tail_calls >= MAX_TAIL_CALLS) {
-            self.end(self.open.len() - 1, Ending::Jump, sink);
+        // A tail call has its caller's stack pointer and return address.
+        while let Some(frame) = self.open.last().filter(|frame| frame.stack == stack) {
+            let ending = match frame.tail_calls {
+                _ if !frame.is_region && frame.returns_to != entry.top_of_stack() => Ending::UnseenUnwind,
+                MAX_TAIL_CALLS.. => Ending::Jump,
+                _ => break,
+            };
+            self.end(context, self.open.len() - 1, ending, sink);
         }
         is_on_new_stack
     }
 
     #[inline(always)]
-    fn leave(&mut self, context: &Context<N>, record: Record, ending: Ending, sink: &mut impl Sink<N>) {
-        let stack = record.stack();
+    fn leave(&mut self, context: &mut Context<N>, record: Record, ending: Ending, sink: &mut impl Sink<N>) {
+        let (stack, first_value, mut was_open) = (record.stack(), context.first_value, false);
         // A handler on another stack may have left by `siglongjmp`.
         if self.new_stacks > 0
             && let Some(own) = self.open.iter().rposition(|frame| frame.stack == stack && !frame.is_region)
         {
-            (own + 1..self.open.len()).rev().for_each(|at| self.end(at, Ending::UnseenUnwind, sink));
+            (own + 1..self.open.len()).rev().for_each(|at| self.end(context, at, Ending::UnseenUnwind, sink));
         }
         let ending_of = |frame: &mut Frame<N>| {
             if frame.stack == stack {
-                record.add_result(context.first_value, &mut frame.call);
+                was_open = true;
+                record.add_result(first_value, &mut frame.call);
             }
             if frame.stack == stack || frame.is_region { ending } else { Ending::UnseenUnwind }
         };
-        self.end_below(stack.saturating_add(1), ending_of, sink);
+        self.end_below(context, stack.saturating_add(1), ending_of, sink);
+        if !was_open {
+            context.switches.note_stray_return((self.ids.0, stack, record.top_of_stack()));
+        }
     }
 
     /// The open pass through a region, if no call has started since.
@@ -244,16 +285,26 @@ impl<const N: usize> Thread<N> {
     #[cold]
     fn pause(&mut self, context: &mut Context<N>, record: Record) {
         let (number, readings) = (record.number(), record.readings(context.channels));
-        let held = if number == PAUSE { record.stack() } else { self.held };
-        let newly_held = held.wrapping_sub(std::mem::replace(&mut self.held, held));
-        self.was_signalled |= newly_held != 0;
+        let (held, signals) =
+            if number == PAUSE { (record.stack(), record.top_of_stack()) } else { (self.held, self.signals) };
+        let held = held.wrapping_sub(std::mem::replace(&mut self.held, held));
+        let signals = signals.wrapping_sub(std::mem::replace(&mut self.signals, signals));
+        self.was_signalled |= signals != 0;
         if std::mem::replace(&mut self.is_paused, number >= PAUSE) {
             self.clock.pass(number, readings);
             context.probe_cost = self.clock.probe_cost;
-        } else {
-            let mut spent = self.clock.advance(readings);
-            spent[0] -= newly_held as f64;
-            self.charge_innermost(context, spent);
+            return;
+        }
+        let (mut spent, spawns) = (self.clock.advance(readings), held / ONE_SPAWN);
+        spent[0] -= (held % ONE_SPAWN) as f64;
+        let stops = f64::from(signals) + spawns as f64;
+        spent.iter_mut().zip(context.stop_cost).for_each(|(spent, cost)| *spent -= stops * cost);
+        self.charge_innermost(context, spent);
+        if let Some(Frame { call, .. }) = self.open.last_mut() {
+            let probe = (self.clock.probe_cost[0] * context.nanoseconds_per_tick).max(1.0);
+            let stops = (delay_of_stops(signals, spawns) / probe) as u64;
+            call.exclusive.stops += stops;
+            self.total.stops += stops;
         }
     }
 
@@ -304,30 +355,34 @@ impl<const N: usize> Thread<N> {
             // The program can write to the ring, so nothing in it is trusted.
             Probe::Enter(site) | Probe::Begin(site) | Probe::Pass(site) if site as usize >= self.active.len() => {}
             Probe::Enter(site) => {
-                let is_on_new_stack = self.make_way(stack, was_signalled, sink);
+                let is_on_new_stack = self.make_way(context, record, was_signalled, sink);
                 let call = self.new_call(context, site, Some(record), sink);
-                self.push(call, stack, false, is_on_new_stack);
+                self.push(call, record, false, is_on_new_stack);
             }
             Probe::Return => self.leave(context, record, Ending::Return, sink),
             Probe::Leave | Probe::LeaveForCopy if context.rejoins.contains(&record.top_of_stack()) => {}
             Probe::Leave | Probe::LeaveForCopy => self.leave(context, record, Ending::Jump, sink),
             Probe::Rejoin => {
+                let first_value = context.first_value;
                 let ending = |frame: &mut Frame<N>| {
-                    if frame.stack + RETURN_ADDRESS_BYTES == stack {
-                        record.add_result(context.first_value, &mut frame.call);
+                    let returns_here = frame.stack + RETURN_ADDRESS_BYTES == stack;
+                    if returns_here {
+                        record.add_result(first_value, &mut frame.call);
                     }
-                    Ending::Return
+                    if returns_here || frame.is_region { Ending::Return } else { Ending::UnseenUnwind }
                 };
-                self.end_below(stack, ending, sink);
+                self.end_below(context, stack, ending, sink);
             }
-            Probe::Land => self.end_below(stack, |_| Ending::Unwind, sink),
+            Probe::Land => self.end_below(context, stack, |_| Ending::Unwind, sink),
             // A loop's back edge may come by the label again.
             Probe::Begin(site) if self.open_region(site).is_some_and(|at| self.open[at].stack == stack) => {}
             Probe::Begin(site) => {
                 let pass = self.new_call(context, site, None, sink);
-                self.push(pass, stack, true, false);
+                self.push(pass, record, true, false);
             }
-            Probe::End(site) => self.open_region(site).into_iter().for_each(|at| self.end(at, Ending::Return, sink)),
+            Probe::End(site) => {
+                self.open_region(site).into_iter().for_each(|at| self.end(context, at, Ending::Return, sink))
+            }
             Probe::Pass(site) => {
                 let pass = self.new_call(context, site, None, sink);
                 sink.end(
@@ -345,6 +400,6 @@ impl<const N: usize> Thread<N> {
             self.charge_innermost(context, spent);
         }
         let ending = if last.runs_on { Ending::Detach } else { Ending::Exit };
-        (0..self.open.len()).rev().for_each(|at| self.end(at, ending, sink));
+        (0..self.open.len()).rev().for_each(|at| self.end(context, at, ending, sink));
     }
 }

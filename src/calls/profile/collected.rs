@@ -19,6 +19,7 @@ struct Mishaps {
     has_lost_result: bool,
     has_unseen_end: bool,
     was_swamped: bool,
+    was_stopped: bool,
 }
 
 pub struct Collected<const N: usize> {
@@ -69,7 +70,8 @@ impl<const N: usize> Collected<N> {
         for (channel, cost) in probe_cost.iter().enumerate() {
             if self.is_time[channel] && spent.is_swamped(calls, channel, *cost) {
                 spent.channels[channel] = f64::NAN;
-                self.mishaps[site as usize].was_swamped = true;
+                let Mishaps { was_stopped, was_swamped, .. } = &mut self.mishaps[site as usize];
+                *if spent.is_uncertain_by_stops() { was_stopped } else { was_swamped } = true;
             }
         }
     }
@@ -151,6 +153,12 @@ impl<const N: usize> Collected<N> {
             job.notice(format!(
                 "times are NULL for calls that were left for code without probes, by an exception, longjmp or a switch \
                  of stacks; track the function that catches it too: {names}"
+            ));
+        }
+        if let Some(names) = self.names_with(sites, |mishaps| mishaps.was_stopped) {
+            job.notice(format!(
+                "times are NULL for short calls that got a signal or started a thread, since the program then stops \
+                 for perfql; sampling() does not stop it: {names}"
             ));
         }
         if let Some(names) = self.names_with(sites, |mishaps| mishaps.was_swamped) {

@@ -13,6 +13,7 @@ mod recorder;
 mod rows;
 mod selection;
 mod session;
+mod switches;
 mod track;
 mod values;
 

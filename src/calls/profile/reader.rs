@@ -22,6 +22,9 @@ use crate::supervisor::LastReadings;
 const BATCH_ROWS: usize = 8192;
 /// A program that makes few calls still gives its rows this often.
 const MAX_DELAY: Duration = Duration::from_millis(100);
+/// The columns, besides times, that are right only if each entry is paired with its exit.
+const OF_NESTING: [&str; 7] =
+    ["parent_id", "depth", "finish", "result", "stored", "uncertainty", "exclusive_uncertainty"];
 
 /// `N` is at least the number of channels.
 struct Reader<'a, const N: usize> {
@@ -31,10 +34,15 @@ struct Reader<'a, const N: usize> {
     table: Table<'a>,
     output: &'a mut dyn Output,
     emitted_at: Instant,
+    /// Whether the query reads more than which calls there were, and what they were given.
+    needs_nesting: bool,
 }
 
 impl<const N: usize> Reader<'_, N> {
     fn emit_calls(&mut self) -> Result<()> {
+        if self.needs_nesting {
+            self.context.switches.check(self.table.sites, "functions")?;
+        }
         let mut calls = self.collected.take_calls(&self.context.probe_cost);
         if let Some(callers) = &mut self.callers {
             for row in &mut calls {
@@ -99,8 +107,10 @@ impl Profile {
         let names = schema.fields().iter().map(|field| field.name().as_str());
         let wanted: FxHashSet<&str> = names.filter(|name| output.wants(name)).collect();
         let (provenance, wants) = (&Provenance::now(), &|name: &str| wanted.contains(name));
+        let wants_times =
+            events.shown.iter().map(|event| event.column.as_str()).chain(["exclusive", "ended_by"]).any(wants);
         let mut reader = Reader::<N> {
-            context: Context::new(&design, sites.len(), patches.rejoins()),
+            context: Context::new(&design, channels, sites.len(), patches.rejoins()),
             collected: Collected::new(sites.len(), self.summary, std::array::from_fn(|at| channels.is_time(at))),
             callers: callers.filter(|_| wants("caller")),
             table: Table {
@@ -114,6 +124,7 @@ impl Profile {
             },
             output,
             emitted_at: Instant::now(),
+            needs_nesting: wants_times || OF_NESTING.into_iter().any(wants),
         };
         drain(&slots, supervisor, &mut reader, job)?;
         reader.emit_calls()?;
@@ -122,7 +133,7 @@ impl Profile {
         if self.summary {
             output.emit(table.of_totals(&collected.summary(&context.probe_cost)).into_batch()?)?;
         }
-        if events.shown.iter().map(|event| event.column.as_str()).chain(["exclusive", "ended_by"]).any(wants) {
+        if wants_times {
             collected.report_times(&sites, context.probe_cost[0], "functions", job);
         }
         if wants("result") {

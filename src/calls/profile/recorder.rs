@@ -24,8 +24,9 @@ use crate::ring::{CAPACITY, CHUNK, HEAD, ORIGIN, OWN_VARIABLES, READ_AT, RECORDS
 pub const LIMIT: u64 = OWN_VARIABLES;
 /// The highest stack pointer at which a call has left for code without probes, until that has returned; or 0.
 const PENDING: u64 = OWN_VARIABLES + 8;
-/// The ticks for which perfql has held the thread so far.
+/// The ticks for which perfql has held the thread so far, plus `ONE_SPAWN` for each thread or process that it has started.
 pub const HELD: u64 = OWN_VARIABLES + 16;
+pub const ONE_SPAWN: u64 = 1 << 48;
 /// Not 0 once the thread's probes do nothing: from its next pause on. It is one of the two values below.
 pub const MUTED: u64 = OWN_VARIABLES + 24;
 pub const BY_PERFQL: u64 = 1;
@@ -33,6 +34,8 @@ pub const BY_FULL_RING: u64 = 2;
 /// For an open call that stores a pointer through its first argument: that argument, and the call's stack pointer, or 0.
 const STORES_TO: u64 = OWN_VARIABLES + 32;
 const STORING_CALL: u64 = OWN_VARIABLES + 40;
+/// How many signals the thread has stopped for.
+pub const SIGNALS: u64 = OWN_VARIABLES + 48;
 
 /// A record starts with the probe's number and the low half of the word on top of the stack, and then the stack pointer.
 /// A reading of each channel follows, the time-stamp counter first, and then perhaps the [`value`]s.
@@ -51,7 +54,7 @@ pub mod value {
 }
 
 // The numbers of the routine's own records. The time after one is never the program's.
-/// It has `HELD` in place of the stack pointer.
+/// It has `SIGNALS` in place of the word on top of the stack, and `HELD` in place of the stack pointer.
 pub const PAUSE: u32 = Probe::UNUSED_NUMBERS;
 /// These come after a chain of multiplies, short or long. The last of a pause is `CALIBRATED`.
 pub const AFTER_SHORT_CHAIN: u32 = PAUSE + 1;
@@ -308,7 +311,15 @@ pub fn routine(design: &Design) -> Result<Routine> {
     writer.code.close_jump(to_pause, pause);
     emit!(writer.code; cmp(own(MUTED), 0); jne(done.0); cmp(number, PAUSE as i32); jae(has_room.0));
     writer.write_readings()?;
-    emit!(writer.code; mov(field(0), PAUSE as i32); mov(rax, own(HELD)); mov(field(1), rax); inc(own(HEAD)));
+    emit!(writer.code;
+        mov(rax, own(SIGNALS));
+        shl(rax, 32);
+        or(rax, PAUSE as i32);
+        mov(field(0), rax);
+        mov(rax, own(HELD));
+        mov(field(1), rax);
+        inc(own(HEAD));
+    );
     let paused = writer.code.here()?;
     writer.wait_for_room(done)?;
     writer.touch_pages()?;

@@ -10,7 +10,7 @@ use perfql_linux::tracee::{Registers, Task, Tasks};
 use perfql_linux::{Pid, tsc};
 
 use super::install::{Patches, Plan};
-use super::recorder::{BY_FULL_RING, BY_PERFQL, Design, HELD, LIMIT, MUTED};
+use super::recorder::{BY_FULL_RING, BY_PERFQL, Design, HELD, LIMIT, MUTED, ONE_SPAWN, SIGNALS};
 use super::values::{Callers, Integers, LastMappings};
 use crate::channels::Channels;
 use crate::drain::KillOnDrop;
@@ -140,9 +140,17 @@ impl<'a> Session<'a> {
     /// Serves the program's threads until there is an event that concerns them all.
     pub fn follow(&self, supervisor: &mut Supervisor<impl Tasks>, patches: &Patches) -> Result<Event> {
         loop {
-            match supervisor.next_event()? {
-                Event::Signal { task, signal } => deliver(supervisor.slot_of(task), task, signal, patches),
-                Event::Spawn { task, .. } => task.resume(0),
+            let (event, stopped_at) = (supervisor.next_event()?, ticks());
+            match event {
+                Event::Signal { task, signal } => {
+                    restart_record(task, patches);
+                    note_stop(supervisor.slot_of(task), stopped_at, (SIGNALS, 1));
+                    task.resume(signal);
+                }
+                Event::Spawn { task, .. } => {
+                    note_stop(supervisor.slot_of(task), stopped_at, (HELD, ONE_SPAWN));
+                    task.resume(0);
+                }
                 Event::Exit { task, .. } => {
                     if self.has_arguments && !supervisor.has_threads() {
                         *lock(&self.last_mappings) = mappings(task.0).unwrap_or_default();
@@ -175,19 +183,20 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Passes a signal on. A thread that was writing a record starts that again once its handler returns.
-fn deliver(slot: Option<Slot>, task: Task, signal: i32, patches: &Patches) {
-    let stopped_at = ticks();
+/// Has a thread that was writing a record start that again, once the handler of its signal returns.
+fn restart_record(task: Task, patches: &Patches) {
     if let Ok(registers) = task.registers()
         && let Some(rip) = patches.restart_from(registers.rip)
     {
         // This fails only if the thread has just been killed.
         let _ = task.set_registers(Registers { rip, orig_rax: u64::MAX, ..registers });
     }
-    if let Some(slot) = slot {
-        slot.add(HELD, ticks().saturating_sub(stopped_at).max(1));
-        // Its next probe then pauses, which tells the reader of the signal.
-        slot.write(LIMIT, 0);
-    }
-    task.resume(signal);
+}
+
+/// Counts a stop in a variable of the thread's slot. Its next probe then pauses, which tells the reader.
+fn note_stop(slot: Option<Slot>, stopped_at: u64, (variable, one): (u64, u64)) {
+    let Some(slot) = slot else { return };
+    slot.add(variable, one);
+    slot.add(HELD, ticks().saturating_sub(stopped_at));
+    slot.write(LIMIT, 0);
 }

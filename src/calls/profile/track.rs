@@ -17,7 +17,7 @@ use crate::drain::{self, KillOnDrop, drain};
 use crate::ring::Slot;
 use crate::supervisor::LastReadings;
 use crate::timeline::{Calls, TimedCall, Timeline};
-use crate::{Subject, Tracked};
+use crate::{Site, Subject, Tracked};
 
 /// The monotonic clock is steered, by up to a microsecond in this time, so it is tied to the time-stamp counter this often.
 const TIE_PERIOD: Duration = Duration::from_millis(2);
@@ -73,6 +73,7 @@ impl Sink<1> for ToTimeline<'_> {
 struct Reader<'a> {
     context: Context<1>,
     collected: Collected<1>,
+    sites: &'a [Site],
     timeline: &'a Timeline,
     clocks: Clocks,
 }
@@ -96,7 +97,7 @@ impl drain::Reader for Reader<'_> {
 
     fn take<'a>(&mut self, thread: &mut Thread<1>, records: impl Iterator<Item = &'a [AtomicU64]>) -> Result<()> {
         self.with_sink(|context, sink| thread.take(context, records, sink));
-        Ok(())
+        self.context.switches.check(self.sites, "during")
     }
 
     fn check(&self, slot: Slot) -> Result<()> {
@@ -140,8 +141,9 @@ pub fn track(
         let timeline = &Timeline::new(patches.stand_ins().collect(), patches.new_code().collect(), keeps_ended);
         let tie = tsc::with_monotonic_clock().unwrap_or_default();
         let mut reader = Reader {
-            context: Context::new(&design, sites.len(), patches.rejoins()),
+            context: Context::new(&design, &channels, sites.len(), patches.rejoins()),
             collected: Collected::new(sites.len(), true, [true]),
+            sites: &sites,
             timeline,
             clocks: Clocks { tie, nanoseconds_per_tick: channels.nanoseconds_per_tick },
         };

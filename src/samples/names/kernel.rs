@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use perfql_binary::{Kallsyms, build_id_text, kallsyms_address};
+use perfql_binary::{Kallsyms, build_id_text};
 use perfql_perfdata::{Image, ImageKind};
 
 use super::binary::Function;
@@ -54,10 +54,12 @@ impl Kernels {
     fn read(&self, path: &Path) -> Option<Arc<Symbols>> {
         let Ok(symbols) = self.files.get(path.to_owned(), || {
             let text = self.places.read_text(path).unwrap_or_default();
-            let anchors = ["_text", "_stext"].map(|name| (name, kallsyms_address(&text, name)));
-            let kallsyms = Kallsyms::parse(&text);
-            let symbols = (!kallsyms.functions.is_empty()).then(|| Arc::new(Symbols { kallsyms, anchors }));
-            Ok::<_, Infallible>((symbols, text.len() as u64))
+            let size = text.len() as u64;
+            let symbols = Kallsyms::parse(text).map(|kallsyms| {
+                let anchors = ["_text", "_stext"].map(|name| (name, kallsyms.address_of(name)));
+                Arc::new(Symbols { kallsyms, anchors })
+            });
+            Ok::<_, Infallible>((symbols, size))
         });
         symbols
     }
@@ -107,17 +109,18 @@ impl Kernels {
 impl KernelCode {
     /// A function of the kernel's image starts at its distance from `_text`, which is the same after each boot.
     pub fn function_at(&self, address: u64) -> Option<Function<'_>> {
-        let (Kallsyms { functions, image }, shifted) = (&self.symbols.kallsyms, address.wrapping_add(self.shift));
-        if image.contains(&shifted) {
-            let (name, start) = functions.find(shifted)?;
-            let start = start.wrapping_sub(self.symbols.anchor("_text").unwrap_or(image.start));
-            return Some(Function { name: Some(perfql_binary::demangle(name)), start: Some(start), extent: None });
+        let (kallsyms, shifted) = (&self.symbols.kallsyms, address.wrapping_add(self.shift));
+        if kallsyms.image.contains(&shifted) {
+            let (name, own) = kallsyms.find(shifted)?;
+            let start = own.start.wrapping_sub(self.symbols.anchor("_text").unwrap_or(kallsyms.image.start));
+            let extent = Some(own.start.wrapping_sub(self.shift)..own.end.wrapping_sub(self.shift));
+            return Some(Function { name: Some(perfql_binary::demangle(name)), start: Some(start), extent });
         }
         let of_same_boot = self.of_same_boot.get_or_init(|| {
             let symbols = self.kernels.symbols(None, self.is_running)?;
             (symbols.anchor(&self.anchor.0) == Some(self.anchor.1)).then_some(symbols)
         });
-        let (name, _) = of_same_boot.as_ref()?.kallsyms.functions.find(address)?;
+        let (name, _) = of_same_boot.as_ref()?.kallsyms.find(address)?;
         Some(Function { name: Some(perfql_binary::demangle(name)), start: None, extent: None })
     }
 }
