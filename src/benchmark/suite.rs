@@ -102,7 +102,7 @@ fn matching(file: &str, pattern: &str) -> Result<BTreeMap<String, String>> {
         for symbol in elf.symbols().iter().filter(|symbol| is_function(symbol.kind) && !is_clone(&symbol.name)) {
             let name = demangle_without_parameters(&symbol.name);
             if wanted.matches(&name) {
-                by_name.entry(name.into()).or_default().insert(symbol.readable_name().into(), symbol.name.clone());
+                by_name.entry(name.into()).or_default().insert(symbol.readable_name().into(), symbol.name.to_string());
             }
         }
     }

@@ -1,7 +1,7 @@
 //! DWARF, kept parsed between questions: the source line of an address, and the calls that were inlined there.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::convert::Infallible;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{Dwarf, DwarfFileType, DwarfPackage, EndianSlice, LittleEndian, SectionId};
+use rustc_hash::FxHashMap;
 use typed_arena::Arena;
 
 use crate::declarations::Declarations;
@@ -17,7 +18,7 @@ use crate::{Elf, ElfAddress, FileKind, demangle};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
-    pub file: String,
+    pub file: Arc<str>,
     pub line: Option<u32>,
 }
 
@@ -40,6 +41,9 @@ pub trait SplitFiles: Send {
     fn units(&self, path: &Path) -> Vec<Elf>;
 }
 
+/// A search of the line table costs as much as reading its rows for this much code.
+const BLOCK_BYTES: u64 = 256;
+
 pub(crate) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// All that the parsed DWARF borrows from.
@@ -50,10 +54,15 @@ struct Storage {
     split_files: Option<Box<dyn SplitFiles>>,
 }
 
+/// Its start, its size and its line.
+type LineRow = (u64, u64, Option<SourceLine>);
+
 struct Reader<'a> {
     context: addr2line::Context<Slice<'a>>,
     declarations: Declarations<'a>,
     outlines: Outlines,
+    /// The rows of the line table for each `BLOCK_BYTES` of code that was asked about.
+    blocks: RefCell<FxHashMap<u64, Vec<LineRow>>>,
     packages: OnceCell<Vec<DwarfPackage<Slice<'a>>>>,
 }
 
@@ -92,6 +101,7 @@ impl DebugInfo {
                 context,
                 declarations: Declarations::new(dwarf),
                 outlines: Outlines::default(),
+                blocks: RefCell::default(),
                 packages: OnceCell::new(),
             })
         });
@@ -106,9 +116,10 @@ impl DebugInfo {
     pub fn line_and_extent(&self, address: ElfAddress) -> Option<(SourceLine, Range<u64>)> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         parsed.with_dependent(|_, reader| {
-            let mut rows = reader.context.find_location_range(address.0, address.0.checked_add(1)?).ok()?;
-            let (start, size, location) = rows.find(|(start, size, _)| address.0.wrapping_sub(*start) < *size)?;
-            Some((source_line(location)?, start..start.saturating_add(size)))
+            let (mut blocks, block) = (reader.blocks.borrow_mut(), address.0 / BLOCK_BYTES * BLOCK_BYTES);
+            let rows = blocks.entry(block).or_insert_with(|| reader.rows_from(block));
+            let (start, size, line) = rows.iter().find(|(start, size, _)| address.0.wrapping_sub(*start) < *size)?;
+            Some((line.clone()?, *start..start.saturating_add(*size)))
         })
     }
 
@@ -134,7 +145,7 @@ impl DebugInfo {
                 });
                 frames.push(InlineFrame {
                     function,
-                    function_file: declared.or_else(|| Some(line.as_ref()?.file.clone())),
+                    function_file: declared.or_else(|| Some(line.as_ref()?.file.to_string())),
                     line,
                 });
             }
@@ -144,6 +155,17 @@ impl DebugInfo {
 }
 
 impl<'a> Reader<'a> {
+    fn rows_from(&self, block: u64) -> Vec<LineRow> {
+        let rows = self.context.find_location_range(block, block.saturating_add(BLOCK_BYTES)).into_iter().flatten();
+        let mut last: Option<Arc<str>> = None;
+        let mut shared = |file: &str| {
+            last.take_if(|last| **last != *file);
+            Arc::clone(last.get_or_insert_with(|| file.into()))
+        };
+        let mut line = |at: addr2line::Location| Some(SourceLine { file: shared(at.file?), line: at.line });
+        rows.map(|(start, size, location)| (start, size, line(location))).collect()
+    }
+
     /// Gives a lookup the split units that it asks for.
     fn finish<L: LookupContinuation<Buf = Slice<'a>>>(
         &self,
@@ -229,5 +251,5 @@ fn is_cpp(language: Option<gimli::DwLang>) -> bool {
 }
 
 fn source_line(location: addr2line::Location) -> Option<SourceLine> {
-    Some(SourceLine { file: location.file?.to_owned(), line: location.line })
+    Some(SourceLine { file: location.file?.into(), line: location.line })
 }

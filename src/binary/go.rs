@@ -205,7 +205,7 @@ impl GoTable {
         let value = |number| u32::try_from(self.value_at(self.field(function, number)?, function, address)?).ok();
         let slot = self.field(function, field::UNIT)? as usize + value(field::FILES)? as usize;
         let file = self.text_at(self.file_names + self.u32_at(self.units + 4 * slot)? as usize)?;
-        Some(SourceLine { file, line: value(field::LINES) })
+        Some(SourceLine { file: file.into(), line: value(field::LINES) })
     }
 
     /// The table of which inlined call is at each address, and the offset of the list of those calls.
@@ -245,7 +245,7 @@ impl GoTable {
         (0..self.function_count).map_while(|index| {
             let function = self.function(index)?;
             Some(Symbol {
-                name: self.name(&function)?,
+                name: self.name(&function)?.into(),
                 address: ElfAddress(function.addresses.start),
                 size: function.addresses.end.checked_sub(function.addresses.start)?,
                 kind: SymbolKind::Function,
@@ -260,7 +260,7 @@ impl GoTable {
         let Some(function) = self.function_at(address.0) else { return Vec::new() };
         let frame = |name, address| {
             let line = self.line(&function, address);
-            InlineFrame { function: name, function_file: line.as_ref().map(|line| line.file.clone()), line }
+            InlineFrame { function: name, function_file: line.as_ref().map(|line| line.file.to_string()), line }
         };
         let inlined_at = |address| {
             let (table, calls) = self.inlining(&function)?;

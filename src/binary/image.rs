@@ -1,13 +1,14 @@
 //! A binary as the loader leaves it in memory: its code, its data and the words that are relocated.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, OpKind};
 use object::read::elf::{ElfFile64, ProgramHeader, Rela, SectionHeader};
 use object::{
     LittleEndian as LE, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolIndex, elf,
 };
+use rustc_hash::FxHashSet;
 
 use crate::frames::Frames;
 use crate::labels::LABEL_SECTION;
@@ -295,5 +296,6 @@ pub fn never_returns(name: &str) -> bool {
     const NAMES: &str = "abort exit _exit _Exit quick_exit pthread_exit err errx verr verrx longjmp _longjmp siglongjmp \
         __longjmp_chk __assert_fail __stack_chk_fail __chk_fail __cxa_throw __cxa_rethrow __cxa_bad_cast __cxa_bad_typeid \
         __cxa_throw_bad_array_new_length _Unwind_Resume _ZSt9terminatev __libc_start_main";
-    NAMES.split_whitespace().any(|known| known == name) || name.starts_with("_ZSt") && name.contains("__throw_")
+    static KNOWN: LazyLock<FxHashSet<&str>> = LazyLock::new(|| NAMES.split_whitespace().collect());
+    KNOWN.contains(name) || name.starts_with("_ZSt") && name.contains("__throw_")
 }

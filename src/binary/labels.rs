@@ -36,7 +36,7 @@ impl Elf {
     /// The labels, and the untyped symbols that stand for labels in assembly files, by address.
     pub fn all_labels(&self) -> Vec<Label> {
         let symbols = self.symbols().iter().filter(|symbol| symbol.kind == SymbolKind::CodeLabel);
-        let symbols = symbols.map(|symbol| Label { address: symbol.address, name: symbol.name.clone() });
+        let symbols = symbols.map(|symbol| Label { address: symbol.address, name: symbol.name.to_string() });
         let mut all: Vec<Label> = self.labels().iter().cloned().chain(symbols).collect();
         all.sort();
         all.dedup();

@@ -23,6 +23,7 @@ mod signature;
 mod signatures;
 mod stubs;
 mod symbol_map;
+mod symbol_name;
 mod symbols;
 mod syntax;
 
@@ -44,5 +45,6 @@ pub use lookup::{LookupError, Region, mangled_part, nearest_names};
 pub use prologue::frame_pointer_distance;
 pub use signature::{Integer, Signature};
 pub use symbol_map::SymbolMap;
+pub use symbol_name::SymbolName;
 pub use symbols::{Symbol, SymbolKind, function_among};
 pub use syntax::Syntax;

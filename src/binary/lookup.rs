@@ -36,7 +36,7 @@ impl Elf {
             return self.find_symbol("function", name, Symbol::is_code).cloned();
         };
         Ok(self.function_at(address).filter(|symbol| symbol.address == address).cloned().unwrap_or_else(|| Symbol {
-            name: name.to_owned(),
+            name: name.to_owned().into(),
             address,
             size: 0,
             kind: SymbolKind::CodeLabel,
@@ -203,7 +203,7 @@ mod tests {
     fn matches(name: &str) -> Vec<u64> {
         let mangled = ["_ZN2ns3addEii", "_ZN2ns3addEdd", "_ZNK3Box4sizeEv", "_Z5twiceIiET_S0_", "_ZN2ns3addEii.isra.0"];
         let symbol = |(address, name): (u64, &str)| Symbol {
-            name: name.into(),
+            name: name.to_owned().into(),
             address: ElfAddress(address),
             size: 1,
             kind: SymbolKind::Function,

@@ -33,7 +33,7 @@ impl Elf {
             // A stripped file has lost the symbols that would end an unsized one.
             for symbol in inside.iter().filter(|symbol| symbol.size == 0 && symbols.has_full_symbols()) {
                 let next = inside.get(inside.partition_point(|other| other.address <= symbol.address));
-                names.push((symbol.address.0..next.map_or(end, |next| next.address.0), symbol.name.clone()));
+                names.push((symbol.address.0..next.map_or(end, |next| next.address.0), symbol.name.to_string()));
             }
         }
         SymbolMap::new(names)

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use crate::{Elf, ElfAddress, demangle};
+use crate::{Bytes, Elf, ElfAddress, SymbolName, demangle};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SymbolKind {
@@ -19,7 +19,7 @@ pub enum SymbolKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Symbol {
     /// As the linker spells it, without a version.
-    pub name: String,
+    pub name: SymbolName,
     pub address: ElfAddress,
     /// 0 where the file does not say.
     pub size: u64,
@@ -36,8 +36,9 @@ impl Symbol {
 
     /// Among aliases: the name that callers use (`raise`, not `gsignal`), or else the one that perf would show.
     fn rank(&self) -> impl Ord + use<> {
-        let underscores = self.name.bytes().take_while(|&byte| byte == b'_').count();
-        let length = if self.global { -(self.name.len() as isize) } else { self.name.len() as isize };
+        let name = self.name.as_bytes();
+        let underscores = name.iter().take_while(|byte| **byte == b'_').count();
+        let length = if self.global { -(name.len() as isize) } else { name.len() as isize };
         (!self.superseded, self.global, std::cmp::Reverse(underscores), length)
     }
 
@@ -53,7 +54,7 @@ impl Symbol {
 impl Elf {
     /// The symbols of `.symtab` and `.dynsym`, each once, by address.
     pub fn symbols(&self) -> &[Symbol] {
-        self.symbols.get_or_init(|| self.object().map(|file| read_symbols(&file)).unwrap_or_default())
+        self.symbols.get_or_init(|| self.object().map(|file| read_symbols(&file, &self.bytes)).unwrap_or_default())
     }
 
     /// The function that holds `address`. A symbol without a size holds nothing, even where it marks a function's start.
@@ -64,7 +65,9 @@ impl Elf {
 
 /// As [`Elf::function_at`], for symbols in order of address.
 pub fn function_among(symbols: &[Symbol], address: ElfAddress) -> Option<&Symbol> {
-    let before = &symbols[..symbols.partition_point(|symbol| symbol.address <= address)];
+    let is_before = |symbol: &Symbol| symbol.address <= address;
+    let before =
+        if symbols.last().is_some_and(is_before) { symbols } else { &symbols[..symbols.partition_point(is_before)] };
     let nearest = before.iter().rev().find(|symbol| symbol.is_code() && symbol.size > 0)?;
     let aliases = before.iter().rev().skip_while(|s| s.address > nearest.address);
     aliases
@@ -73,7 +76,8 @@ pub fn function_among(symbols: &[Symbol], address: ElfAddress) -> Option<&Symbol
         .max_by_key(|symbol| symbol.rank())
 }
 
-fn read_symbols(file: &object::File<'_>) -> Vec<Symbol> {
+/// `bytes` are those that `file` was parsed from.
+fn read_symbols(file: &object::File<'_>, bytes: &Bytes) -> Vec<Symbol> {
     let hidden_versions = match file {
         object::File::Elf64(elf) => elf.elf_section_table().gnu_versym(elf.endian(), elf.data()).ok().flatten(),
         _ => None,
@@ -82,24 +86,34 @@ fn read_symbols(file: &object::File<'_>) -> Vec<Symbol> {
         let version = hidden_versions.and_then(|(versions, _)| versions.get(index.0));
         version.is_some_and(|version| version.0.get(file.endianness()).is_hidden())
     };
-    let dynamic = file.dynamic_symbols().filter_map(|symbol| convert(file, &symbol, is_hidden(symbol.index())));
-    let mut symbols: Vec<Symbol> = file.symbols().filter_map(|s| convert(file, &s, false)).chain(dynamic).collect();
-    symbols.sort_unstable_by(|a, b| (a.address, &a.name, a.superseded).cmp(&(b.address, &b.name, b.superseded)));
+    let dynamic = file.dynamic_symbols().filter_map(|symbol| convert(file, bytes, &symbol, is_hidden(symbol.index())));
+    let mut symbols: Vec<Symbol> =
+        file.symbols().filter_map(|s| convert(file, bytes, &s, false)).chain(dynamic).collect();
+    symbols.sort_unstable_by_key(|symbol| symbol.address);
+    for aliases in symbols.chunk_by_mut(|a, b| a.address == b.address) {
+        aliases.sort_unstable_by(|a, b| (a.name.as_bytes(), a.superseded).cmp(&(b.name.as_bytes(), b.superseded)));
+    }
     symbols.dedup_by(|a, b| a.address == b.address && a.name == b.name);
     symbols
 }
 
-fn convert(file: &object::File<'_>, symbol: &object::Symbol<'_, '_>, hidden_version: bool) -> Option<Symbol> {
+fn convert(
+    file: &object::File<'_>,
+    bytes: &Bytes,
+    symbol: &object::Symbol<'_, '_>,
+    hidden_version: bool,
+) -> Option<Symbol> {
     let object::SymbolFlags::Elf { st_info, .. } = symbol.flags() else { return None };
     let section = symbol.section_index()?;
-    let full_name = String::from_utf8_lossy(symbol.name_bytes().ok()?);
-    let (name, version) = full_name.split_once('@').map_or((&*full_name, None), |(name, rest)| (name, Some(rest)));
+    let full_name = symbol.name_bytes().ok()?;
+    let (name, version) = full_name.split_at(memchr::memchr(b'@', full_name).unwrap_or(full_name.len()));
+    let start = name.as_ptr().addr() - (**bytes).as_ref().as_ptr().addr();
     let kind = match st_info.st_type() {
         object::elf::STT_FUNC => SymbolKind::Function,
         object::elf::STT_GNU_IFUNC => SymbolKind::IndirectFunction,
         object::elf::STT_OBJECT => SymbolKind::Variable,
         // On Arm, names that start with `$` only mark where code and data begin.
-        object::elf::STT_NOTYPE if !name.starts_with('$') => {
+        object::elf::STT_NOTYPE if !name.starts_with(b"$") => {
             let section = file.section_by_index(section).ok()?;
             let inside = symbol.address().wrapping_sub(section.address()) <= section.size();
             // In a debug file the section has no bytes, and only its flags say that it is code.
@@ -109,11 +123,11 @@ fn convert(file: &object::File<'_>, symbol: &object::Symbol<'_, '_>, hidden_vers
         _ => return None,
     };
     (!name.is_empty()).then(|| Symbol {
-        name: name.to_owned(),
+        name: SymbolName::within(bytes, start..start + name.len()),
         address: ElfAddress(symbol.address()),
         size: symbol.size(),
         kind,
         global: symbol.is_global(),
-        superseded: hidden_version || version.is_some_and(|version| !version.starts_with('@')),
+        superseded: hidden_version || !version.is_empty() && !version.starts_with(b"@@"),
     })
 }

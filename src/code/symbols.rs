@@ -28,7 +28,7 @@ fn columns<'a>(rows: &'a [Row], file: &str, build_id: Option<&str>) -> Columns<'
         .column("name", |row| row.name.as_str())
         .column("address", |row| row.address.0)
         .column("size", |row| row.size.map(|size| size as i64))
-        .column("source_file", |row| row.source.as_ref().map(|source| source.file.as_str()))
+        .column("source_file", |row| row.source.as_ref().map(|source| &*source.file))
         .column("line", |row| row.source.as_ref().and_then(|source| source.line).map(i64::from))
         .column("mangled", |row| row.mangled.as_deref())
         .column("file", |_| file)
@@ -49,7 +49,7 @@ fn rows_of(elf: &Elf) -> Vec<Row> {
     let symbols = elf.symbols().iter().filter(|symbol| symbol.is_code()).map(|symbol| {
         let kind = if symbol.kind == SymbolKind::CodeLabel { "label" } else { "function" };
         let size = Some(symbol.size).filter(|size| *size > 0);
-        Row { mangled: Some(symbol.name.clone()), ..row(kind, symbol.readable_name().into(), symbol.address, size) }
+        Row { mangled: Some(symbol.name.to_string()), ..row(kind, symbol.readable_name().into(), symbol.address, size) }
     });
     let labels = elf.labels().iter().map(|label| row("label", label.name.clone(), label.address, None));
     let regions = labelled_regions(&elf.all_labels()).into_iter();

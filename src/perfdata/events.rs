@@ -29,6 +29,7 @@ pub struct Events {
     by_id: FxHashMap<u64, usize>,
     /// Which word of a sample is the id. The format makes it the same for all events.
     id_word: Option<usize>,
+    has_unusual_samples: bool,
 }
 
 impl Events {
@@ -41,6 +42,7 @@ impl Events {
                 attr.has(field::ID).then(|| attr.count(field::IP | field::TID | field::TIME | field::ADDR))
             };
         }
+        self.has_unusual_samples |= attr.has(field::READ) || attr.is_software(software::BPF_OUTPUT);
         self.by_id.extend(ids.into_iter().map(|id| (id, self.list.len())));
         self.list.push(Event { name: name.unwrap_or_else(|| attr.default_name()), attr, fields: Vec::new() });
     }
@@ -48,6 +50,12 @@ impl Events {
     #[inline]
     pub fn list(&self) -> &[Event] {
         &self.list
+    }
+
+    /// Whether each record is one sample, whose fields are where the kernel puts them.
+    #[inline]
+    pub(crate) fn are_plain(&self) -> bool {
+        !self.has_unusual_samples
     }
 
     pub(crate) fn rename(&mut self, index: usize, name: String) {

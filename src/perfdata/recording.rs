@@ -143,7 +143,13 @@ impl ChunkReader {
             self.position = self.position.map(|position| position + 1);
             if record.kind == kind::SAMPLE {
                 let mut pause = false;
-                self.decoder.decode(events, record, self.position, |sample| pause |= visit(sample).is_break());
+                self.decoder.decode(
+                    events,
+                    record,
+                    self.position,
+                    #[inline(always)]
+                    |sample| pause |= visit(sample).is_break(),
+                );
                 if pause {
                     return Ok(true);
                 }

@@ -97,25 +97,30 @@ impl SampleDecoder {
         position: Option<u64>,
         mut visit: impl FnMut(&Sample<'a>),
     ) {
+        // A sample that is moved on its way to `visit` costs a stall of the CPU's store buffer.
+        if events.are_plain()
+            && let Some((ref mut sample, _)) = Sample::parse_fields(events, record)
+        {
+            sample.moment = position.unwrap_or(sample.moment);
+            return visit(sample);
+        }
+        self.decode_any(events, record, position, &mut visit);
+    }
+
+    #[inline(never)]
+    fn decode_any<'a>(
+        &mut self,
+        events: &'a Events,
+        record: Record<'a>,
+        position: Option<u64>,
+        visit: &mut dyn FnMut(&Sample<'a>),
+    ) {
         let Some((mut sample, counters)) = Sample::parse(events, record) else {
             self.undecodable += 1;
             return;
         };
         sample.moment = position.unwrap_or(sample.moment);
-        match counters {
-            None => visit(&sample),
-            Some(counters) => self.decode_group(events, sample, counters, &mut visit),
-        }
-    }
-
-    #[inline(never)]
-    fn decode_group<'a>(
-        &mut self,
-        events: &Events,
-        sample: Sample<'a>,
-        counters: Counters,
-        visit: &mut dyn FnMut(&Sample<'a>),
-    ) {
+        let Some(counters) = counters else { return visit(&sample) };
         for (key, total) in counters.readings(&sample) {
             let period = total.saturating_sub(self.totals.insert(key, total).unwrap_or(0));
             if let Some(event) = events.with_id(key.0).filter(|_| period > 0) {
@@ -171,8 +176,13 @@ impl<'a> Counters<'a> {
 }
 
 impl<'a> Sample<'a> {
-    #[inline(always)]
     pub(crate) fn parse(events: &'a Events, record: Record<'a>) -> Option<(Self, Option<Counters<'a>>)> {
+        let (sample, counters) = Self::parse_fields(events, record)?;
+        Some((if events.list()[sample.event].is_off_cpu_time() { sample.as_off_cpu_time()? } else { sample }, counters))
+    }
+
+    #[inline(always)]
+    fn parse_fields(events: &'a Events, record: Record<'a>) -> Option<(Self, Option<Counters<'a>>)> {
         let event = events.of_sample(record.body)?;
         let layout = &events.list()[event].attr;
         let mut cursor = Cursor(record.body);
@@ -208,7 +218,7 @@ impl<'a> Sample<'a> {
             layout,
             tail,
         };
-        Some((if events.list()[event].is_off_cpu_time() { sample.as_off_cpu_time()? } else { sample }, counters))
+        Some((sample, counters))
     }
 
     /// Since perf 6.16 the thread, the period and the stack are in the payload, and the usual fields are of no use.

@@ -12,6 +12,8 @@ use crate::record::{HEADER_SIZE, Record, kind};
 
 /// Holds the largest record several times over, and still fits the L2 cache.
 const WINDOW_BYTES: usize = 256 << 10;
+/// Reading more at once would push what names the samples out of that cache.
+const READ_BYTES: usize = 96 << 10;
 /// Decompression may give this much, and `MAX_EXPANSION` times its input on top.
 /// Identical 64 KiB stack copies, the best that real recordings offer, shrink about 2,000 times.
 const FREE_EXPANSION_BYTES: u64 = 64 << 20;
@@ -192,7 +194,7 @@ impl Records {
 
     fn refill(&mut self) -> Result<()> {
         let room = self.file.room();
-        let count = (self.remaining.end - self.remaining.start).min(room.len() as u64) as usize;
+        let count = (self.remaining.end - self.remaining.start).min(room.len().min(READ_BYTES) as u64) as usize;
         self.source.read_exact_at(&mut room[..count], self.remaining.start)?;
         self.remaining.start += count as u64;
         self.file.unread.end += count;

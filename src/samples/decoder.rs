@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use perfql_perfdata::{
-    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
+    Branch, CodeAddress, Details, During, Event, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
 };
 use rustc_hash::FxHashMap;
 
@@ -24,6 +24,8 @@ const BATCH_ROWS: usize = 8192;
 const BATCH_FRAMES: usize = 32 << 10;
 /// A batch that has each distinct row or frame only once may be this many times larger, so that fewer are repeated.
 const DISTINCT_BATCH_FACTOR: usize = 8;
+/// So many flat samples are looked up in one short loop, in which their cache misses overlap.
+const FLAT_GROUP: usize = 128;
 
 /// What most queries use of a sample.
 pub(super) struct Row {
@@ -84,6 +86,16 @@ impl Pending {
     }
 }
 
+/// A sample that has only its own address, and waits for the location of that.
+struct Flat {
+    row: Row,
+    mode: Mode,
+    address: u64,
+    pid: i32,
+    space: Option<SpaceId>,
+    moment: u64,
+}
+
 /// A process and a thread, where samples have them.
 type Task = Option<(i32, i32)>;
 
@@ -113,6 +125,9 @@ pub struct Decoder {
     timeline_revision: u64,
     pending: Pending,
     folding: Option<Folding>,
+    /// Whether the query folds samples, and reads no more of any than a [`Flat`] holds.
+    is_flat: bool,
+    flat: Vec<Flat>,
     pub quality: Quality,
 }
 
@@ -138,18 +153,25 @@ impl Decoder {
         let wanted_name =
             |name: &String| admits(&selection.filter.events, Some(name)).then(|| locations.table.texts.id(name));
         let event_names = events.list().iter().map(|event| &event.name).map(wanted_name).collect();
+        let wants_branches = selection.has(&[Column::BranchStack]);
+        let wants_extras = {
+            use Column::*;
+            selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, State])
+        };
+        let wants_leaf = selection.depth() > Depth::Nothing;
+        let may_have_callers = field::CALLCHAIN | field::STACK_USER | field::BRANCH_STACK | field::RAW;
+        let is_flat = |event: &Event| event.attr.has(field::IP) && !(wants_stack && event.attr.has(may_have_callers));
         Self {
             selection: selection.clone(),
             recording: locations.table.texts.optional_id(recording),
             events: event_names,
-            wants_leaf: selection.depth() > Depth::Nothing,
+            wants_leaf,
             wants_stack,
-            wants_branches: selection.has(&[Column::BranchStack]),
-            wants_details: wants_stack || selection.has(&[Column::BranchStack, Column::Weight]),
-            wants_extras: {
-                use Column::*;
-                selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, State])
-            },
+            wants_branches,
+            wants_details: wants_stack || wants_branches || selection.has(&[Column::Weight]),
+            wants_extras,
+            is_flat: selection.is_folded && wants_leaf && !wants_extras && events.list().iter().all(is_flat),
+            flat: Vec::new(),
             fields,
             last_thread: None,
             locations,
@@ -175,27 +197,72 @@ impl Decoder {
         self.pending.is_full(&self.selection)
     }
 
-    /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
+    /// The event and the thread of a sample, unless the filter drops it.
     #[inline(always)]
-    pub fn push(&mut self, timeline: &Timeline, sample: &Sample) -> bool {
-        let filter = &self.selection.filter;
-        let Some(event) = self.events[sample.event] else { return true };
+    fn admit(&mut self, timeline: &Timeline, sample: &Sample) -> Option<(TextId, Thread)> {
+        let (filter, event) = (&self.selection.filter, self.events[sample.event]?);
         let is_in_time =
             |times: &std::ops::RangeInclusive<i64>| sample.time.is_some_and(|time| times.contains(&signed(time)));
         if !admits(&filter.cpus, sample.cpu.map(i64::from).as_ref()) || !filter.times.as_ref().is_none_or(is_in_time) {
-            return true;
+            return None;
         }
         let thread = match &self.last_thread {
             Some((task, thread)) if *task == sample.task && thread.covers(sample.moment) => thread.value,
-            _ => {
-                let known = self.threads.get(&sample.task).filter(|thread| thread.covers(sample.moment)).copied();
-                let thread = known.unwrap_or_else(|| self.find_thread(timeline, sample.task, sample.moment));
-                self.last_thread.insert((sample.task, thread)).1.value
-            }
+            _ => self.switch_thread(timeline, sample.task, sample.moment),
         };
-        if !thread.is_wanted {
-            return true;
+        thread.is_wanted.then_some((event, thread))
+    }
+
+    #[inline(never)]
+    fn switch_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> Thread {
+        let known = self.threads.get(&task).filter(|thread| thread.covers(moment)).copied();
+        let thread = known.unwrap_or_else(|| self.find_thread(timeline, task, moment));
+        self.last_thread.insert((task, thread)).1.value
+    }
+
+    /// Whether a recording's samples can go to [`Self::push_flat`], which is quicker.
+    pub fn is_flat(&self) -> bool {
+        self.is_flat
+    }
+
+    /// The sample is not in a batch until [`Self::settle`] is called.
+    #[inline(always)]
+    pub fn push_flat(&mut self, timeline: &Timeline, sample: &Sample) {
+        let Some((event, Thread { comm, space, .. })) = self.admit(timeline, sample) else { return };
+        self.quality.count(sample.event, None);
+        self.flat.push(Flat {
+            row: Row { event, comm, leaf: NOWHERE, stack_end: 0, period: sample.period.map(signed) },
+            mode: sample.mode,
+            address: sample.ip.unwrap_or(0),
+            pid: sample.task.map_or(-1, |(pid, _)| pid),
+            space,
+            moment: sample.moment,
+        });
+        if self.flat.len() == FLAT_GROUP {
+            self.settle(timeline);
         }
+    }
+
+    #[inline(never)]
+    pub fn settle(&mut self, timeline: &Timeline) {
+        let Some(folding) = &mut self.folding else { return };
+        for &mut Flat { ref mut row, mode, address, pid, space, moment } in &mut self.flat {
+            let ip = CodeAddress { mode, address, is_return: false };
+            row.leaf = self.locations.find(&Site { timeline, pid, space, moment }, ip);
+        }
+        for Flat { row, .. } in self.flat.drain(..) {
+            if !folding.fold_flat(&mut self.pending, &row) {
+                self.pending.stacks.extend(self.wants_stack.then_some(row.leaf));
+                self.pending.rows.push(Row { stack_end: self.pending.stacks.len() as u32, ..row });
+                folding.fold_last(&mut self.pending);
+            }
+        }
+    }
+
+    /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
+    #[inline(always)]
+    pub fn push(&mut self, timeline: &Timeline, sample: &Sample) -> bool {
+        let Some((event, thread)) = self.admit(timeline, sample) else { return true };
         let pid = sample.task.map_or(-1, |(pid, _)| pid);
         let site = &Site { timeline, pid, space: thread.space, moment: sample.moment };
         let (stack_start, branches_start) = (self.pending.stacks.len(), self.pending.branches.len());
@@ -218,13 +285,7 @@ impl Decoder {
         }
         self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
-        let row = Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) };
-        if let Some(folding) = self.folding.as_mut().filter(|_| !self.wants_details && !self.wants_extras)
-            && folding.fold_flat(&mut self.pending, &row)
-        {
-            return true;
-        }
-        self.pending.rows.push(row);
+        self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) });
         if let Some((_, has_any)) = &self.fields {
             self.pending.payloads.push(sample.event, has_any[sample.event].then(|| sample.details().payload).flatten());
         }
@@ -245,8 +306,11 @@ impl Decoder {
                 branches_end,
             });
         }
-        if let Some(folding) = &mut self.folding {
-            folding.fold_last(&mut self.pending);
+        match &mut self.folding {
+            // A summary takes no longer for a stack than hashing it would.
+            Some(_) if self.wants_stack && self.selection.has_frame_dictionary => self.pending.folded.push(1),
+            Some(folding) => folding.fold_last(&mut self.pending),
+            None => {}
         }
         true
     }

@@ -36,6 +36,12 @@ fn key_of(pending: &Pending, position: usize) -> Key<'_> {
     Key { event: row.event, comm: row.comm, leaf: row.leaf, stack, extra: pending.extras.get(position) }
 }
 
+/// Rows without a period stay apart, since a summary counts each as one event.
+#[inline(always)]
+fn sum_of(first: &Row, second: &Row) -> Option<i64> {
+    first.period?.checked_add(second.period?)
+}
+
 pub(super) struct Folding {
     /// The pending rows, by the hash of their keys. Folding is optional, so of two rows with one hash, one is forgotten.
     rows: FxHashMap<u64, u32>,
@@ -51,12 +57,12 @@ impl Folding {
         Self { rows: FxHashMap::default(), recent_of_leaf: Vec::new(), is_read }
     }
 
-    /// The quick way for a row that has no stack and no extras. False if it must be pushed and folded as any other.
+    /// The quick way for a row that has no callers and no extras. False if it must be pushed and folded as any other.
     #[inline(always)]
     pub fn fold_flat(&mut self, pending: &mut Pending, row: &Row) -> bool {
         let Some(&recent) = self.recent_of_leaf.get(row.leaf as usize) else { return false };
         let Some(known) = pending.rows.get_mut(recent as usize) else { return false };
-        let sum = known.period.zip(row.period).and_then(|(sum, period)| sum.checked_add(period));
+        let sum = sum_of(known, row);
         let is_folded = (known.event, known.comm, known.leaf) == (row.event, row.comm, row.leaf) && sum.is_some();
         if is_folded {
             known.period = sum;
@@ -76,17 +82,12 @@ impl Folding {
         let leaf = key.leaf as usize;
         let known = self.rows.entry(FxBuildHasher.hash_one(&key)).or_insert(last as u32);
         let earlier = *known as usize;
-        let sum = match (pending.rows[earlier].period, pending.rows[last].period) {
-            (Some(sum), Some(period)) => sum.checked_add(period).map(Some),
-            (None, None) => Some(None),
-            _ => None,
-        };
-        match sum {
+        match sum_of(&pending.rows[earlier], &pending.rows[last]) {
             Some(sum) if earlier != last && key_of(pending, earlier).is_same_as(&key) => {
                 pending.rows.truncate(last);
                 pending.extras.truncate(last);
                 pending.stacks.truncate(pending.rows[last - 1].stack_end as usize);
-                pending.rows[earlier].period = sum;
+                pending.rows[earlier].period = Some(sum);
                 pending.folded[earlier] += 1;
             }
             _ => {

@@ -14,6 +14,7 @@ pub mod names;
 mod overview;
 mod pages;
 pub mod quality;
+mod returns;
 mod scan;
 mod schema;
 mod stack;

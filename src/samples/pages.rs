@@ -1,4 +1,4 @@
-//! The cache from a run-time address to its location. Every frame of every sample goes through it, so it is kept small
+//! The cache from a run-time address to its location. Every sample goes through it, so it is kept small
 //! enough for the CPU's own caches: a page of a process leads to a page of a build, which lists ranges of its bytes.
 
 use std::ops::RangeInclusive;
@@ -52,7 +52,12 @@ impl Page {
     #[inline]
     fn position(&self, offset: u16) -> usize {
         let mut position = usize::from(self.skipped[usize::from(offset / GRANULE_BYTES as u16)]);
-        while self.spans.get(position).is_some_and(|span| span.last < offset) {
+        let ends_before = |position| self.spans.get(position).is_some_and(|span: &Span| span.last < offset);
+        // Most granules have no more spans than this, and a branch on each would be mispredicted.
+        for _ in 0..3 {
+            position += usize::from(ends_before(position));
+        }
+        while ends_before(position) {
             position += 1;
         }
         position
@@ -85,7 +90,8 @@ pub enum View {
 }
 
 pub enum Lookup {
-    Found(LocationId),
+    /// With the moments at which that holds.
+    Found(LocationId, RangeInclusive<u64>),
     Generated,
     /// It has yet to be worked out.
     Unknown,
@@ -108,18 +114,18 @@ pub struct Pages {
 }
 
 impl Pages {
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key, moment: u64) -> Lookup {
         let Some(known) = self.of_processes.get(&key.page()).filter(|known| known.covers(moment, key.address)) else {
             return Lookup::Unknown;
         };
         let page = match known.value {
-            Target::Unmapped => return Lookup::Found(NOWHERE),
+            Target::Unmapped => return Lookup::Found(NOWHERE, known.moments()),
             Target::Generated => return Lookup::Generated,
             Target::Page(page) => &self.list[page as usize],
         };
         match page.spans.get(page.position(key.offset())) {
-            Some(span) if span.first <= key.offset() => Lookup::Found(span.location),
+            Some(span) if span.first <= key.offset() => Lookup::Found(span.location, known.moments()),
             _ => Lookup::Unknown,
         }
     }

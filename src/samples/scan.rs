@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use arrow::array::RecordBatch;
 use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result, lock};
-use perfql_perfdata::ChunkReader;
+use perfql_perfdata::{ChunkReader, Recording, Sample, Timeline};
 
 use super::decoder::Decoder;
 use super::imported::Import;
@@ -185,13 +185,11 @@ impl Chunks {
                     _ => break,
                 },
             };
-            // A filter may drop every sample of a long chunk, and Ctrl-C must still be heard.
-            let mut budget = 1_u32 << 16;
-            let has_more = chunk.read(&recording.events, |sample| {
-                self.decoder.push(&recording.timeline, sample);
-                budget = budget.saturating_sub(1);
-                if self.decoder.is_full() || budget == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            });
+            let has_more = match self.decoder.is_flat() {
+                true => read_some(chunk, recording, &mut self.decoder, Decoder::push_flat),
+                false => read_some(chunk, recording, &mut self.decoder, Decoder::push),
+            };
+            self.decoder.settle(&recording.timeline);
             if !has_more.map_err(|error| input::unreadable(name, error))? {
                 self.decoder.quality.undecodable += chunk.undecodable();
                 self.chunk = None;
@@ -199,6 +197,27 @@ impl Chunks {
         }
         self.decoder.finish()
     }
+}
+
+/// Gives samples to `push` until the decoder is full, or for a while. True if the chunk may have more.
+#[inline(never)]
+fn read_some<T>(
+    chunk: &mut ChunkReader,
+    recording: &Recording,
+    decoder: &mut Decoder,
+    push: impl Fn(&mut Decoder, &Timeline, &Sample) -> T,
+) -> perfql_perfdata::Result<bool> {
+    // A filter may drop every sample of a long chunk, and Ctrl-C must still be heard.
+    let mut budget = 1_u32 << 16;
+    chunk.read(
+        &recording.events,
+        #[inline(always)]
+        |sample| {
+            push(decoder, &recording.timeline, sample);
+            budget = budget.saturating_sub(1);
+            if decoder.is_full() || budget == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        },
+    )
 }
 
 struct Partition {

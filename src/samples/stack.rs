@@ -48,21 +48,26 @@ impl StackBuilder<'_> {
         let mut is_new = |frame: CodeAddress| repeats_leaf.take() != Some(frame.mode);
         let unwinder = Unwinder::new(self.locations.machine(), details);
         let mut user_leaf = None;
-        details.recorded_frames(mode, |frame| {
-            if unwinder.is_some() && frame.mode == Mode::User {
-                return;
-            }
-            let (is_new, is_user_leaf) = (is_new(frame), frame.mode == Mode::User && user_leaf.is_none());
-            if is_new || is_user_leaf {
-                let location = self.locations.find(self.site, frame);
-                if is_new {
-                    self.stacks.push(location);
+        details.recorded_frames(
+            mode,
+            #[inline(always)]
+            |frame| {
+                if unwinder.is_some() && frame.mode == Mode::User {
+                    return;
                 }
-                if is_user_leaf {
-                    user_leaf = Some(UserLeaf { address: frame.address, location, position: self.stacks.len() - 1 });
+                let (is_new, is_user_leaf) = (is_new(frame), frame.mode == Mode::User && user_leaf.is_none());
+                if is_new || is_user_leaf {
+                    let location = self.locations.find(self.site, frame);
+                    if is_new {
+                        self.stacks.push(location);
+                    }
+                    if is_user_leaf {
+                        user_leaf =
+                            Some(UserLeaf { address: frame.address, location, position: self.stacks.len() - 1 });
+                    }
                 }
-            }
-        });
+            },
+        );
         match (unwinder, user_leaf) {
             (Some(unwinder), _) => {
                 let location = self.locations.find(self.site, unwinder.frame());
@@ -132,7 +137,8 @@ impl StackBuilder<'_> {
         }
     }
 
-    /// Past the end of the copy, takes callers from the sample's chain for as long as their callees keep frame pointers.
+    /// Past the end of the copy, or of a stack that Go has borrowed, takes callers from the sample's chain for as long as
+    /// their callees keep frame pointers.
     fn continue_by_chain(&mut self, unwinder: &Unwinder, mut location: LocationId, details: &Details) {
         let mut callers = Vec::new();
         details.recorded_frames(Mode::User, |frame| {

@@ -50,7 +50,9 @@ pub struct Code<'a> {
     /// For each `BUCKET` bytes from the first slot on, the first slot that ends past their start.
     buckets: Vec<u32>,
     /// Direct jumps as (target, source), in order.
-    jumps: Vec<(usize, usize)>,
+    pub jumps: Vec<(usize, usize)>,
+    /// For each `BUCKET` slots, the position of the first jump whose target is not before them.
+    first_jumps: Vec<u32>,
     pub landing_pads: Vec<usize>,
     /// Whether it holds all of the binary's code, and all may be patched.
     pub is_whole: bool,
@@ -125,6 +127,7 @@ impl<'a> Code<'a> {
             units: Vec::new(),
             buckets: Vec::new(),
             jumps: Vec::new(),
+            first_jumps: Vec::new(),
             landing_pads: Vec::new(),
             is_whole: pieces.iter().all(|piece| piece.role == Role::Patchable),
         };
@@ -260,7 +263,10 @@ impl<'a> Code<'a> {
             }
         }
         self.jumps.sort_unstable();
-        self.jumps.iter().for_each(|(target, _)| self.slots[*target].is_jump_target = true);
+        for (position, &(target, _)) in (0..).zip(&self.jumps) {
+            self.slots[target].is_jump_target = true;
+            self.first_jumps.resize(target / BUCKET as usize + 1, position);
+        }
         let starts = self.units.iter().map(|unit| ElfAddress(self.slots[unit.start].address));
         let handlers = starts
             .flat_map(|start| self.image.elf().map(|elf| self.image.frames().handlers(elf, start)).unwrap_or_default());
@@ -316,12 +322,9 @@ impl<'a> Code<'a> {
     }
 
     pub fn jumps_to(&self, target: usize) -> impl Iterator<Item = usize> {
-        let first = if self.slots[target].is_jump_target {
-            self.jumps.partition_point(|(to, _)| *to < target)
-        } else {
-            self.jumps.len()
-        };
-        self.jumps[first..].iter().take_while(move |(to, _)| *to == target).map(|(_, source)| *source)
+        let first = self.slots[target].is_jump_target.then(|| self.first_jumps[target / BUCKET as usize] as usize);
+        let from_first = self.jumps[first.unwrap_or(self.jumps.len())..].iter().skip_while(move |(to, _)| *to < target);
+        from_first.take_while(move |(to, _)| *to == target).map(|(_, source)| *source)
     }
 
     pub fn bytes(&self, at: usize) -> &'a [u8] {

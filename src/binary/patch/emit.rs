@@ -103,7 +103,7 @@ impl Stubs<'_> {
         let Some((at, copy)) = self.code.at(target).and_then(|at| Some((at, self.copy_of(at)?))) else {
             return target.wrapping_add(self.bias);
         };
-        let placed = self.probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
+        let placed = self.probes.before(at);
         let bypassed =
             placed.iter().rposition(|placed| placed.bypassed_by.contains(&source)).map_or(0, |last| last + 1);
         copy + placed[..bypassed].iter().map(|placed| self.size_of(placed.probe)).sum::<u64>()
@@ -141,7 +141,7 @@ impl Stubs<'_> {
 
     fn copy(&mut self, at: usize, is_last_of_run: bool) -> Option<()> {
         let (slot, instruction, probes) = (self.code.slots[at], self.code.instruction(at), self.probes);
-        let placed = probes.0.get(&at).map(Vec::as_slice).unwrap_or_default();
+        let placed = probes.before(at);
         let leaves_if_taken =
             slot.falls_through && placed.last().is_some_and(|last| last.probe.kind() == Probe::Leave.kind());
         self.copies[at] = self.bytes.len() as u32;
@@ -205,16 +205,16 @@ pub fn emit(
     recorder: &Recorder,
     free: &[Range<u64>],
 ) -> Option<Result<Rewrite, Vec<usize>>> {
-    let displaced = || (0..code.slots.len()).filter(|at| layout.displaced[*at]);
+    let displaced = || layout.displaced.iter();
     let copied: u64 = displaced().map(|at| u64::from(code.slots[at].length) + GROWTH).sum();
     let longest_guard = recorder.guards.iter().map(Vec::len).max().unwrap_or(0) as u64 + 1;
-    let probed = probes.0.values().map(Vec::len).sum::<usize>() as u64 * (longest_guard + PROBE_SIZE);
+    let probed = probes.all().len() as u64 * (longest_guard + PROBE_SIZE);
     let size = (recorder.code.len() as u64 + copied + probed).next_multiple_of(PAGE);
     let base = find_space(code, bias, size, free)?;
     let (bytes, copies, encoder) = (recorder.code.clone(), vec![0; code.slots.len()], Encoder::new(64));
     let (jumps, starts, stand_ins) = Default::default();
     let mut stubs = Stubs { code, probes, recorder, bias, base, bytes, copies, jumps, starts, stand_ins, encoder };
-    let is_last_of_run = |at: usize| !(code.adjoins(at + 1) && layout.displaced[at + 1]);
+    let is_last_of_run = |at: usize| !(code.adjoins(at + 1) && layout.displaced.contains(at + 1));
     let mut stuck: Vec<usize> = displaced().filter(|at| stubs.copy(*at, is_last_of_run(*at)).is_none()).collect();
     for (end, source, target) in std::mem::take(&mut stubs.jumps) {
         let relative = displacement(end, stubs.resolve(source, target));
@@ -224,11 +224,8 @@ pub fn emit(
     let mut edits = Edits::new(code.image, bias, free, base..base + size);
     let copy_of = |at: usize| base + u64::from(stubs.copies[at]);
     let jump_to = |from: u64, at: usize| branch(JMP, from.wrapping_add(bias), copy_of(at)).to_vec();
-    for target in displaced() {
-        for source in code
-            .jumps_to(target)
-            .filter(|source| !layout.displaced[*source] && code.slots[*source].kind == Kind::NearJump)
-        {
+    for &(target, source) in code.jumps.iter().filter(|(target, _)| layout.displaced.contains(*target)) {
+        if !layout.displaced.contains(source) && code.slots[source].kind == Kind::NearJump {
             let end = code.slots[source].end();
             edits.changed.insert(
                 end - 4,
@@ -259,12 +256,12 @@ pub fn emit(
     let moved = displaced().filter(|at| !layout.is_entrance(*at)).map(|at| (original(at), copy_of(at))).collect();
     stubs.stand_ins.extend(layout.hops.iter().map(|(entrance, hole)| (hole.wrapping_add(bias), original(*entrance))));
     stubs.bytes.resize(stubs.bytes.len().next_multiple_of(PAGE as usize), INT3);
-    let rejoins = probes.0.iter().filter(|(_, placed)| placed.iter().any(|placed| placed.probe == Probe::Rejoin));
+    let rejoins = probes.all().iter().filter(|placed| placed.probe == Probe::Rejoin);
     Some(Ok(Rewrite {
         mappings: [(base, stubs.bytes)].into_iter().chain(pages).collect(),
         edits: edits.changed.into_iter().map(|(address, bytes)| (address.wrapping_add(bias), bytes)).collect(),
         recorder: base,
-        rejoins: rejoins.map(|(at, _)| original(*at)).collect(),
+        rejoins: rejoins.map(|placed| original(placed.at)).collect(),
         starts: stubs.starts,
         stand_ins: stubs.stand_ins,
         moved,

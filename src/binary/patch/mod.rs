@@ -4,6 +4,7 @@
 //! probe of its own. An instruction with a probe is *displaced*: a copy of it runs in a stub, and its bytes make room
 //! for the jump there.
 
+mod bits;
 mod code;
 mod edits;
 mod emit;

@@ -11,14 +11,22 @@ use crate::{ElfAddress, never_returns};
 
 #[derive(Clone)]
 pub struct Placed {
+    /// The slot that it runs before.
+    pub at: usize,
     pub probe: Probe,
     /// Jumps from these slots go past the probe: they loop within a call or a region, and do not start one.
     pub bypassed_by: Range<usize>,
 }
 
-/// The probes before each slot, in the order in which they run. `Leave` runs only if its jump is taken.
-#[derive(Default)]
-pub struct Probes(pub FxHashMap<usize, Vec<Placed>>);
+/// `Leave` runs only if its jump is taken.
+pub struct Probes {
+    /// By slot, and then in the order in which they run.
+    list: Vec<Placed>,
+    /// For each `BUCKET` slots, the position of the first probe that is not before them.
+    buckets: Vec<u32>,
+}
+
+const BUCKET: usize = 32;
 
 enum Destination {
     Slot(usize),
@@ -119,16 +127,16 @@ fn closure(seeds: impl IntoIterator<Item = usize>, mut next: impl FnMut(usize) -
 }
 
 /// The probes that mark where something starts and ends; `None` if one of its places is not an instruction.
-fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<(usize, Placed)>> {
+fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<Placed>> {
     let slots = |places: &[ElfAddress]| places.iter().map(|place| code.at(place.0)).collect::<Option<Vec<usize>>>();
-    let placed = |probe, bypassed_by| Placed { probe, bypassed_by };
+    let placed = |at, probe, bypassed_by| Placed { at, probe, bypassed_by };
     Some(match tracked {
         Tracked::Function(address) => {
             let at = code.at(address.0)?;
-            vec![(at, placed(Probe::Enter(id), at..code.units[code.unit_of(at)?].end))]
+            vec![placed(at, Probe::Enter(id), at..code.units[code.unit_of(at)?].end)]
         }
         Tracked::Callers { .. } | Tracked::Imports(_) => Vec::new(),
-        Tracked::Label(copies) => slots(copies)?.into_iter().map(|at| (at, placed(Probe::Pass(id), 0..0))).collect(),
+        Tracked::Label(copies) => slots(copies)?.into_iter().map(|at| placed(at, Probe::Pass(id), 0..0)).collect(),
         Tracked::Region(region) => {
             // A region may end with its function, and then the returns end it.
             let is_instruction =
@@ -137,8 +145,8 @@ fn marks(code: &Code, id: u32, tracked: &Tracked) -> Option<Vec<(usize, Placed)>
             region.ends.iter().all(|end| is_instruction(end) || is_past_code(end)).then_some(())?;
             let ends = slots(&region.ends.iter().copied().filter(is_instruction).collect::<Vec<_>>())?;
             let body = |begin: usize| begin..ends.iter().copied().filter(|end| *end >= begin).min().unwrap_or(begin);
-            let begins = slots(&region.begins)?.into_iter().map(|at| (at, placed(Probe::Begin(id), body(at))));
-            begins.chain(ends.iter().map(|at| (*at, placed(Probe::End(id), 0..0)))).collect()
+            let begins = slots(&region.begins)?.into_iter().map(|at| placed(at, Probe::Begin(id), body(at)));
+            begins.chain(ends.iter().map(|at| placed(*at, Probe::End(id), 0..0))).collect()
         }
     })
 }
@@ -203,13 +211,12 @@ pub struct Memo {
 impl Probes {
     /// Skips whatever needs a probe on a pinned instruction.
     pub fn place(code: &Code, tracked: &[(u32, Tracked)], memo: &mut Memo) -> Self {
-        let mut probes = Self::default();
+        let mut probes = Vec::new();
         let (known, found, skipped) = (&mut memo.exits, &mut memo.arrivals, &mut memo.skipped);
         let mut callers: Option<(&[String], bool)> = None;
         let mut watched = FxHashSet::default();
         let probed =
             tracked.iter().find_map(|(_, item)| if let Tracked::Imports(names) = item { Some(&**names) } else { None });
-        probes.0.reserve(2 * tracked.len());
         known.reserve(tracked.len());
         for (id, item) in tracked {
             if let Tracked::Callers { imports, by_pointer } = item {
@@ -219,24 +226,27 @@ impl Probes {
                 continue;
             }
             let marks = marks(code, *id, item).unwrap_or_default();
-            let starts = marks.iter().filter(|(_, placed)| matches!(placed.probe, Probe::Enter(_) | Probe::Begin(_)));
-            let units = closure(starts.filter_map(|(at, _)| code.unit_of(*at)), |unit| {
+            let starts = marks.iter().filter(|placed| matches!(placed.probe, Probe::Enter(_) | Probe::Begin(_)));
+            let units = closure(starts.filter_map(|placed| code.unit_of(placed.at)), |unit| {
                 known.entry(unit).or_insert_with(|| exits(code, &code.units[unit], probed)).continuations.clone()
             });
             let exits = units.iter().flat_map(|unit| known[unit].returns.iter().chain(&known[unit].leaves)).copied();
-            let loops = marks.iter().flat_map(|(at, placed)| placed.loops(code, *at));
+            let loops = marks.iter().flat_map(|placed| placed.loops(code));
             if marks.is_empty()
-                || marks.iter().map(|(at, _)| *at).chain(exits).chain(loops).any(|at| code.slots[at].pinned)
+                || marks.iter().map(|placed| placed.at).chain(exits).chain(loops).any(|at| code.slots[at].pinned)
             {
                 skipped.insert(*id);
                 continue;
             }
-            marks.into_iter().for_each(|(at, placed)| probes.before(at).push(placed));
+            probes.extend(marks);
             watched.extend(units);
         }
-        for unit in &watched {
-            known[unit].returns.iter().for_each(|at| probes.add(*at, Probe::Return));
-            known[unit].leaves.iter().for_each(|at| probes.add(*at, leave_by(code, *at)));
+        let mut in_order = Vec::from_iter(&watched);
+        in_order.sort_unstable();
+        for Exits { returns, leaves, .. } in in_order.into_iter().map(|unit| &known[unit]) {
+            let exits =
+                returns.iter().map(|at| (*at, Probe::Return)).chain(leaves.iter().map(|at| (*at, leave_by(code, *at))));
+            probes.extend(exits.map(|(at, probe)| Placed { at, probe, bypassed_by: 0..0 }));
         }
         if !watched.is_empty() || callers.is_some() {
             let arrivals = found.get_or_insert_with(|| {
@@ -252,37 +262,47 @@ impl Probes {
                 arrivals(code, &leaving, imports, by_pointer || memo.has_tail_calls_by_pointer)
             });
             for (at, probe) in arrivals.iter().filter(|(at, _)| !code.slots[*at].pinned) {
-                probes.before(*at).push(Placed { probe: *probe, bypassed_by: 0..usize::MAX });
+                probes.push(Placed { at: *at, probe: *probe, bypassed_by: 0..usize::MAX });
             }
         }
-        probes.0.values_mut().filter(|placed| placed.len() > 1).for_each(sort);
-        probes
+        Self::of(probes)
     }
 
-    fn before(&mut self, at: usize) -> &mut Vec<Placed> {
-        self.0.entry(at).or_insert_with(|| Vec::with_capacity(1))
+    fn of(mut list: Vec<Placed>) -> Self {
+        list.sort_by_key(|placed| placed.at);
+        list.chunk_by_mut(|a, b| a.at == b.at).filter(|together| together.len() > 1).for_each(sort);
+        list.dedup_by_key(|placed| (placed.at, placed.probe));
+        let mut buckets = Vec::new();
+        (0..).zip(&list).for_each(|(position, placed)| buckets.resize(placed.at / BUCKET + 1, position));
+        Self { list, buckets }
     }
 
-    fn add(&mut self, at: usize, probe: Probe) {
-        self.before(at).push(Placed { probe, bypassed_by: 0..0 });
+    pub fn all(&self) -> &[Placed] {
+        &self.list
+    }
+
+    pub fn before(&self, at: usize) -> &[Placed] {
+        let rest = self.buckets.get(at / BUCKET).map_or(&[][..], |first| &self.list[*first as usize..]);
+        let rest = &rest[rest.iter().take_while(|placed| placed.at < at).count()..];
+        &rest[..rest.iter().take_while(|placed| placed.at == at).count()]
     }
 
     /// Whether the slot's probes could all be done without.
     pub fn are_optional(&self, at: usize) -> bool {
-        self.0.get(&at).into_iter().flatten().all(|placed| matches!(placed.probe, Probe::Rejoin | Probe::Land))
+        self.before(at).iter().all(|placed| matches!(placed.probe, Probe::Rejoin | Probe::Land))
     }
 }
 
 impl Placed {
-    /// The jumps that must go past this probe, at slot `at`.
-    pub fn loops(&self, code: &Code, at: usize) -> impl Iterator<Item = usize> {
+    /// The jumps that must go past this probe.
+    pub fn loops(&self, code: &Code) -> impl Iterator<Item = usize> {
         let must = matches!(self.probe, Probe::Enter(_) | Probe::Begin(_));
-        code.jumps_to(at).filter(move |source| must && self.bypassed_by.contains(source))
+        must.then(|| code.jumps_to(self.at)).into_iter().flatten().filter(|source| self.bypassed_by.contains(source))
     }
 }
 
 /// What ends here comes before what starts, unless it also starts here; exits come last.
-fn sort(placed: &mut Vec<Placed>) {
+fn sort(placed: &mut [Placed]) {
     let begun: Vec<Probe> = placed.iter().map(|placed| placed.probe).collect();
     placed.sort_by_key(|placed| match placed.probe {
         Probe::Land | Probe::Rejoin => (0, 0),
@@ -292,5 +312,4 @@ fn sort(placed: &mut Vec<Placed>) {
         Probe::Pass(_) | Probe::End(_) => (4, 0),
         Probe::Return | Probe::Leave | Probe::LeaveForCopy => (5, 0),
     });
-    placed.dedup_by_key(|placed| placed.probe);
 }

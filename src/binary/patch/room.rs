@@ -5,6 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::bits::Bits;
 use super::code::{Code, Kind, Slot};
 use super::probes::Probes;
 
@@ -15,32 +16,32 @@ const CALL_PENALTY: u64 = 100;
 /// More slots than a hop can cross.
 const HOP_SLOTS: usize = 130;
 
-/// A set of addresses in the code, as a bit for each.
+/// A set of addresses in the code.
 struct Addresses {
     first: u64,
-    words: Vec<u64>,
+    bits: Bits,
 }
 
 impl Addresses {
     fn within(code: &Code) -> Self {
         let (first, end) = (code.slots.first().map_or(0, |slot| slot.address), code.slots.last().map_or(0, Slot::end));
-        Self { first, words: vec![0; (end - first).div_ceil(64) as usize] }
+        Self { first, bits: Bits::new((end - first) as usize) }
     }
 
     fn contains(&self, address: u64) -> bool {
-        let bit = address.wrapping_sub(self.first);
-        self.words.get((bit / 64) as usize).is_some_and(|word| word >> (bit % 64) & 1 == 1)
+        self.bits.contains(address.wrapping_sub(self.first) as usize)
     }
 
     fn insert(&mut self, address: u64) {
-        let bit = address - self.first;
-        self.words[(bit / 64) as usize] |= 1 << (bit % 64);
+        self.bits.insert((address - self.first) as usize);
     }
 }
 
 pub struct Layout<'a> {
     code: &'a Code<'a>,
-    pub displaced: Vec<bool>,
+    pub displaced: Bits,
+    /// The slots that may be entrances without room: those that were so at the last look, and those displaced since.
+    unchecked: Bits,
     /// For each entrance that hops, the address of the jump that it hops to.
     pub hops: FxHashMap<usize, u64>,
     holes: Addresses,
@@ -50,15 +51,13 @@ pub struct Layout<'a> {
 impl<'a> Layout<'a> {
     /// Fails with the slots that are better left in place.
     pub fn make(code: &'a Code<'a>, probes: &Probes) -> Result<Self, Vec<usize>> {
-        let displaced = vec![false; code.slots.len()];
-        let mut layout =
-            Self { code, displaced, hops: FxHashMap::default(), holes: Addresses::within(code), pending: Vec::new() };
-        let mut probed: Vec<_> = probes.0.iter().collect();
-        probed.sort_unstable_by_key(|(at, _)| **at);
-        for (at, placed) in probed {
-            layout.displace(*at);
-            let short_loops = placed.iter().flat_map(|placed| placed.loops(code, *at));
-            short_loops
+        let [displaced, unchecked] = [(); 2].map(|()| Bits::new(code.slots.len()));
+        let (hops, holes) = (FxHashMap::default(), Addresses::within(code));
+        let mut layout = Self { code, displaced, unchecked, hops, holes, pending: Vec::new() };
+        for placed in probes.all() {
+            layout.displace(placed.at);
+            placed
+                .loops(code)
                 .filter(|source| code.slots[*source].kind == Kind::ShortJump)
                 .for_each(|source| layout.displace(source));
         }
@@ -94,13 +93,13 @@ impl<'a> Layout<'a> {
         let is_free = |at: &usize| {
             let is_way_in = |slot: &Slot| *at > first && (slot.anchored || slot.is_jump_target);
             self.code.adjoins(*at)
-                && !self.displaced[*at]
+                && !self.displaced.contains(*at)
                 && self.is_movable(*at, false)
                 && !is_way_in(&self.code.slots[*at])
         };
         let slots = &self.code.slots;
         if let Some(last) = (first..).take_while(is_free).find(|at| slots[*at].end() >= slots[first].address + JUMP) {
-            self.displaced[first..=last].fill(true);
+            (first..=last).for_each(|at| _ = self.mark_displaced(at));
         }
     }
 
@@ -113,12 +112,16 @@ impl<'a> Layout<'a> {
     }
 
     pub fn entrances(&self) -> impl Iterator<Item = usize> {
-        (0..self.displaced.len()).filter(|at| self.displaced[*at] && self.is_entrance(*at))
+        self.displaced.iter().filter(|at| self.is_entrance(*at))
     }
 
     /// The entrances that have neither room for a jump nor a hop.
-    fn cramped(&self) -> Vec<usize> {
-        self.entrances().filter(|at| self.room(*at) < JUMP && !self.hops.contains_key(at)).collect()
+    fn cramped(&mut self) -> Vec<usize> {
+        let is_cramped = |at: &usize| self.is_entrance(*at) && self.room(*at) < JUMP && !self.hops.contains_key(at);
+        let cramped: Vec<usize> = self.unchecked.iter().filter(is_cramped).collect();
+        self.unchecked = Bits::new(self.code.slots.len());
+        cramped.iter().for_each(|at| _ = self.unchecked.insert(*at));
+        cramped
     }
 
     /// The instructions left in place that lead to this one, and cannot be pointed elsewhere.
@@ -129,22 +132,23 @@ impl<'a> Layout<'a> {
             .then(|| at - 1)
             .into_iter()
             .chain(short_jumps)
-            .filter(|source| !self.displaced[*source])
+            .filter(|source| !self.displaced.contains(*source))
     }
 
+    #[inline]
     pub fn is_entrance(&self, at: usize) -> bool {
-        if !self.displaced[at] {
+        if !self.displaced.contains(at) {
             return false;
         }
         let slot = &self.code.slots[at];
-        let is_fallen_into = || self.code.is_fallen_into(at) && !self.displaced[at - 1];
+        let is_fallen_into = || self.code.is_fallen_into(at) && !self.displaced.contains(at - 1);
         slot.anchored || is_fallen_into() || slot.is_jump_target && self.ways_in(at).next().is_some()
     }
 
     /// The first slot after an entrance whose bytes are not its to use.
     fn blocker(&self, entrance: usize) -> usize {
         let limit = self.code.slots[entrance].address + JUMP;
-        let is_dead = |at: usize| self.code.adjoins(at) && self.displaced[at] && !self.is_entrance(at);
+        let is_dead = |at: usize| self.code.adjoins(at) && self.displaced.contains(at) && !self.is_entrance(at);
         (entrance + 1..).find(|at| !is_dead(*at) || self.code.slots[*at].address >= limit).unwrap_or(entrance)
     }
 
@@ -156,9 +160,15 @@ impl<'a> Layout<'a> {
     }
 
     fn displace(&mut self, at: usize) {
-        if !std::mem::replace(&mut self.displaced[at], true) {
+        if self.mark_displaced(at) {
             self.pending.push(at);
         }
+    }
+
+    /// Says whether it was still in place.
+    fn mark_displaced(&mut self, at: usize) -> bool {
+        self.unchecked.insert(at);
+        self.displaced.insert(at)
     }
 
     fn is_movable(&self, at: usize, calls_too: bool) -> bool {
@@ -204,8 +214,8 @@ impl<'a> Layout<'a> {
         calls_too: bool,
     ) -> Option<(u64, u64, usize)> {
         let slots = &self.code.slots;
-        let is_padding = slots[first].kind == Kind::Padding && !self.displaced[first];
-        if self.displaced[first] && !self.is_entrance(first) {
+        let is_padding = slots[first].kind == Kind::Padding && !self.displaced.contains(first);
+        if self.displaced.contains(first) && !self.is_entrance(first) {
             return None;
         }
         let mut hole = (slots[first].address + if is_padding { 0 } else { JUMP }).max(*reach.start());
@@ -216,13 +226,13 @@ impl<'a> Layout<'a> {
         for (at, slot) in slots.iter().enumerate().skip(first) {
             let is_open = || slot.anchored || self.ways_in(at).any(|way| way + 1 != at && !(first..at).contains(&way));
             if !reach.contains(&hole)
-                || !self.is_movable(at, calls_too || self.displaced[at])
+                || !self.is_movable(at, calls_too || self.displaced.contains(at))
                 || at > first && (!self.code.adjoins(at) || is_open())
             {
                 return None;
             }
             cost += match slot.kind {
-                _ if self.displaced[at] => 0,
+                _ if self.displaced.contains(at) => 0,
                 Kind::Padding => 0,
                 Kind::Call => CALL_PENALTY,
                 _ => u64::from(slot.length),
@@ -249,7 +259,7 @@ impl<'a> Layout<'a> {
             }
         }
         if let Some(((_, hole, last), first)) = best {
-            self.displaced[first..=last].fill(true);
+            (first..=last).for_each(|at| _ = self.mark_displaced(at));
             self.holes.insert(hole);
             self.hops.insert(entrance, hole);
         }

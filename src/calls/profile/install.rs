@@ -152,7 +152,7 @@ fn exported_names(modules: &[Module], selected: &[Selected]) -> FxHashSet<String
         let symbols = modules[item.module].elf().symbols();
         let from_there = &symbols[symbols.partition_point(|symbol| symbol.address < item.address())..];
         let aliases = from_there.iter().take_while(|symbol| symbol.address == item.address());
-        names.extend(aliases.filter(|symbol| symbol.global).map(|symbol| symbol.name.clone()));
+        names.extend(aliases.filter(|symbol| symbol.global).map(|symbol| symbol.name.to_string()));
     }
     // The loader may give a name to a binary in which it is not tracked.
     for (position, module) in modules.iter().enumerate() {
@@ -160,7 +160,7 @@ fn exported_names(modules: &[Module], selected: &[Selected]) -> FxHashSet<String
             FxHashSet::from_iter(selected.iter().filter(|item| item.module == position).map(Selected::address));
         let others = module.elf().symbols().iter().filter(|symbol| symbol.global && !symbol.superseded);
         for symbol in others.filter(|symbol| !tracked.contains(&symbol.address)) {
-            names.remove(&symbol.name);
+            names.remove(symbol.name.as_str());
         }
     }
     names

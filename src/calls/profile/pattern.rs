@@ -64,12 +64,12 @@ impl Pattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        self.alternatives.iter().any(|pattern| pattern.matches(name))
+        self.alternatives.iter().any(|pattern| pattern.as_str() == "*" || pattern.matches(name))
     }
 
     /// Whether `is_match` holds for any spelling of a symbol's name. Demangling is slow, so it is spared where it can be.
     pub fn matches_symbol(&self, symbol: &Symbol, is_match: impl Fn(&str) -> bool) -> bool {
-        let name = &symbol.name;
+        let name = &*symbol.name;
         self.mangled_parts.as_ref().is_none_or(|parts| parts.iter().any(|part| name.contains(part)))
             && (is_match(name) || is_match(&symbol.readable_name()) || is_match(&demangle_without_parameters(name)))
     }

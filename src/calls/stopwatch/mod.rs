@@ -193,7 +193,7 @@ impl<'a> Stopwatch<'a> {
             }
         };
         let symbols = self.binary.elf.symbols().iter().filter(|symbol| entries.contains(&symbol.address));
-        symbols.map(|symbol| symbol.name.clone()).collect()
+        symbols.map(|symbol| symbol.name.to_string()).collect()
     }
 
     /// For each counter, what the baseline's chain of multiplies adds to it.

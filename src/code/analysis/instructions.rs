@@ -82,7 +82,7 @@ pub(super) fn columns<'a>(rows: &'a [Row<'a>], file: Option<&str>, build_id: Opt
         .column("block", |row| row.block)
         .column("target", |row| row.target)
         .column("callee", |row| row.callee.as_deref())
-        .column("source_file", |row| row.source.as_ref().map(|source| source.file.as_str()))
+        .column("source_file", |row| row.source.as_ref().map(|source| &*source.file))
         .column("line", |row| row.source.as_ref().and_then(|source| source.line).map(i64::from))
         .column("source_text", |row| row.source_text.as_deref())
         .nested("data", data)
@@ -145,10 +145,10 @@ impl SourceFiles {
     pub fn text(&mut self, source: &SourceLine) -> Option<String> {
         let read = || {
             let bytes =
-                std::path::Path::new(&source.file).is_file().then(|| std::fs::read(&source.file).ok()).flatten();
+                std::path::Path::new(&*source.file).is_file().then(|| std::fs::read(&*source.file).ok()).flatten();
             String::from_utf8_lossy(&bytes.unwrap_or_default()).lines().map(|line| line.trim().to_owned()).collect()
         };
-        self.0.entry(source.file.clone()).or_insert_with(read).get(source.line?.checked_sub(1)? as usize).cloned()
+        self.0.entry(source.file.to_string()).or_insert_with(read).get(source.line?.checked_sub(1)? as usize).cloned()
     }
 }
 

@@ -144,14 +144,15 @@ fn copies_of(region: &Region, disassembler: &Disassembler) -> Listing {
 /// The symbols of a file that had to be linked, without those that the linker added.
 fn own_symbols(binary: &BinaryFile) -> Option<FxHashSet<String>> {
     let objects = (binary.loadable_path() != binary.path).then(|| BinaryFile::read_unlinked(&binary.path).ok())??;
-    Some(objects.iter().flat_map(Elf::symbols).map(|symbol| symbol.name.clone()).collect())
+    Some(objects.iter().flat_map(Elf::symbols).map(|symbol| symbol.name.to_string()).collect())
 }
 
 /// Every function, named or known only by its unwind entry. No instruction is listed twice, so that joins count right.
 fn functions_of<'a>(binary: &'a BinaryFile, disassembler: &'a Disassembler<'a>) -> impl Iterator<Item = Piece> {
     let (elf, image) = (&binary.elf, disassembler.image);
     let own = own_symbols(binary);
-    let symbols = elf.symbols().iter().filter(|s| s.is_code() && own.as_ref().is_none_or(|own| own.contains(&s.name)));
+    let symbols =
+        elf.symbols().iter().filter(|s| s.is_code() && own.as_ref().is_none_or(|own| own.contains(s.name.as_str())));
     let rank = |kind, name| if cold_parent(name).is_some() { 3 } else { u8::from(kind == SymbolKind::CodeLabel) };
     let mut starts: Vec<(u8, u64, Option<&str>)> =
         symbols.map(|s| (rank(s.kind, &s.name), s.address.0, Some(&*s.name))).collect();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use perfql_base::{Job, Result, expand_home, fail, failure};
 use perfql_binary::{Elf, FileKind, Machine, archive_members};
-use perfql_linux::contents::Snapshot;
+use perfql_linux::contents::{Contents, Snapshot};
 use perfql_linux::files::{MemoryFile, find_in_path};
 
 use super::toolchain;
@@ -52,7 +52,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     bytes.map_err(|error| failure!("cannot read {}: {error}", path.display()))
 }
 
-fn parse(path: &Path, bytes: Vec<u8>) -> Result<Elf> {
+fn parse(path: &Path, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Elf> {
     Elf::parse(Arc::new(bytes)).map_err(|error| {
         failure!("cannot use {}: {error}. Give an executable, library, object, archive or .s file", path.display())
     })
@@ -92,9 +92,11 @@ impl BinaryFile {
         Ok(Self { path, elf: linked_elf, linked: Some(linked) })
     }
 
-    /// An executable or a library that a process has loaded from `path`. Its bytes are read from `source`.
+    /// An executable or a library that a process has loaded from `path`. Its bytes are read from `source`. A large one
+    /// is mapped, so its user must call `check_mapped_files`.
     pub fn open_loaded(path: PathBuf, source: &Path) -> Result<Self> {
-        Ok(Self { elf: parse(&path, read(source)?)?, path, linked: None })
+        let contents = Contents::of(source).map_err(|error| failure!("cannot read {}: {error}", source.display()))?;
+        Ok(Self { elf: parse(&path, contents)?, path, linked: None })
     }
 
     /// Whether it is a Go program. Those have a calling convention of their own, and stacks that move.

@@ -38,11 +38,12 @@ struct Answer {
 }
 
 impl Locations {
-    #[inline]
-    pub(super) fn find_generated(&mut self, site: &Site, key: Key) -> LocationId {
+    /// With the moments at which that holds, if it was known before.
+    #[inline(never)]
+    pub(super) fn find_generated(&mut self, site: &Site, key: Key) -> (LocationId, Option<RangeInclusive<u64>>) {
         match self.generated.by_address.get(&key) {
-            Some(known) if known.covers(site.moment) => known.value,
-            _ => self.find_generated_anew(site, key),
+            Some(known) if known.covers(site.moment) => (known.value, Some(known.first..=known.last)),
+            _ => (self.find_generated_anew(site, key), None),
         }
     }
 

@@ -2,12 +2,12 @@
 
 mod generated;
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use generated::GeneratedLocations;
 use perfql_base::stacks::dso_name;
-use perfql_binary::{ElfAddress, InlineFrame};
+use perfql_binary::{ElfAddress, InlineFrame, demangle};
 use perfql_perfdata::{
     Architecture, CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline,
 };
@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 use super::location_table::{Link, Location, LocationId, LocationTable, Marks, NOWHERE, Role, Source};
 use super::names::{Binary, Code, Function, Names, Origin, Unwinding};
 use super::pages::{Key, Lookup, Pages, View};
+use super::returns::Returns;
 use super::schema::{Column, FrameDetail, Selection};
 use super::texts::{TextId, Texts};
 
@@ -65,9 +66,18 @@ pub struct Site<'a> {
 struct Build {
     code: Code,
     /// What all its locations have in common.
-    template: (Location, Marks),
-    /// The source file of each function that was asked about, by its start.
-    function_files: FxHashMap<u64, TextId>,
+    location: Location,
+    marks: Marks,
+    /// The functions that were asked about, by their starts and the addresses of their names.
+    functions: FxHashMap<(Option<u64>, Option<usize>), Named>,
+}
+
+/// What is the same for all the locations in one function.
+#[derive(Clone, Copy)]
+struct Named {
+    symbol: TextId,
+    function_file: TextId,
+    role: Role,
 }
 
 pub struct Locations {
@@ -93,6 +103,7 @@ pub struct Locations {
     /// A line has many runs of instructions. They share a location where the query cannot tell them apart.
     by_line: FxHashMap<(Location, Source), LocationId>,
     pages: Pages,
+    returns: Returns,
     generated: GeneratedLocations,
     /// Set on meeting generated code whose name may be yet to come.
     pub awaits_name: bool,
@@ -119,6 +130,7 @@ impl Locations {
             by_binary: FxHashMap::default(),
             by_line: FxHashMap::default(),
             pages: Pages::default(),
+            returns: Returns::default(),
             generated: GeneratedLocations::default(),
             awaits_name: false,
             is_done_waiting: false,
@@ -132,10 +144,11 @@ impl Locations {
     /// For when the timeline has grown.
     pub fn forget_mappings(&mut self) {
         self.pages.forget_processes();
+        self.returns.clear();
         self.generated.forget_addresses();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, site: &Site, at: CodeAddress) -> LocationId {
         let space = match (at.mode, site.space) {
             (Mode::Kernel, _) => site.timeline.kernel(),
@@ -143,10 +156,26 @@ impl Locations {
             _ => return NOWHERE,
         };
         let key = Key { space, address: at.address.wrapping_sub(at.is_return.into()), is_return: at.is_return };
+        if !at.is_return {
+            return self.find_in_pages(site, key).0;
+        }
+        self.returns.get(key, site.moment).unwrap_or_else(|| self.find_return(site, key))
+    }
+
+    #[inline(never)]
+    fn find_return(&mut self, site: &Site, key: Key) -> LocationId {
+        let (location, moments) = self.find_in_pages(site, key);
+        moments.into_iter().for_each(|moments| self.returns.insert(key, moments, location));
+        location
+    }
+
+    /// With the moments at which that holds, if it was known before.
+    #[inline(always)]
+    fn find_in_pages(&mut self, site: &Site, key: Key) -> (LocationId, Option<RangeInclusive<u64>>) {
         match self.pages.get(key, site.moment) {
-            Lookup::Found(location) => location,
+            Lookup::Found(location, moments) => (location, Some(moments)),
             Lookup::Generated => self.find_generated(site, key),
-            Lookup::Unknown => self.find_anew(site, key),
+            Lookup::Unknown => (self.find_anew(site, key), None),
         }
     }
 
@@ -160,13 +189,13 @@ impl Locations {
         let image = &site.timeline.images()[mapping.image as usize];
         if image.kind == ImageKind::Jit && self.wants_symbols {
             self.pages.map(key, found.with(View::Generated));
-            return self.find_generated(site, key);
+            return self.find_generated(site, key).0;
         }
         let build = self.build_of(site.timeline, &mapping);
         self.pages.map(key, found.with(view_of(build, image, &mapping, key)));
         // Another process may have been here before.
         match self.pages.get(key, site.moment) {
-            Lookup::Found(location) => location,
+            Lookup::Found(location, _) => location,
             _ => self.add(build, image, &mapping, key),
         }
     }
@@ -190,20 +219,20 @@ impl Locations {
             None => next,
         };
         if build == next {
-            let mut template = template(image, &mut self.table.texts);
-            template.0.build_id = self.table.texts.optional_id(build_id);
+            let (mut location, mut marks) = template(image, &mut self.table.texts);
+            location.build_id = self.table.texts.optional_id(build_id);
             if matches!(code, Code::Unavailable) {
-                template.1.role = Role::Unknown;
+                marks.role = Role::Unknown;
             }
-            self.builds.push(Build { code, template, function_files: FxHashMap::default() });
+            self.builds.push(Build { code, location, marks, functions: FxHashMap::default() });
         }
         self.by_version.insert((mapping.image, version), build);
         build
     }
 
     fn add(&mut self, build: usize, image: &Image, mapping: &Mapping, key: Key) -> LocationId {
-        let Build { code, template, function_files } = &mut self.builds[build];
-        let ((mut location, mut marks), texts) = (*template, &mut self.table.texts);
+        let Build { ref code, mut location, mut marks, ref mut functions } = self.builds[build];
+        let texts = &mut self.table.texts;
         let elf_address = code.binary().and_then(|binary| binary.address_of(mapping, key.address));
         let inside = elf_address.map_or_else(|| plain_address(image, mapping, key.address), |address| address.0);
         // The addresses around this one that agree with it in all that is asked for. `None` is this one alone.
@@ -213,31 +242,31 @@ impl Locations {
             (Some(_), None) => None,
             (None, _) => Some(EVERYWHERE),
         };
-        let code = if elf_address.is_some() || !is_elf(image) { &*code } else { &Code::Nameless };
+        let code = if elf_address.is_some() || !is_elf(image) { code } else { &Code::Nameless };
         let (binary, address) = (code.binary(), ElfAddress(inside));
 
         if self.wants_symbols && !matches!(code, Code::Nameless | Code::Unavailable) {
             let function = function_at(code, inside, key.is_return);
             narrow(&mut alike, function.as_ref().and_then(|function| function.extent.clone()));
             let (name, start) = function.map_or((None, None), |function| (function.name, function.start));
-            let is_entry = match &name {
-                Some(name) => THREAD_ENTRIES.contains(&&**name),
-                None => key.is_return && binary.is_some_and(|binary| binary.starts_threads_at(address)),
+            let named = *functions.entry((start, name.map(|name| name.as_ptr().addr()))).or_insert_with(|| {
+                let unnamed = || Some(address_name(&dso_name(image.file()), start?).into());
+                let source = binary.filter(|_| self.wants_function_files).zip(start);
+                let outermost = source.and_then(|(binary, start)| binary.frames(ElfAddress(start)).pop());
+                Named {
+                    symbol: texts.optional_id(name.map(demangle).or_else(unnamed)),
+                    function_file: texts.optional_id(outermost.and_then(|frame| frame.function_file)),
+                    role: name.map_or(Role::Callee, role_of),
+                }
+            });
+            (location.symbol, location.function_address) = (named.symbol, start);
+            location.function_file = named.function_file;
+            let starts_threads = || binary.is_some_and(|binary| binary.starts_threads_at(address));
+            marks.role = match named.role {
+                Role::BorrowedStack if !key.is_return => Role::Callee,
+                _ if name.is_none() && key.is_return && starts_threads() => Role::ThreadEntry,
+                role => role,
             };
-            if is_entry {
-                marks.role = Role::ThreadEntry;
-            } else if name.as_deref().is_some_and(|name| GO_STACK_BASES.contains(&name)) {
-                marks.role = Role::StackSwitch;
-            } else if key.is_return && name.as_deref().is_some_and(|name| GO_STACK_BORROWERS.contains(&name)) {
-                marks.role = Role::BorrowedStack;
-            }
-            let name = name.or_else(|| Some(address_name(&dso_name(image.file()), start?).into()));
-            (location.symbol, location.function_address) = (texts.optional_id(name), start);
-            if let (true, Some(binary), Some(start)) = (self.wants_function_files, binary, start) {
-                let find =
-                    || texts.optional_id(binary.frames(ElfAddress(start)).pop().and_then(|frame| frame.function_file));
-                location.function_file = *function_files.entry(start).or_insert_with(find);
-            }
         }
 
         // A caller's line shows only in `frames`.
@@ -296,6 +325,15 @@ impl Locations {
     }
 }
 
+fn role_of(function: &str) -> Role {
+    let roles = [
+        (THREAD_ENTRIES, Role::ThreadEntry),
+        (GO_STACK_BASES, Role::StackSwitch),
+        (GO_STACK_BORROWERS, Role::BorrowedStack),
+    ];
+    roles.into_iter().find(|(names, _)| names.contains(&function)).map_or(Role::Callee, |(_, role)| role)
+}
+
 fn is_elf(image: &Image) -> bool {
     matches!(image.kind, ImageKind::File | ImageKind::Vdso)
 }
@@ -331,13 +369,13 @@ fn function_at(code: &Code, address: u64, is_return: bool) -> Option<Function<'_
     let function = code.function_at(address);
     // The padding after a function is a part of it only in Go.
     let is_certain = |name: &str| !name.starts_with("runtime.");
-    if !is_return || function.as_ref().is_some_and(|function| function.name.as_deref().is_some_and(is_certain)) {
+    if !is_return || function.as_ref().is_some_and(|function| function.name.is_some_and(is_certain)) {
         return function;
     }
     // A signal handler "returns" to the very start of a function that no call precedes.
     let is_trampoline =
         |name: &str| name == "__restore_rt" || name.ends_with("_rt_sigreturn") || name.starts_with("runtime.sigreturn");
-    let next = code.function_at(address.wrapping_add(1)).filter(|next| next.name.as_deref().is_some_and(is_trampoline));
+    let next = code.function_at(address.wrapping_add(1)).filter(|next| next.name.is_some_and(is_trampoline));
     next.map(|trampoline| Function { extent: None, ..trampoline }).or(function)
 }
 

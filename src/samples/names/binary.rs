@@ -1,6 +1,5 @@
 //! One ELF file, with its separate debug file, ready to name addresses.
 
-use std::borrow::Cow;
 use std::fs::Metadata;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -8,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use perfql_binary::{
     DebugInfo, Elf, ElfAddress, FileOffset, GoTable, InlineFrame, Machine, SourceLine, SplitFiles, Symbol, SymbolMap,
-    build_id_text, demangle, function_among,
+    build_id_text, function_among,
 };
 use perfql_perfdata::{Architecture, CacheKey, CallFrames, FrameRule, Mapping, Section};
 
@@ -42,8 +41,8 @@ struct Symbols {
 
 /// The function at an address.
 pub struct Function<'a> {
-    /// `None` where only the unwind tables know of it.
-    pub name: Option<Cow<'a, str>>,
+    /// As the linker spells it. `None` where only the unwind tables know of it.
+    pub name: Option<&'a str>,
     pub start: Option<u64>,
     /// Addresses around the one that was asked for, which certainly give the same.
     pub extent: Option<Range<u64>>,
@@ -189,31 +188,21 @@ impl Binary {
 
     pub fn function_at(&self, address: ElfAddress) -> Option<Function<'_>> {
         let symbols = self.symbols();
-        if let Some(symbol) = function_among(symbols, address) {
-            let extent = self.extent_of_name(address);
-            return Some(Function { name: Some(symbol.readable_name()), start: Some(symbol.address.0), extent });
+        let (before, after) = symbols.split_at(symbols.partition_point(|symbol| symbol.address <= address));
+        if let Some(symbol) = function_among(before, address) {
+            let extent = extent_of_name(before, after, address);
+            return Some(Function { name: Some(&symbol.name), start: Some(symbol.address.0), extent });
         }
         let stubs = self.stubs.get_or_init(|| self.elf.stubs(&self.symbol_table().file));
         if let Some((name, start)) = stubs.find(address.0) {
-            return Some(Function { name: Some(demangle(name)), start: Some(start), extent: None });
+            return Some(Function { name: Some(name), start: Some(start), extent: None });
         }
         let start = self.call_frames().function_start(address.0)?;
         // Assembly may export a function without stating its size.
         let from_start = &symbols[symbols.partition_point(|symbol| symbol.address.0 < start)..];
         let mut at_start = from_start.iter().take_while(|symbol| symbol.address.0 == start);
-        let name = at_start.find(|symbol| symbol.is_code() && symbol.size == 0).map(Symbol::readable_name);
+        let name = at_start.find(|symbol| symbol.is_code() && symbol.size == 0).map(|symbol| &*symbol.name);
         Some(Function { name, start: Some(start), extent: None })
-    }
-
-    /// Addresses around this one that certainly have its symbol.
-    fn extent_of_name(&self, address: ElfAddress) -> Option<Range<u64>> {
-        let symbols = self.symbols();
-        let (before, after) = symbols.split_at(symbols.partition_point(|symbol| symbol.address <= address));
-        let aliases = before.chunk_by(|a, b| a.address == b.address).next_back()?;
-        let size =
-            aliases.iter().filter(|symbol| symbol.is_code() && symbol.size > 0).map(|symbol| symbol.size).min()?;
-        let (start, next) = (aliases[0].address.0, after.first().map_or(u64::MAX, |next| next.address.0));
-        Some(start..start.saturating_add(size).min(next)).filter(|extent| extent.contains(&address.0))
     }
 
     /// Whether an unnamed address is in the code of a stripped glibc that calls `main` or a thread's function.
@@ -291,6 +280,14 @@ impl Binary {
         let is_go_on_arm = architecture == Architecture::Arm64 && self.go().is_some();
         Some(Unwinding { is_linked: (!is_go_on_arm).then(|| rule.is_linked(architecture)), rule })
     }
+}
+
+/// Addresses around this one that certainly have its symbol, given the symbols up to it and past it.
+fn extent_of_name(before: &[Symbol], after: &[Symbol], address: ElfAddress) -> Option<Range<u64>> {
+    let aliases = before.chunk_by(|a, b| a.address == b.address).next_back()?;
+    let size = aliases.iter().filter(|symbol| symbol.is_code() && symbol.size > 0).map(|symbol| symbol.size).min()?;
+    let (start, next) = (aliases[0].address.0, after.first().map_or(u64::MAX, |next| next.address.0));
+    Some(start..start.saturating_add(size).min(next)).filter(|extent| extent.contains(&address.0))
 }
 
 struct SplitDwarf {

@@ -114,13 +114,13 @@ impl KernelCode {
             let (name, own) = kallsyms.find(shifted)?;
             let start = own.start.wrapping_sub(self.symbols.anchor("_text").unwrap_or(kallsyms.image.start));
             let extent = Some(own.start.wrapping_sub(self.shift)..own.end.wrapping_sub(self.shift));
-            return Some(Function { name: Some(perfql_binary::demangle(name)), start: Some(start), extent });
+            return Some(Function { name: Some(name), start: Some(start), extent });
         }
         let of_same_boot = self.of_same_boot.get_or_init(|| {
             let symbols = self.kernels.symbols(None, self.is_running)?;
             (symbols.anchor(&self.anchor.0) == Some(self.anchor.1)).then_some(symbols)
         });
         let (name, _) = of_same_boot.as_ref()?.kallsyms.find(address)?;
-        Some(Function { name: Some(perfql_binary::demangle(name)), start: None, extent: None })
+        Some(Function { name: Some(name), start: None, extent: None })
     }
 }

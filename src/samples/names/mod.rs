@@ -51,9 +51,7 @@ impl Code {
         match self {
             Self::Binary(binary) => binary.function_at(ElfAddress(address)),
             Self::Kernel(kernel) => kernel.function_at(address),
-            Self::Function(name) => {
-                Some(Function { name: Some((&**name).into()), start: None, extent: Some(0..u64::MAX) })
-            }
+            Self::Function(name) => Some(Function { name: Some(name), start: None, extent: Some(0..u64::MAX) }),
             Self::Nameless | Self::Unavailable => None,
         }
     }

@@ -16,6 +16,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use perfql_base::integers::WIDE;
+use perfql_samples::summaries::ARGUMENTS;
 use perfql_samples::{FOLDED, SUMMED_COLUMNS, UNFOLDABLE_COLUMNS};
 use perfql_tables::format::Samples;
 
@@ -23,6 +24,8 @@ use super::FilesTable;
 
 /// The aggregates whose result does not change if a row is repeated.
 const IGNORE_REPEATS: [&str; 5] = ["min", "max", "bool_and", "bool_or", "grouping"];
+/// The summaries of stacks that only add up periods.
+const ADD_PERIODS: [&str; 2] = ["functions", "call_tree"];
 
 /// It must run after unread columns have been dropped.
 #[derive(Debug)]
@@ -106,6 +109,15 @@ impl Folded {
         }
     }
 
+    /// Whether the arguments of a summary are sums where it adds them up, and alike elsewhere.
+    fn adds_periods(&self, arguments: &[Expr]) -> bool {
+        ARGUMENTS.iter().zip(arguments).all(|(name, argument)| match *name {
+            "period" => self.is_sum(argument),
+            "merged" => true,
+            _ => self.is_alike(argument),
+        })
+    }
+
     fn projected_as(self, projection: &Projection) -> Result<Option<Self>> {
         let (mut sums, mut others) = (Vec::new(), Vec::new());
         for (expr, field) in projection.expr.iter().zip(projection.schema.fields()) {
@@ -144,6 +156,7 @@ impl Folded {
                 "sum" if !params.distinct && params.args.iter().all(|argument| self.is_sum(argument)) => {
                     calls.push(call.clone());
                 }
+                name if ADD_PERIODS.contains(&name) && self.adds_periods(&params.args) => calls.push(call.clone()),
                 name if are_alike && (params.distinct || IGNORE_REPEATS.contains(&name)) => calls.push(call.clone()),
                 "count" if are_alike => {
                     let has_values = params.args.into_iter().filter(|argument| !is_constant_value(argument));
