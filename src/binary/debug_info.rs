@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{Dwarf, DwarfFileType, DwarfPackage, EndianSlice, LittleEndian, SectionId};
-use rustc_hash::FxHashMap;
 use typed_arena::Arena;
 
 use crate::declarations::Declarations;
+use crate::line_tables::LineTables;
 use crate::signatures::Outlines;
 use crate::{Elf, ElfAddress, FileKind, demangle};
 
@@ -41,9 +41,6 @@ pub trait SplitFiles: Send {
     fn units(&self, path: &Path) -> Vec<Elf>;
 }
 
-/// A search of the line table costs as much as reading its rows for this much code.
-const BLOCK_BYTES: u64 = 256;
-
 pub(crate) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// All that the parsed DWARF borrows from.
@@ -54,15 +51,13 @@ struct Storage {
     split_files: Option<Box<dyn SplitFiles>>,
 }
 
-/// Its start, its size and its line.
-type LineRow = (u64, u64, Option<SourceLine>);
-
 struct Reader<'a> {
-    context: addr2line::Context<Slice<'a>>,
+    dwarf: Arc<Dwarf<Slice<'a>>>,
+    /// That of all the units. `None` if they are damaged.
+    context: OnceCell<Option<addr2line::Context<Slice<'a>>>>,
+    lines: RefCell<LineTables<'a>>,
     declarations: Declarations<'a>,
     outlines: Outlines,
-    /// The rows of the line table for each `BLOCK_BYTES` of code that was asked about.
-    blocks: RefCell<FxHashMap<u64, Vec<LineRow>>>,
     packages: OnceCell<Vec<DwarfPackage<Slice<'a>>>>,
 }
 
@@ -78,7 +73,7 @@ self_cell::self_cell!(
 pub struct DebugInfo(Mutex<Parsed>);
 
 impl DebugInfo {
-    /// `shared` is the file that [`Elf::shared_debug_link`] names. `None` if there is no usable DWARF.
+    /// `shared` is the file that [`Elf::shared_debug_link`] names. `None` if there is no DWARF.
     pub fn new(main: &Elf, shared: Option<Elf>) -> Option<Self> {
         Self::with_split_files(main, shared, None)
     }
@@ -90,22 +85,22 @@ impl DebugInfo {
         }
         let main = Elf::parse(Arc::clone(&main.bytes)).ok()?;
         let storage = Storage { files: Arena::new(), buffers: Arena::new(), split_files };
-        let parsed = Parsed::try_new(storage, |storage| {
+        let parsed = Parsed::new(storage, |storage| {
             let mut dwarf = storage.dwarf(main, DwarfFileType::Main);
             if let Some(shared) = shared {
                 dwarf.set_sup(storage.dwarf(shared, DwarfFileType::Main));
             }
             let dwarf = Arc::new(dwarf);
-            let context = addr2line::Context::from_arc_dwarf(Arc::clone(&dwarf))?;
-            Ok::<_, gimli::Error>(Reader {
-                context,
-                declarations: Declarations::new(dwarf),
+            Reader {
+                context: OnceCell::new(),
+                lines: LineTables::new(Arc::clone(&dwarf)).into(),
+                declarations: Declarations::new(Arc::clone(&dwarf)),
                 outlines: Outlines::default(),
-                blocks: RefCell::default(),
                 packages: OnceCell::new(),
-            })
+                dwarf,
+            }
         });
-        Some(Self(Mutex::new(parsed.ok()?)))
+        Some(Self(Mutex::new(parsed)))
     }
 
     pub fn line(&self, address: ElfAddress) -> Option<SourceLine> {
@@ -115,22 +110,18 @@ impl DebugInfo {
     /// The same, with the addresses around it that have that line.
     pub fn line_and_extent(&self, address: ElfAddress) -> Option<(SourceLine, Range<u64>)> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        parsed.with_dependent(|_, reader| {
-            let (mut blocks, block) = (reader.blocks.borrow_mut(), address.0 / BLOCK_BYTES * BLOCK_BYTES);
-            let rows = blocks.entry(block).or_insert_with(|| reader.rows_from(block));
-            let (start, size, line) = rows.iter().find(|(start, size, _)| address.0.wrapping_sub(*start) < *size)?;
-            Some((line.clone()?, *start..start.saturating_add(*size)))
-        })
+        parsed.with_dependent(|_, reader| reader.lines.borrow_mut().find(address.0, || reader.context()))
     }
 
     /// Innermost first. The last is the function that was not inlined. Empty where DWARF does not cover the address.
     pub fn frames(&self, address: ElfAddress) -> Vec<InlineFrame> {
         let parsed = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         parsed.with_dependent(|storage, reader| {
-            let Ok(mut found) = reader.finish(reader.context.find_frames(address.0), storage) else {
+            let Some(context) = reader.context() else { return Vec::new() };
+            let Ok(mut found) = reader.finish(context.find_frames(address.0), storage) else {
                 return Vec::new();
             };
-            let unit = reader.finish(reader.context.find_dwarf_and_unit(address.0), storage);
+            let unit = reader.finish(context.find_dwarf_and_unit(address.0), storage);
             let mut frames = Vec::new();
             while let Ok(Some(frame)) = found.next() {
                 let line = frame.location.and_then(source_line);
@@ -155,15 +146,8 @@ impl DebugInfo {
 }
 
 impl<'a> Reader<'a> {
-    fn rows_from(&self, block: u64) -> Vec<LineRow> {
-        let rows = self.context.find_location_range(block, block.saturating_add(BLOCK_BYTES)).into_iter().flatten();
-        let mut last: Option<Arc<str>> = None;
-        let mut shared = |file: &str| {
-            last.take_if(|last| **last != *file);
-            Arc::clone(last.get_or_insert_with(|| file.into()))
-        };
-        let mut line = |at: addr2line::Location| Some(SourceLine { file: shared(at.file?), line: at.line });
-        rows.map(|(start, size, location)| (start, size, line(location))).collect()
+    fn context(&self) -> Option<&addr2line::Context<Slice<'a>>> {
+        self.context.get_or_init(|| addr2line::Context::from_arc_dwarf(Arc::clone(&self.dwarf)).ok()).as_ref()
     }
 
     /// Gives a lookup the split units that it asks for.

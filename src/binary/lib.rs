@@ -15,6 +15,7 @@ mod image;
 mod jit;
 mod kallsyms;
 mod labels;
+mod line_tables;
 mod listing;
 mod lookup;
 pub mod patch;

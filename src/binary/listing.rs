@@ -70,6 +70,18 @@ impl Listing {
     }
 }
 
+#[inline]
+fn decode_into(decoder: &mut Decoder, instruction: &mut Instruction) {
+    let (position, address) = (decoder.position(), decoder.ip());
+    decoder.decode_out(instruction);
+    if instruction.is_invalid() {
+        instruction.set_len(1);
+        instruction.set_next_ip(address + 1);
+        decoder.set_position(position + 1).expect("there was a byte to decode");
+        decoder.set_ip(address + 1);
+    }
+}
+
 /// Lists the functions of one binary.
 pub struct Disassembler<'a> {
     pub image: &'a Image<'a>,
@@ -90,19 +102,16 @@ impl<'a> Disassembler<'a> {
 
     /// Every instruction that starts in `range`, one after another. A byte that starts none is an invalid instruction.
     pub fn sweep(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
-        let bytes = self.image.code_at(ElfAddress(range.start)).unwrap_or_default();
-        let mut decoder = Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE);
+        let mut decoder = self.decoder_at(range.start);
         std::iter::from_fn(move || {
-            let (position, address) = (decoder.position(), decoder.ip());
-            let mut instruction = (address < range.end && decoder.can_decode()).then(|| decoder.decode())?;
-            if instruction.is_invalid() {
-                instruction.set_len(1);
-                instruction.set_next_ip(address + 1);
-                decoder.set_position(position + 1).ok()?;
-                decoder.set_ip(address + 1);
-            }
+            let mut instruction = (decoder.ip() < range.end && decoder.can_decode()).then(Instruction::default)?;
+            decode_into(&mut decoder, &mut instruction);
             Some(instruction)
         })
+    }
+
+    fn decoder_at(&self, address: u64) -> Decoder<'a> {
+        Decoder::with_ip(64, self.image.code_at(ElfAddress(address)).unwrap_or_default(), address, DecoderOptions::NONE)
     }
 
     fn sized_symbol(&self, address: u64) -> Option<&'a Symbol> {
@@ -119,7 +128,13 @@ impl<'a> Disassembler<'a> {
     pub fn all_of(&self, range: Range<u64>) -> Listing {
         let mut listing = Listing::default();
         listing.instructions.reserve(range.end.saturating_sub(range.start).min(1 << 16) as usize / 3);
-        listing.instructions.extend(self.sweep(range.clone()));
+        let mut decoder = self.decoder_at(range.start);
+        // Copying an instruction that has just been decoded takes as long as decoding it.
+        while decoder.ip() < range.end && decoder.can_decode() {
+            let position = listing.instructions.len();
+            listing.instructions.push(Instruction::default());
+            decode_into(&mut decoder, &mut listing.instructions[position]);
+        }
         self.find_tables(&mut listing, |target| range.contains(&target));
         listing
     }

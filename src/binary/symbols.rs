@@ -1,8 +1,10 @@
 //! The symbols that a file defines.
 
 use std::borrow::Cow;
+use std::hash::BuildHasher;
 
 use object::{Object, ObjectSection, ObjectSymbol};
+use rustc_hash::FxBuildHasher;
 
 use crate::{Bytes, Elf, ElfAddress, SymbolName, demangle};
 
@@ -87,13 +89,15 @@ fn read_symbols(file: &object::File<'_>, bytes: &Bytes) -> Vec<Symbol> {
         version.is_some_and(|version| version.0.get(file.endianness()).is_hidden())
     };
     let dynamic = file.dynamic_symbols().filter_map(|symbol| convert(file, bytes, &symbol, is_hidden(symbol.index())));
-    let mut symbols: Vec<Symbol> =
-        file.symbols().filter_map(|s| convert(file, bytes, &s, false)).chain(dynamic).collect();
-    symbols.sort_unstable_by_key(|symbol| symbol.address);
+    let all = file.symbols().filter_map(|symbol| convert(file, bytes, &symbol, false)).chain(dynamic);
+    // Most names are in both tables. Each is hashed while it is in the CPU's cache, which it has left by the sort.
+    let mut all: Vec<_> = all.map(|symbol| (FxBuildHasher.hash_one(symbol.name.as_bytes()), symbol)).collect();
+    all.sort_unstable_by_key(|(hash, symbol)| (symbol.address, *hash, symbol.superseded));
+    all.dedup_by_key(|(hash, symbol)| (symbol.address, *hash));
+    let mut symbols: Vec<Symbol> = all.into_iter().map(|(_, symbol)| symbol).collect();
     for aliases in symbols.chunk_by_mut(|a, b| a.address == b.address) {
-        aliases.sort_unstable_by(|a, b| (a.name.as_bytes(), a.superseded).cmp(&(b.name.as_bytes(), b.superseded)));
+        aliases.sort_unstable_by(|a, b| a.name.as_bytes().cmp(b.name.as_bytes()));
     }
-    symbols.dedup_by(|a, b| a.address == b.address && a.name == b.name);
     symbols
 }
 

@@ -1,5 +1,6 @@
 //! A binary's call frame information: for each address, how to recover the caller's registers.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use gimli::{
@@ -19,6 +20,7 @@ pub struct Section {
 }
 
 /// A value in terms of the callee's registers and the CFA, which is the stack pointer before the call.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Value {
     Unknown,
     Register(u16, i64),
@@ -28,6 +30,7 @@ pub(crate) enum Value {
     AtExpression(Box<[u8]>),
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct FrameRule {
     /// The ELF addresses for which it holds.
     pub addresses: Range<u64>,
@@ -88,8 +91,12 @@ impl CallFrames {
 
     /// The rule at an ELF address.
     pub fn rule(&self, address: u64) -> Option<FrameRule> {
-        rule(&eh_frame(&self.eh_frame.0), &self.eh_frame.1, &self.bases, address)
-            .or_else(|| rule(&debug_frame(&self.debug_frame.0), &self.debug_frame.1, &self.bases, address))
+        // It is several kilobytes, and takes longer to make than a rule does.
+        thread_local!(static CONTEXT: RefCell<Box<UnwindContext<usize>>> = RefCell::default());
+        CONTEXT.with_borrow_mut(|context| {
+            rule(&eh_frame(&self.eh_frame.0), &self.eh_frame.1, &self.bases, context, address)
+                .or_else(|| rule(&debug_frame(&self.debug_frame.0), &self.debug_frame.1, &self.bases, context, address))
+        })
     }
 }
 
@@ -120,12 +127,12 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     functions: &[Function],
     bases: &BaseAddresses,
+    context: &mut UnwindContext<usize>,
     address: u64,
 ) -> Option<FrameRule> {
     let function = function_at(functions, address)?;
     let entry = section.fde_from_offset(bases, function.offset.into(), S::cie_from_offset).ok()?;
-    let mut context = UnwindContext::new();
-    let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
+    let row = entry.unwind_info_for_address(section, bases, context, address).ok()?;
     let code = |expression: &UnwindExpression<usize>| Some(expression.get(section).ok()?.0.slice().into());
     let cfa = match row.cfa() {
         CfaRule::RegisterAndOffset { register, offset } => Value::Register(register.0, *offset),

@@ -323,6 +323,12 @@ impl<'a> Details<'a> {
         self.call_chain.is_some() || self.branches_are_calls || self.user_stack.is_some()
     }
 
+    /// The words of its call chain, as they were recorded.
+    #[inline]
+    pub fn chain(&self) -> impl Iterator<Item = u64> + use<'a> {
+        self.call_chain.unwrap_or_default().iter()
+    }
+
     /// Whether the kernel found the user frames by following frame pointers, and not the CPU by recording calls.
     pub fn follows_frame_pointers(&self) -> bool {
         !self.branches_are_calls

@@ -18,7 +18,7 @@ const ARM64_LINK_REGISTER: u16 = 30;
 /// DWARF's number for the return address, and for the instruction pointer.
 const X86_64_RETURN_ADDRESS: u16 = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Architecture {
     X86_64,
     Arm64,

@@ -23,6 +23,7 @@ type Built = Result<ArrayRef, ArrowError>;
 pub(super) struct Batch<'a> {
     pending: &'a Pending,
     locations: &'a [Location],
+    first_of_functions: &'a [LocationId],
     frames: &'a [Frame],
     texts: &'a mut Texts,
     recording: TextId,
@@ -35,6 +36,7 @@ impl<'a> Batch<'a> {
         Self {
             pending,
             locations: &locations.list,
+            first_of_functions: &locations.first_of_functions,
             frames: &locations.frames,
             texts: &mut locations.texts,
             recording,
@@ -126,17 +128,20 @@ impl<'a> Batch<'a> {
         list(ends.into_iter(), Arc::new(StructArray::try_new(frame_fields(), columns, None)?), None)
     }
 
-    /// The items of all the stacks, as keys into their distinct frames.
+    /// The items of all the stacks, as keys into their distinct functions.
     fn frame_dictionary(&mut self, detail: FrameDetail) -> Built {
         const UNSEEN: u32 = u32::MAX;
         let (mut key_of_location, mut distinct) = (vec![UNSEEN; self.locations.len()], Vec::new());
         let key = |&location: &LocationId| {
-            let key = &mut key_of_location[location as usize];
-            if *key == UNSEEN {
-                *key = distinct.len() as u32;
-                distinct.push(location);
+            if key_of_location[location as usize] == UNSEEN {
+                let first = self.first_of_functions[location as usize];
+                if key_of_location[first as usize] == UNSEEN {
+                    key_of_location[first as usize] = distinct.len() as u32;
+                    distinct.push(first);
+                }
+                key_of_location[location as usize] = key_of_location[first as usize];
             }
-            *key
+            key_of_location[location as usize]
         };
         let keys = UInt32Array::from_iter_values(self.pending.stacks.iter().map(key));
         Ok(Arc::new(DictionaryArray::try_new(keys, self.frame_functions(&distinct, detail)?)?))

@@ -267,16 +267,20 @@ impl Decoder {
         let site = &Site { timeline, pid, space: thread.space, moment: sample.moment };
         let (stack_start, branches_start) = (self.pending.stacks.len(), self.pending.branches.len());
         let ip = sample.ip.map(|address| CodeAddress { mode: sample.mode, address, is_return: false });
-        let leaf = if self.wants_leaf { ip.map(|ip| self.locations.find(site, ip)) } else { None };
+        let details = self.wants_details.then(|| sample.details());
+        details.iter().for_each(|details| self.locations.prefetch(site, details.chain()));
+        let leaf = match ip {
+            Some(ip) if self.wants_leaf => Some(self.locations.find(site, ip)),
+            _ => None,
+        };
         let (mut completeness, mut has_branches, mut weight) = (None, false, None);
-        if self.wants_details {
-            let details = sample.details();
+        if let Some(details) = &details {
             weight = details.weight;
             if self.wants_stack {
                 let mut stack = StackBuilder { site, locations: &mut self.locations, stacks: &mut self.pending.stacks };
-                completeness = stack.push(sample.mode, leaf, &details);
+                completeness = stack.push(sample.mode, leaf, details);
             }
-            has_branches = self.wants_branches && self.push_branches(site, &details).is_some();
+            has_branches = self.wants_branches && self.push_branches(site, details).is_some();
         }
         if std::mem::take(&mut self.locations.awaits_name) {
             self.pending.stacks.truncate(stack_start);

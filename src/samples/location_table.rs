@@ -92,6 +92,8 @@ pub struct LocationTable {
     pub texts: Texts,
     pub list: Vec<Location>,
     pub frames: Vec<Frame>,
+    /// For each location, one that differs from it only in its frames. Most of a function's have the same.
+    pub first_of_functions: Vec<LocationId>,
     marks: Vec<Marks>,
 }
 
@@ -101,6 +103,7 @@ impl Default for LocationTable {
             texts: Texts::default(),
             list: vec![Location::default()],
             frames: vec![Frame::default()],
+            first_of_functions: vec![NOWHERE],
             marks: vec![Marks::default()],
         }
     }
@@ -139,6 +142,7 @@ impl LocationTable {
         self.frames.push(outer);
         self.list.push(Location { first_frame, last_frame: self.frames.len() as u32 - 1, ..location });
         self.marks.push(Marks::default());
+        self.first_of_functions.push(self.list.len() as LocationId - 1);
         self.list.len() as LocationId - 1
     }
 

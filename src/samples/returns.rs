@@ -39,6 +39,13 @@ impl Returns {
         (is_same && (entry.first..=entry.last).contains(&moment)).then_some(entry.location)
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, keys: impl Iterator<Item = Key>) {
+        std::hint::black_box(
+            keys.filter_map(|key| self.0.get(index_of(key))).fold(0, |all, entry| all ^ entry.location),
+        );
+    }
+
     pub fn insert(&mut self, key: Key, moments: RangeInclusive<u64>, location: LocationId) {
         self.0.resize(1 << INDEX_BITS, Entry { address: 0, space: 0, location: NOWHERE, first: 1, last: 0 });
         let (first, last) = moments.into_inner();

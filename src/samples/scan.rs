@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use arrow::array::RecordBatch;
 use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result, lock};
-use perfql_perfdata::{ChunkReader, Recording, Sample, Timeline};
+use perfql_perfdata::{ChunkReader, Recording};
 
 use super::decoder::Decoder;
 use super::imported::Import;
@@ -185,10 +185,8 @@ impl Chunks {
                     _ => break,
                 },
             };
-            let has_more = match self.decoder.is_flat() {
-                true => read_some(chunk, recording, &mut self.decoder, Decoder::push_flat),
-                false => read_some(chunk, recording, &mut self.decoder, Decoder::push),
-            };
+            let read = if self.decoder.is_flat() { read_some::<true> } else { read_some::<false> };
+            let has_more = read(chunk, recording, &mut self.decoder);
             self.decoder.settle(&recording.timeline);
             if !has_more.map_err(|error| input::unreadable(name, error))? {
                 self.decoder.quality.undecodable += chunk.undecodable();
@@ -199,13 +197,12 @@ impl Chunks {
     }
 }
 
-/// Gives samples to `push` until the decoder is full, or for a while. True if the chunk may have more.
+/// Gives the decoder samples until it is full, or for a while. True if the chunk may have more.
 #[inline(never)]
-fn read_some<T>(
+fn read_some<const IS_FLAT: bool>(
     chunk: &mut ChunkReader,
     recording: &Recording,
     decoder: &mut Decoder,
-    push: impl Fn(&mut Decoder, &Timeline, &Sample) -> T,
 ) -> perfql_perfdata::Result<bool> {
     // A filter may drop every sample of a long chunk, and Ctrl-C must still be heard.
     let mut budget = 1_u32 << 16;
@@ -213,7 +210,11 @@ fn read_some<T>(
         &recording.events,
         #[inline(always)]
         |sample| {
-            push(decoder, &recording.timeline, sample);
+            if IS_FLAT {
+                decoder.push_flat(&recording.timeline, sample);
+            } else {
+                decoder.push(&recording.timeline, sample);
+            }
             budget = budget.saturating_sub(1);
             if decoder.is_full() || budget == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         },

@@ -1,6 +1,7 @@
 //! From a sampled address to its binary, function and line. Each distinct address is worked out once.
 
 mod generated;
+mod rules;
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use perfql_perfdata::{
     Architecture, CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline,
 };
 use perfql_udf::stacks::address_name;
+use rules::Rules;
 use rustc_hash::FxHashMap;
 
 use super::location_table::{Link, Location, LocationId, LocationTable, Marks, NOWHERE, Role, Source};
@@ -78,6 +80,7 @@ struct Named {
     symbol: TextId,
     function_file: TextId,
     role: Role,
+    first: Option<LocationId>,
 }
 
 pub struct Locations {
@@ -92,7 +95,7 @@ pub struct Locations {
     /// Whether stacks are unwound or checked, for which each location needs its rule.
     unwinds: bool,
     pub table: LocationTable,
-    rules: FxHashMap<LocationId, (FrameRule, Architecture)>,
+    rules: Rules,
     /// The answers of [`Self::frame_pointer_distance`], by location and address.
     frame_pointers: FxHashMap<(LocationId, u64), Option<u64>>,
     builds: Vec<Build>,
@@ -123,7 +126,7 @@ impl Locations {
             wants_function_files: selection.has(&[Column::Frames]) && selection.frames != FrameDetail::Functions,
             unwinds,
             table: LocationTable::default(),
-            rules: FxHashMap::default(),
+            rules: Rules::default(),
             frame_pointers: FxHashMap::default(),
             builds: Vec::new(),
             by_version: FxHashMap::default(),
@@ -160,6 +163,13 @@ impl Locations {
             return self.find_in_pages(site, key).0;
         }
         self.returns.get(key, site.moment).unwrap_or_else(|| self.find_return(site, key))
+    }
+
+    /// Starts to fetch what [`Self::find`] will need for a chain of callers, all at once.
+    #[inline(always)]
+    pub fn prefetch(&self, site: &Site, chain: impl Iterator<Item = u64>) {
+        let Some(space) = site.space else { return };
+        self.returns.prefetch(chain.map(|address| Key { space, address: address.wrapping_sub(1), is_return: true }));
     }
 
     #[inline(never)]
@@ -245,11 +255,12 @@ impl Locations {
         let code = if elf_address.is_some() || !is_elf(image) { code } else { &Code::Nameless };
         let (binary, address) = (code.binary(), ElfAddress(inside));
 
+        let mut first_of_function = None;
         if self.wants_symbols && !matches!(code, Code::Nameless | Code::Unavailable) {
             let function = function_at(code, inside, key.is_return);
             narrow(&mut alike, function.as_ref().and_then(|function| function.extent.clone()));
             let (name, start) = function.map_or((None, None), |function| (function.name, function.start));
-            let named = *functions.entry((start, name.map(|name| name.as_ptr().addr()))).or_insert_with(|| {
+            let named = functions.entry((start, name.map(|name| name.as_ptr().addr()))).or_insert_with(|| {
                 let unnamed = || Some(address_name(&dso_name(image.file()), start?).into());
                 let source = binary.filter(|_| self.wants_function_files).zip(start);
                 let outermost = source.and_then(|(binary, start)| binary.frames(ElfAddress(start)).pop());
@@ -257,6 +268,7 @@ impl Locations {
                     symbol: texts.optional_id(name.map(demangle).or_else(unnamed)),
                     function_file: texts.optional_id(outermost.and_then(|frame| frame.function_file)),
                     role: name.map_or(Role::Callee, role_of),
+                    first: None,
                 }
             });
             (location.symbol, location.function_address) = (named.symbol, start);
@@ -267,6 +279,7 @@ impl Locations {
                 _ if name.is_none() && key.is_return && starts_threads() => Role::ThreadEntry,
                 role => role,
             };
+            first_of_function = Some(&mut named.first);
         }
 
         // A caller's line shows only in `frames`.
@@ -294,7 +307,8 @@ impl Locations {
             _ => add(),
         };
         self.table.mark(id, marks);
-        self.rules.extend(rule.map(|rule| (id, rule)));
+        self.table.first_of_functions[id as usize] = first_of_function.map_or(id, |first| *first.get_or_insert(id));
+        rule.into_iter().for_each(|(rule, architecture)| self.rules.insert(id, rule, architecture));
         let distance =
             |address: u64| (i128::from(address) - i128::from(inside)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
         let around =
@@ -321,7 +335,7 @@ impl Locations {
     /// How to find the caller of a location, and what kind of CPU its binary is for.
     #[inline]
     pub fn frame_rule(&self, location: LocationId) -> Option<(&FrameRule, Architecture)> {
-        self.rules.get(&location).map(|(rule, architecture)| (rule, *architecture))
+        self.rules.get(location)
     }
 }
 
