@@ -1,7 +1,10 @@
 //! Times that probes, stops or coroutines would make wrong, and the start in large binaries.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
+use perfql_binary::patch::{Recorder, Tracked, rewrite};
+use perfql_binary::{Elf, Image, LoadBias};
 use serde_json::json;
 
 use crate::support::Sandbox;
@@ -117,6 +120,30 @@ fn calls_that_yield_to_other_coroutines_are_counted_but_not_timed() {
     assert_eq!(counts, [json!({"calls": 20}), json!({"calls": 18})]);
     let timed = sandbox.row("SELECT count(duration_time) AS timed FROM profile('./a.out', functions => 'work')");
     assert_eq!(timed["timed"], 18);
+}
+
+#[test]
+fn a_loop_that_gives_way_to_a_probe_moves_whole_and_keeps_its_alignment() {
+    let sandbox = Sandbox::new();
+    // The `ret` has no padding after it, so its probe needs the loop's last bytes.
+    sandbox.write(
+        "t.s",
+        ".intel_syntax noprefix\n.globl main, work\n.type work, @function\n.type main, @function
+         work: mov eax, 1\n mov ecx, 9\n again: imul eax, eax\n inc eax\n xor edx, edx\n dec ecx\n jnz again\n ret
+         .size work, . - work\n main: call work\n xor eax, eax\n ret\n.size main, . - main\n.section .note.GNU-stack\n",
+    );
+    sandbox.sh("cc t.s");
+    assert_eq!(sandbox.row("SELECT calls FROM profile('./a.out', functions => 'work', summary => true)")["calls"], 1);
+
+    let elf = Elf::parse(Arc::new(std::fs::read(sandbox.path("a.out")).unwrap())).unwrap();
+    let (work, bias) = (elf.find_function("work").unwrap().address, 1 << 32);
+    let recorder = Recorder { code: vec![0xc3], entries: Default::default(), guards: Default::default() };
+    let (tracked, free) = ([(0, Tracked::Function(work))], [1 << 31..bias, 2 * bias..3 * bias]);
+    let plan = rewrite(&Image::of(&elf), LoadBias(bias), &tracked, &recorder, &free, &|| false).unwrap();
+    let head = work.0 + bias + 10;
+    let copy_of = |offset: u64| plan.stand_ins.iter().rfind(|(_, own)| *own == head + offset).unwrap().0;
+    assert_eq!([0, 3, 5, 7, 9].map(|offset| copy_of(offset) - offset), [copy_of(0); 5]);
+    assert_eq!(copy_of(0) % 64, head % 64);
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub struct Slot {
     pub is_jump_target: bool,
     /// Its address is stored or computed somewhere.
     pub is_pointed_to: bool,
+    /// It is in one of [`Code::loops`].
+    pub is_in_loop: bool,
 }
 
 impl Slot {
@@ -53,12 +55,15 @@ pub struct Code<'a> {
     pub jumps: Vec<(usize, usize)>,
     /// For each `BUCKET` slots, the position of the first jump whose target is not before them.
     first_jumps: Vec<u32>,
+    /// The short loops that make no call and can be moved whole, in order. A jump more in each turn would slow them.
+    pub loops: Vec<Range<usize>>,
     pub landing_pads: Vec<usize>,
     /// Whether it holds all of the binary's code, and all may be patched.
     pub is_whole: bool,
 }
 
 const BUCKET: u64 = 32;
+const MAX_LOOP_SLOTS: usize = 64;
 /// A jump reaches no further.
 const MAX_SPAN: u64 = 1 << 31;
 /// The longest jump table that is looked for, and the longest table of offsets between labels.
@@ -95,6 +100,7 @@ fn slot(i: &Instruction) -> Slot {
         pinned: !is_movable,
         is_jump_target: false,
         is_pointed_to: false,
+        is_in_loop: false,
     }
 }
 
@@ -128,6 +134,7 @@ impl<'a> Code<'a> {
             buckets: Vec::new(),
             jumps: Vec::new(),
             first_jumps: Vec::new(),
+            loops: Vec::new(),
             landing_pads: Vec::new(),
             is_whole: pieces.iter().all(|piece| piece.role == Role::Patchable),
         };
@@ -146,6 +153,7 @@ impl<'a> Code<'a> {
         references.pointers.extend(image.stored_pointers().iter().map(|target| target.0));
         code.index()?;
         code.resolve(references);
+        code.find_loops();
         Some(code)
     }
 
@@ -293,6 +301,15 @@ impl<'a> Code<'a> {
         }
     }
 
+    fn find_loops(&mut self) {
+        let is_movable = |at: usize| !self.slots[at].pinned && self.slots[at].kind != Kind::Call;
+        let runs_on = |at: usize| is_movable(at) && self.is_fallen_into(at + 1) && !self.slots[at + 1].anchored;
+        let backwards = self.jumps.iter().filter(|(head, end)| (*head..head + MAX_LOOP_SLOTS).contains(end));
+        let loops = backwards.filter(|(head, end)| (*head..*end).all(runs_on) && is_movable(*end));
+        self.loops = loops.map(|(head, end)| *head..end + 1).collect();
+        self.loops.iter().for_each(|body| self.slots[body.clone()].iter_mut().for_each(|slot| slot.is_in_loop = true));
+    }
+
     fn around(&self, address: u64) -> Option<usize> {
         let first = *self.buckets.get((address.checked_sub(self.slots.first()?.address)? / BUCKET) as usize)? as usize;
         (first..self.slots.len())
@@ -319,6 +336,11 @@ impl<'a> Code<'a> {
 
     pub fn is_fallen_into(&self, at: usize) -> bool {
         self.adjoins(at) && self.slots[at - 1].falls_through
+    }
+
+    /// Whether the slot is the first of a loop that is in no other.
+    pub fn starts_loop(&self, at: usize) -> bool {
+        self.slots[at].is_in_loop && !(self.adjoins(at) && self.slots[at - 1].is_in_loop)
     }
 
     pub fn jumps_to(&self, target: usize) -> impl Iterator<Item = usize> {

@@ -16,6 +16,7 @@ pub const RED_ZONE: u8 = 128;
 const PROBE_SIZE: u64 = 15;
 /// At most this much is added to a displaced instruction: a call's emulation, and the jump back.
 const GROWTH: u64 = 40;
+const CACHE_LINE: u64 = 64;
 pub const PAGE: u64 = 4096;
 const REACH: u64 = 0x7000_0000;
 /// How far above a binary's code its stubs go when there is no space below. The heap starts within the first gigabyte.
@@ -25,6 +26,8 @@ pub const JMP: u8 = 0xe9;
 const CALL: u8 = 0xe8;
 const JMP_SHORT: u8 = 0xeb;
 const JCC_SHORT: u8 = 0x70;
+/// Each of its tails is a `nop` too.
+const LONG_NOP: [u8; 4] = [0x66, 0x66, 0x66, 0x90];
 /// `lea rsp, [rsp + byte]`, which leaves the flags alone.
 const MOVE_STACK: [u8; 4] = [0x48, 0x8d, 0x64, 0x24];
 
@@ -139,7 +142,21 @@ impl Stubs<'_> {
         self.relocated(call)
     }
 
+    /// Gives the first instruction of a loop the place in a cache line that it had, on which the loop's speed depends.
+    fn align_as(&mut self, at: usize) {
+        let mut padding = (self.code.slots[at].address.wrapping_sub(self.here()) % CACHE_LINE) as usize;
+        while padding > 0 {
+            let length = padding.min(LONG_NOP.len());
+            self.stand_in_for(self.code.slots[at].address);
+            self.bytes.extend(&LONG_NOP[LONG_NOP.len() - length..]);
+            padding -= length;
+        }
+    }
+
     fn copy(&mut self, at: usize, is_last_of_run: bool) -> Option<()> {
+        if self.code.starts_loop(at) {
+            self.align_as(at);
+        }
         let (slot, instruction, probes) = (self.code.slots[at], self.code.instruction(at), self.probes);
         let placed = probes.before(at);
         let leaves_if_taken =
@@ -154,6 +171,10 @@ impl Stubs<'_> {
         }
         // iced numbers the conditions from 1, in the order of their encoding.
         let condition = (instruction.condition_code() as u8).wrapping_sub(1);
+        // A loop keeps its size, if its jump back to the copy of its start can stay short.
+        let way_back = (slot.is_in_loop && slot.kind == Kind::ShortJump)
+            .then(|| self.resolve(at, instruction.near_branch_target()).wrapping_sub(self.here() + HOP) as i64)
+            .and_then(|distance| i8::try_from(distance).ok());
         match slot.kind {
             Kind::Padding => {}
             Kind::Call => return self.call(instruction),
@@ -161,6 +182,10 @@ impl Stubs<'_> {
                 self.bytes.extend([JCC_SHORT | condition ^ 1, (self.size_of(Probe::Leave) + JUMP) as u8]);
                 self.probe(placed[placed.len() - 1].probe, at);
                 self.jump(&[JMP], at, instruction.near_branch_target());
+            }
+            Kind::ShortJump if way_back.is_some() => {
+                self.bytes.push(if slot.falls_through { JCC_SHORT | condition } else { JMP_SHORT });
+                self.bytes.extend(way_back.map(i8::cast_unsigned));
             }
             Kind::ShortJump | Kind::NearJump if slot.falls_through => {
                 self.jump(&[0x0f, 0x80 | condition], at, instruction.near_branch_target())
@@ -206,7 +231,8 @@ pub fn emit(
     free: &[Range<u64>],
 ) -> Option<Result<Rewrite, Vec<usize>>> {
     let displaced = || layout.displaced.iter();
-    let copied: u64 = displaced().map(|at| u64::from(code.slots[at].length) + GROWTH).sum();
+    let growth = |at: usize| if code.starts_loop(at) { GROWTH + CACHE_LINE } else { GROWTH };
+    let copied: u64 = displaced().map(|at| u64::from(code.slots[at].length) + growth(at)).sum();
     let longest_guard = recorder.guards.iter().map(Vec::len).max().unwrap_or(0) as u64 + 1;
     let probed = probes.all().len() as u64 * (longest_guard + PROBE_SIZE);
     let size = (recorder.code.len() as u64 + copied + probed).next_multiple_of(PAGE);

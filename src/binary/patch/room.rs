@@ -13,6 +13,8 @@ pub const JUMP: u64 = 5;
 pub const HOP: u64 = 2;
 /// What displacing a call costs, in bytes of other instructions: its return will be mispredicted.
 const CALL_PENALTY: u64 = 100;
+/// The same for an instruction of a short loop, whose every turn would then go through a stub.
+const LOOP_PENALTY: u64 = 100;
 /// More slots than a hop can cross.
 const HOP_SLOTS: usize = 130;
 
@@ -61,7 +63,10 @@ impl<'a> Layout<'a> {
                 .filter(|source| code.slots[*source].kind == Kind::ShortJump)
                 .for_each(|source| layout.displace(source));
         }
-        layout.grow(false);
+        while !layout.pending.is_empty() {
+            layout.grow(false);
+            layout.displace_whole_loops();
+        }
         // A hop is cheaper than a displaced call, so calls move only for those that found no hole.
         for may_move_calls in [false, true] {
             let cramped = layout.cramped();
@@ -85,6 +90,15 @@ impl<'a> Layout<'a> {
         }
         cramped.into_iter().for_each(|at| layout.put_jump_after(at));
         Ok(layout)
+    }
+
+    /// A loop that was displaced in part would jump to its stub and back in every turn.
+    fn displace_whole_loops(&mut self) {
+        for body in &self.code.loops {
+            if body.clone().any(|at| self.displaced.contains(at)) {
+                body.clone().for_each(|at| self.displace(at));
+            }
+        }
     }
 
     /// A pun that runs into a jump of ours can be steered to free memory; one that runs into other code cannot.
@@ -235,6 +249,7 @@ impl<'a> Layout<'a> {
                 _ if self.displaced.contains(at) => 0,
                 Kind::Padding => 0,
                 Kind::Call => CALL_PENALTY,
+                _ if slot.is_in_loop => LOOP_PENALTY,
                 _ => u64::from(slot.length),
             };
             if slot.end() >= hole + JUMP {

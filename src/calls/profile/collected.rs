@@ -108,13 +108,16 @@ impl<const N: usize> Collected<N> {
         rows
     }
 
-    /// The short functions with the most calls, most first.
+    /// The functions with the most calls, most first: the short ones, if there are any.
     fn tiny_functions<'a>(&self, sites: &'a [Site], probe_cost: f64) -> Vec<&'a str> {
         let is_tiny = |total: &&Total<N>| {
             let stretches = total.exclusive.stretches as f64;
             total.calls > 1 && total.exclusive.channels[0] < TINY_CALL_PROBES * probe_cost * stretches
         };
         let mut tiny: Vec<&Total<N>> = self.totals.iter().filter(is_tiny).collect();
+        if tiny.is_empty() {
+            tiny.extend(self.totals.iter().filter(|total| total.calls > 1));
+        }
         tiny.sort_by_key(|total| std::cmp::Reverse(total.calls));
         let mut left = SHARE_NAMED * tiny.iter().map(|total| total.calls as f64).sum::<f64>();
         let mut names = Vec::new();
