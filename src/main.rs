@@ -179,6 +179,9 @@ fn run(cli: Cli) -> Result<Result<(), Failed>, String> {
         (None, None) => None,
     };
     let interactive = script.is_none() && cli.command.is_empty() && std::io::stdin().is_terminal();
+    if script.is_some() || !cli.command.is_empty() {
+        perfql_linux::heap::grow_in_large_steps();
+    }
     let settings = Settings {
         parameters: parameters.clone(),
         may_run: !cli.no_run,

@@ -62,6 +62,28 @@ fn grouping_gives_the_same_whether_or_not_samples_are_folded() {
 }
 
 #[test]
+fn summaries_give_the_same_whether_or_not_samples_are_folded() {
+    let Some(sandbox) = with_perf() else { return };
+    for options in ["", "-g"] {
+        sandbox.record(&format!("-e page-faults:u -F 5000 {options}"), "sh -c './spin both 0.1; ./touch 3000'");
+        sandbox.sh("rm -f copy.parquet");
+        sandbox.rows("COPY (FROM 'perf.data') TO 'copy.parquet'");
+        for query in [
+            "FROM functions({})",
+            "FROM functions({}, inline => true)",
+            "SELECT event, depth, symbol, self, total FROM call_tree({})",
+            "FROM functions((FROM {} WHERE dso = 'spin'))",
+            "FROM functions((SELECT event, frames, 1 AS period FROM {}))",
+            "FROM functions((FROM {} WHERE period > 1))",
+        ] {
+            let [direct, copied] = ["'perf.data'", "'copy.parquet'"]
+                .map(|table| sandbox.rows(&(query.replace("{}", table) + " ORDER BY ALL")));
+            assert!(!direct.is_empty() && direct == copied, "{query} {options}: {direct:?} {copied:?}");
+        }
+    }
+}
+
+#[test]
 fn counting_the_rows_of_another_profilers_file_still_counts_rows() {
     let sandbox = Sandbox::new();
     sandbox.write("x.folded", STACKS);

@@ -9,6 +9,16 @@ pub fn release_free_memory() {
     }
 }
 
+/// For a short run. glibc would grow a thread's arena by a system call for every few pages, and map each large block anew.
+pub fn grow_in_large_steps() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take only integers, and may be made at any time.
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, 8 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+    }
+}
+
 /// For a long session. The end of a thread's arena is given back only past a threshold, which glibc raises to 64 MiB.
 pub fn keep_little_free_memory() {
     #[cfg(target_env = "gnu")]

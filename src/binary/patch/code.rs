@@ -49,6 +49,8 @@ pub struct Code<'a> {
     pub slots: Vec<Slot>,
     /// Functions and parts of functions, which do not overlap, as ranges of slots.
     pub units: Vec<Range<usize>>,
+    /// For each `BUCKET` slots, the first unit that ends past their start.
+    first_units: Vec<u32>,
     /// For each `BUCKET` bytes from the first slot on, the first slot that ends past their start.
     buckets: Vec<u32>,
     /// Direct jumps as (target, source), in order.
@@ -131,6 +133,7 @@ impl<'a> Code<'a> {
             image,
             slots: Vec::new(),
             units: Vec::new(),
+            first_units: Vec::new(),
             buckets: Vec::new(),
             jumps: Vec::new(),
             first_jumps: Vec::new(),
@@ -258,6 +261,9 @@ impl<'a> Code<'a> {
             let span = slot.end().checked_sub(start).filter(|span| *span < MAX_SPAN)?;
             self.buckets.resize(self.buckets.len().max(span.div_ceil(BUCKET) as usize), at);
         }
+        for (position, unit) in (0..).zip(&self.units) {
+            self.first_units.resize(unit.end.div_ceil(BUCKET as usize), position);
+        }
         Some(())
     }
 
@@ -323,10 +329,8 @@ impl<'a> Code<'a> {
     }
 
     pub fn unit_of(&self, at: usize) -> Option<usize> {
-        self.units
-            .partition_point(|unit| unit.start <= at)
-            .checked_sub(1)
-            .filter(|unit| self.units[*unit].contains(&at))
+        let first = *self.first_units.get(at / BUCKET as usize)? as usize;
+        (first..self.units.len()).find(|unit| self.units[*unit].end > at).filter(|unit| self.units[*unit].start <= at)
     }
 
     /// Whether the slot starts where the one before it ends.

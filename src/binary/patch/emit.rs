@@ -260,8 +260,13 @@ pub fn emit(
         }
     }
     edits.changed.extend(layout.hops.iter().map(|(entrance, hole)| (*hole, jump_to(*hole, *entrance))));
-    let mut cramped = Vec::new();
-    for at in layout.entrances() {
+    let (mut cramped, mut moved) = (Vec::new(), Vec::new());
+    let original = |at: usize| code.slots[at].address.wrapping_add(bias);
+    for at in displaced() {
+        if !layout.is_entrance(at) {
+            moved.push((original(at), copy_of(at)));
+            continue;
+        }
         let (address, room) = (code.slots[at].address, layout.room(at));
         match layout.hops.get(&at) {
             _ if room == JUMP => _ = edits.changed.insert(address, jump_to(address, at)),
@@ -278,8 +283,6 @@ pub fn emit(
     }
 
     let pages = edits.island_pages();
-    let original = |at: usize| code.slots[at].address.wrapping_add(bias);
-    let moved = displaced().filter(|at| !layout.is_entrance(*at)).map(|at| (original(at), copy_of(at))).collect();
     stubs.stand_ins.extend(layout.hops.iter().map(|(entrance, hole)| (hole.wrapping_add(bias), original(*entrance))));
     stubs.bytes.resize(stubs.bytes.len().next_multiple_of(PAGE as usize), INT3);
     let rejoins = probes.all().iter().filter(|placed| placed.probe == Probe::Rejoin);

@@ -3,6 +3,8 @@
 //! An *entrance* is a displaced instruction that control can still reach at its old address. It takes a 5-byte jump,
 //! or a 2-byte hop to such a jump in dead bytes nearby. With less room than that, see `Edits::pun`.
 
+use std::ops::RangeInclusive;
+
 use rustc_hash::FxHashMap;
 
 use super::bits::Bits;
@@ -42,7 +44,7 @@ impl Addresses {
 pub struct Layout<'a> {
     code: &'a Code<'a>,
     pub displaced: Bits,
-    /// The slots that may be entrances without room: those that were so at the last look, and those displaced since.
+    /// The slots that may be entrances without room. One that has room keeps it, whatever else is displaced.
     unchecked: Bits,
     /// For each entrance that hops, the address of the jump that it hops to.
     pub hops: FxHashMap<usize, u64>,
@@ -113,7 +115,7 @@ impl<'a> Layout<'a> {
         };
         let slots = &self.code.slots;
         if let Some(last) = (first..).take_while(is_free).find(|at| slots[*at].end() >= slots[first].address + JUMP) {
-            (first..=last).for_each(|at| _ = self.mark_displaced(at));
+            self.displace_as_they_are(first..=last);
         }
     }
 
@@ -123,10 +125,6 @@ impl<'a> Layout<'a> {
         (entrance..self.code.slots.len())
             .take_while(|at| self.code.slots[*at].address < end)
             .any(|at| !probes.are_optional(at))
-    }
-
-    pub fn entrances(&self) -> impl Iterator<Item = usize> {
-        self.displaced.iter().filter(|at| self.is_entrance(*at))
     }
 
     /// The entrances that have neither room for a jump nor a hop.
@@ -174,15 +172,17 @@ impl<'a> Layout<'a> {
     }
 
     fn displace(&mut self, at: usize) {
-        if self.mark_displaced(at) {
+        if self.displaced.insert(at) {
             self.pending.push(at);
         }
     }
 
-    /// Says whether it was still in place.
-    fn mark_displaced(&mut self, at: usize) -> bool {
-        self.unchecked.insert(at);
-        self.displaced.insert(at)
+    /// Displaces slots without making room for them.
+    fn displace_as_they_are(&mut self, slots: RangeInclusive<usize>) {
+        for at in slots {
+            self.displaced.insert(at);
+            self.unchecked.insert(at);
+        }
     }
 
     fn is_movable(&self, at: usize, calls_too: bool) -> bool {
@@ -213,6 +213,7 @@ impl<'a> Layout<'a> {
                     break;
                 }
                 if !is_usable || !self.close(next) {
+                    self.unchecked.insert(at);
                     break;
                 }
                 self.displace(next);
@@ -221,12 +222,7 @@ impl<'a> Layout<'a> {
     }
 
     /// The place for a jump, within `reach`, that displacing slots from `first` on would free; the last slot; and the cost.
-    fn hole_from(
-        &self,
-        first: usize,
-        reach: &std::ops::RangeInclusive<u64>,
-        calls_too: bool,
-    ) -> Option<(u64, u64, usize)> {
+    fn hole_from(&self, first: usize, reach: &RangeInclusive<u64>, calls_too: bool) -> Option<(u64, u64, usize)> {
         let slots = &self.code.slots;
         let is_padding = slots[first].kind == Kind::Padding && !self.displaced.contains(first);
         if self.displaced.contains(first) && !self.is_entrance(first) {
@@ -274,7 +270,7 @@ impl<'a> Layout<'a> {
             }
         }
         if let Some(((_, hole, last), first)) = best {
-            (first..=last).for_each(|at| _ = self.mark_displaced(at));
+            self.displace_as_they_are(first..=last);
             self.holes.insert(hole);
             self.hops.insert(entrance, hole);
         }

@@ -3,7 +3,6 @@
 //! Most columns of a measurement, such as its name and settings, repeat for thousands of rows. Each distinct combination
 //! of them is a *context*, and is kept once. A row keeps the number of its context, and the figures that vary.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringViewArray, StructArray, UInt32Array};
@@ -14,6 +13,7 @@ use arrow::row::{RowConverter, SortField};
 use perfql_base::columns::{LIST_POSITION, LOCKSTEP, batch_of};
 use perfql_base::stacks::texts;
 use perfql_base::{Result, fail};
+use rustc_hash::FxHashMap;
 
 use super::events::{Event, STRUCTS, struct_and_field};
 use super::settings::{IN_PLACE, SETTING, add_parts};
@@ -143,7 +143,7 @@ fn distinct_rows(mut keys: Vec<ArrayRef>, rows: usize) -> Result<(UInt32Array, V
     let starts = UInt32Array::from_iter_values(stretches.iter().map(|stretch| stretch.start as u32));
     let heads = keys.iter().map(|key| take(key, &starts, None)).collect::<Result<Vec<_>, _>>()?;
     let converter = RowConverter::new(heads.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
-    let (encoded, mut positions) = (converter.convert_columns(&heads)?, HashMap::new());
+    let (encoded, mut positions) = (converter.convert_columns(&heads)?, FxHashMap::default());
     let (mut firsts, mut of_row) = (Vec::new(), Vec::with_capacity(rows));
     for (stretch, key) in stretches.iter().zip(&encoded) {
         let position = *positions.entry(key).or_insert_with(|| {

@@ -1,6 +1,5 @@
 //! Reads rows of `benchmark`, `counting`, `profile` or a user's own table as values for one operation.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, UInt32Array, new_null_array};
@@ -8,6 +7,7 @@ use arrow::compute::{cast, concat, concat_batches, take};
 use arrow::datatypes::DataType;
 use perfql_base::columns::Columns;
 use perfql_base::{Result, failure};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::compact::{Compacted, Needs};
 use super::settings::{SETTING, Settings};
@@ -102,7 +102,7 @@ impl Texts {
 pub struct Observations {
     contexts: RecordBatch,
     context_of_row: Arc<Vec<u32>>,
-    figures: HashMap<String, Float64Array>,
+    figures: FxHashMap<String, Float64Array>,
 }
 
 impl Observations {
@@ -115,7 +115,7 @@ impl Observations {
             context_of_row.extend(std::mem::take(&mut batch.context_of_row).iter().map(|own| earlier_contexts + own));
             earlier_contexts += batch.contexts.num_rows() as u32;
         }
-        let mut figures = HashMap::new();
+        let mut figures = FxHashMap::default();
         for (position, path) in needs.figures.iter().enumerate() {
             let parts = Vec::from_iter(batches.iter_mut().filter_map(|batch| batch.figures[position].take()));
             if parts.iter().any(|part| part.null_count() < part.len()) {
@@ -157,7 +157,7 @@ impl Observations {
         let settings = Settings::of(self)?;
         let (names, symbols, splits) = (self.texts("name"), self.texts("symbol"), self.texts(split));
         let (calls, stateful) = (self.numbers("call"), self.numbers("harness.stateful"));
-        let (mut groups, mut positions) = (Vec::<Group>::new(), HashMap::new());
+        let (mut groups, mut positions) = (Vec::<Group>::new(), FxHashMap::default());
         let (mut group_of_context, mut rows_of_group) = (vec![None; self.contexts.num_rows()], Vec::new());
         for (row, &context) in self.context_of_row.iter().enumerate() {
             let position = *group_of_context[context as usize].get_or_insert_with(|| {
@@ -241,7 +241,7 @@ impl EventValues {
     /// Those of these rows that have a value. The parts of a run are added up, and time that they share counts once.
     pub fn observe(&self, rows: &[usize]) -> Vec<Observation> {
         let mut observed: Vec<Observation> = Vec::with_capacity(rows.len());
-        let (mut wholes, mut intervals) = (HashMap::new(), HashSet::new());
+        let (mut wholes, mut intervals) = (FxHashMap::default(), FxHashSet::default());
         for row in rows.iter().copied() {
             let operations = self.operations.at(row).or_else(|| self.calls.at(row)).unwrap_or(1.0);
             let value = self.values.at(row).map(|total| total / operations);

@@ -1,6 +1,5 @@
 //! The setting of each context as text, which is the same for the rows of one series whatever types their files gave them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
@@ -8,6 +7,7 @@ use arrow::datatypes::{DataType, Float64Type};
 use arrow::row::{RowConverter, SortField};
 use arrow::util::display::array_value_to_string;
 use perfql_base::Result;
+use rustc_hash::FxHashMap;
 
 use super::observations::Observations;
 
@@ -43,7 +43,7 @@ impl Settings {
         let arrays: Vec<ArrayRef> = parts.iter().map(|(_, array)| Arc::clone(array)).collect();
         let fields = arrays.iter().map(|array| SortField::new(array.data_type().clone())).collect();
         let encoded = RowConverter::new(fields)?.convert_columns(&arrays)?;
-        let (mut texts, mut of_context, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut texts, mut of_context, mut positions) = (Vec::new(), Vec::new(), FxHashMap::default());
         for (row, key) in encoded.iter().enumerate() {
             let position = *positions.entry(key).or_insert(texts.len());
             if position == texts.len() {
@@ -81,17 +81,22 @@ pub fn add_parts<'a>(name: &'a str, array: &'a ArrayRef, parts: &mut Vec<(&'a st
 
 /// Text and bytes as text that is short. Many rows may share one long value, which is then read only once.
 fn shortened(array: &ArrayRef) -> ArrayRef {
+    let is_long = |length: usize| length > LONGEST_SHOWN;
     let values: Vec<Option<&[u8]>> = match array.data_type() {
-        DataType::Utf8 => array.as_string::<i32>().iter().map(|text| text.map(str::as_bytes)).collect(),
-        DataType::Utf8View => array.as_string_view().iter().map(|text| text.map(str::as_bytes)).collect(),
+        DataType::Utf8 if array.as_string::<i32>().offsets().lengths().any(is_long) => {
+            array.as_string::<i32>().iter().map(|text| text.map(str::as_bytes)).collect()
+        }
+        DataType::Utf8View if array.as_string_view().lengths().any(|length| is_long(length as usize)) => {
+            array.as_string_view().iter().map(|text| text.map(str::as_bytes)).collect()
+        }
         DataType::Binary => array.as_binary::<i32>().iter().collect(),
         DataType::BinaryView => array.as_binary_view().iter().collect(),
         _ => return Arc::clone(array),
     };
-    if values.iter().flatten().all(|bytes| bytes.len() <= LONGEST_SHOWN) {
+    if !values.iter().flatten().any(|bytes| is_long(bytes.len())) {
         return Arc::clone(array);
     }
-    let mut checksums = HashMap::new();
+    let mut checksums = FxHashMap::default();
     let short = |(row, bytes): (usize, Option<&[u8]>)| match bytes? {
         bytes if bytes.len() > LONGEST_SHOWN => {
             let checksum = checksums.entry(bytes.as_ptr_range()).or_insert_with(|| crc32fast::hash(bytes));

@@ -1,8 +1,11 @@
 //! Attributes samples, saved or live, and gathers them until there are enough for a batch.
 
+mod flat;
+
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use flat::Flat;
 use perfql_perfdata::{
     Branch, CodeAddress, Details, During, Event, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
 };
@@ -24,8 +27,6 @@ const BATCH_ROWS: usize = 8192;
 const BATCH_FRAMES: usize = 32 << 10;
 /// A batch that has each distinct row or frame only once may be this many times larger, so that fewer are repeated.
 const DISTINCT_BATCH_FACTOR: usize = 8;
-/// So many flat samples are looked up in one short loop, in which their cache misses overlap.
-const FLAT_GROUP: usize = 128;
 
 /// What most queries use of a sample.
 pub(super) struct Row {
@@ -84,16 +85,6 @@ impl Pending {
         self.branches.clear();
         self.payloads.clear();
     }
-}
-
-/// A sample that has only its own address, and waits for the location of that.
-struct Flat {
-    row: Row,
-    mode: Mode,
-    address: u64,
-    pid: i32,
-    space: Option<SpaceId>,
-    moment: u64,
 }
 
 /// A process and a thread, where samples have them.
@@ -218,45 +209,6 @@ impl Decoder {
         let known = self.threads.get(&task).filter(|thread| thread.covers(moment)).copied();
         let thread = known.unwrap_or_else(|| self.find_thread(timeline, task, moment));
         self.last_thread.insert((task, thread)).1.value
-    }
-
-    /// Whether a recording's samples can go to [`Self::push_flat`], which is quicker.
-    pub fn is_flat(&self) -> bool {
-        self.is_flat
-    }
-
-    /// The sample is not in a batch until [`Self::settle`] is called.
-    #[inline(always)]
-    pub fn push_flat(&mut self, timeline: &Timeline, sample: &Sample) {
-        let Some((event, Thread { comm, space, .. })) = self.admit(timeline, sample) else { return };
-        self.quality.count(sample.event, None);
-        self.flat.push(Flat {
-            row: Row { event, comm, leaf: NOWHERE, stack_end: 0, period: sample.period.map(signed) },
-            mode: sample.mode,
-            address: sample.ip.unwrap_or(0),
-            pid: sample.task.map_or(-1, |(pid, _)| pid),
-            space,
-            moment: sample.moment,
-        });
-        if self.flat.len() == FLAT_GROUP {
-            self.settle(timeline);
-        }
-    }
-
-    #[inline(never)]
-    pub fn settle(&mut self, timeline: &Timeline) {
-        let Some(folding) = &mut self.folding else { return };
-        for &mut Flat { ref mut row, mode, address, pid, space, moment } in &mut self.flat {
-            let ip = CodeAddress { mode, address, is_return: false };
-            row.leaf = self.locations.find(&Site { timeline, pid, space, moment }, ip);
-        }
-        for Flat { row, .. } in self.flat.drain(..) {
-            if !folding.fold_flat(&mut self.pending, &row) {
-                self.pending.stacks.extend(self.wants_stack.then_some(row.leaf));
-                self.pending.rows.push(Row { stack_end: self.pending.stacks.len() as u32, ..row });
-                folding.fold_last(&mut self.pending);
-            }
-        }
     }
 
     /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
