@@ -137,7 +137,8 @@ fn a_loop_that_gives_way_to_a_probe_moves_whole_and_keeps_its_alignment() {
 
     let elf = Elf::parse(Arc::new(std::fs::read(sandbox.path("a.out")).unwrap())).unwrap();
     let (work, bias) = (elf.find_function("work").unwrap().address, 1 << 32);
-    let recorder = Recorder { code: vec![0xc3], entries: Default::default(), guards: Default::default() };
+    let recorder =
+        Recorder { code: vec![0xc3], entries: Default::default(), guards: Default::default(), wants_stand_ins: true };
     let (tracked, free) = ([(0, Tracked::Function(work))], [1 << 31..bias, 2 * bias..3 * bias]);
     let plan = rewrite(&Image::of(&elf), LoadBias(bias), &tracked, &recorder, &free, &|| false).unwrap();
     let head = work.0 + bias + 10;

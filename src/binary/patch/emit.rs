@@ -70,7 +70,9 @@ impl Stubs<'_> {
 
     /// Notes that the next instruction stands for the one at an ELF address.
     fn stand_in_for(&mut self, address: u64) {
-        self.stand_ins.push((self.here(), address.wrapping_add(self.bias)));
+        if self.recorder.wants_stand_ins {
+            self.stand_ins.push((self.here(), address.wrapping_add(self.bias)));
+        }
     }
 
     fn copy_of(&self, at: usize) -> Option<u64> {
@@ -264,7 +266,7 @@ pub fn emit(
     let original = |at: usize| code.slots[at].address.wrapping_add(bias);
     for at in displaced() {
         if !layout.is_entrance(at) {
-            moved.push((original(at), copy_of(at)));
+            moved.extend(recorder.wants_stand_ins.then(|| (original(at), copy_of(at))));
             continue;
         }
         let (address, room) = (code.slots[at].address, layout.room(at));

@@ -111,6 +111,8 @@ pub struct Recorder {
     /// For each kind, code that goes before the probe, or nothing. It ends with the opcode of a short conditional jump,
     /// which skips the probe. It may change the flags only where no code needs them: at a call's start and end.
     pub guards: [Vec<u8>; Probe::KINDS],
+    /// Whether [`Rewrite::stand_ins`] and [`Rewrite::moved`] must be whole. For a large binary they take 200 MB.
+    pub wants_stand_ins: bool,
 }
 
 pub use emit::{RED_ZONE, probe_code, space_near};

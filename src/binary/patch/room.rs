@@ -17,6 +17,8 @@ pub const HOP: u64 = 2;
 const CALL_PENALTY: u64 = 100;
 /// The same for an instruction of a short loop, whose every turn would then go through a stub.
 const LOOP_PENALTY: u64 = 100;
+/// A hole in live code takes two jumps' bytes. Once one costs no more than this, only dead bytes can do much better.
+const FAIR_COST: u64 = 16;
 /// More slots than a hop can cross.
 const HOP_SLOTS: usize = 130;
 
@@ -262,8 +264,12 @@ impl<'a> Layout<'a> {
         let nearby = (0..HOP_SLOTS).flat_map(|distance| [entrance.wrapping_sub(distance + 1), entrance + distance]);
         let is_near = |at: &usize| self.code.slots.get(*at).is_some_and(|slot| slot.address.abs_diff(after_hop) < 160);
         let mut best: Option<((u64, u64, usize), usize)> = None;
-        for found in nearby.filter(is_near).filter_map(|first| Some((self.hole_from(first, &reach, calls_too)?, first)))
-        {
+        for first in nearby.filter(is_near) {
+            let is_live = self.code.slots[first].kind != Kind::Padding && !self.displaced.contains(first);
+            if is_live && best.is_some_and(|((cost, ..), _)| cost <= FAIR_COST) {
+                continue;
+            }
+            let Some(found) = self.hole_from(first, &reach, calls_too).map(|hole| (hole, first)) else { continue };
             best = best.filter(|((cost, ..), _)| *cost <= found.0.0).or(Some(found));
             if found.0.0 == 0 {
                 break;

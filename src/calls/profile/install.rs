@@ -62,7 +62,12 @@ impl Patches {
 
 impl Session<'_> {
     pub fn design(&self) -> Design {
-        Design { counters: self.channels.counters(), has_values: self.has_arguments, ..Design::default() }
+        Design {
+            counters: self.channels.counters(),
+            has_values: self.has_arguments,
+            wants_stand_ins: self.is_sampled,
+            ..Design::default()
+        }
     }
 
     /// The binaries, and what `functions` names in them. `add_libraries` is called only if that is not all in the executable.

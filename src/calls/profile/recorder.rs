@@ -78,6 +78,8 @@ pub struct Design {
     pub patience: Option<i32>,
     /// Whether it must wait without a system call.
     pub spins: bool,
+    /// Whether addresses in the stubs will be translated: those of samples, or of the threads of a running process.
+    pub wants_stand_ins: bool,
 }
 
 pub struct Routine {
@@ -340,7 +342,12 @@ pub fn routine(design: &Design) -> Result<Routine> {
     let offset = |address: RuntimeAddress| address.0 - ORIGIN.0;
     let mut entries = [offset(plain); Probe::KINDS];
     (entries[Probe::Leave.kind()], entries[Probe::Rejoin.kind()]) = (offset(leave), offset(rejoin));
-    let recorder = Recorder { code: writer.code.finish()?.1, entries, guards: Default::default() };
+    let recorder = Recorder {
+        code: writer.code.finish()?.1,
+        entries,
+        guards: Default::default(),
+        wants_stand_ins: design.wants_stand_ins,
+    };
     let half_written =
         [(ORIGIN, ORIGIN + 1), (restart, committed), (pause, paused)].map(|(from, to)| offset(from)..offset(to));
     Ok(Routine { recorder, half_written, restart: offset(restart) })

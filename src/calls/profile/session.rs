@@ -24,6 +24,7 @@ const CANCEL_PERIOD: Duration = Duration::from_millis(25);
 pub struct Session<'a> {
     pub functions: Option<&'a [String]>,
     pub has_arguments: bool,
+    pub is_sampled: bool,
     pub channels: &'a Channels,
     pub job: &'a Job,
     /// Has the supervisor kill a command, or leave a process.
@@ -96,7 +97,15 @@ pub fn check_complete(slot: Slot) -> Result<()> {
 
 impl<'a> Session<'a> {
     pub fn new(functions: Option<&'a [String]>, has_arguments: bool, channels: &'a Channels, job: &'a Job) -> Self {
-        Self { functions, has_arguments, channels, job, end: Cancel::default(), last_mappings: Arc::default() }
+        Self {
+            functions,
+            has_arguments,
+            is_sampled: false,
+            channels,
+            job,
+            end: Cancel::default(),
+            last_mappings: Arc::default(),
+        }
     }
 
     /// However `read` ends, a command is then dead, and any other process as it was.

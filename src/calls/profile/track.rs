@@ -136,7 +136,8 @@ pub fn track(
 ) -> Result<()> {
     let time = EventSet::resolve(&Catalog::system(), &["duration_time"])?;
     let channels = Channels::choose(&time, &[], Fallback::None, Event::probe, job)?;
-    let session = Session::new(Some(functions), false, &channels, job);
+    let mut session = Session::new(Some(functions), false, &channels, job);
+    session.is_sampled = true;
     session.run(subject, |Ready { process, slots, supervisor, design, sites, patches, gate, .. }| {
         let timeline = &Timeline::new(patches.stand_ins().collect(), patches.new_code().collect(), keeps_ended);
         let tie = tsc::with_monotonic_clock().unwrap_or_default();

@@ -143,7 +143,12 @@ pub fn routine(counters: usize, first_slot: RuntimeAddress, ticks_per_nanosecond
     // These run after the return address has been popped.
     guards[Probe::Rejoin.kind()] = exit_guard(JUMP_IF_BELOW_OR_EQUAL)?;
     guards[Probe::Land.kind()] = exit_guard(JUMP_IF_BELOW_OR_EQUAL)?;
-    let recorder = Recorder { code: writer.code.finish()?.1, entries: entries.map(|entry| entry.0 - ORIGIN.0), guards };
+    let recorder = Recorder {
+        code: writer.code.finish()?.1,
+        entries: entries.map(|entry| entry.0 - ORIGIN.0),
+        guards,
+        wants_stand_ins: false,
+    };
     Ok(Routine { recorder, after_trap: after_trap.0 - ORIGIN.0 })
 }
 

@@ -47,7 +47,8 @@ impl Limits {
 fn kind_of(dso: Option<&str>) -> &'static str {
     match dso {
         None => "unknown",
-        Some("[vdso]") => "library",
+        Some("[vdso]" | "[vsyscall]" | "[uprobes]") => "library",
+        Some(dso) if ["[heap", "[stack", "[anon"].iter().any(|memory| dso.starts_with(memory)) => "unknown",
         Some(dso) if dso.starts_with('[') || dso.starts_with("vmlinux") => "kernel",
         Some(dso) if dso.starts_with("perf-") && dso.ends_with(".map") || dso.starts_with("jitted-") => "jit",
         Some(dso) if dso.ends_with(".so") || dso.contains(".so.") => "library",

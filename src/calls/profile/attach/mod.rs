@@ -201,7 +201,7 @@ impl Session<'_> {
         }
         drop_repeats(&mut selected);
         let patience = (PATIENCE.as_nanos() as f64 / self.channels.nanoseconds_per_tick) as i32;
-        let design = Design { patience: Some(patience), spins: is_filtered, ..self.design() };
+        let design = Design { patience: Some(patience), spins: is_filtered, wants_stand_ins: true, ..self.design() };
 
         for _ in 0..PLANS {
             let plan = Plan::new(self, &remote, modules.clone(), &selected, design.clone(), limit)?;
