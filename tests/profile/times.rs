@@ -87,6 +87,36 @@ fn the_stops_for_signals_and_new_threads_are_not_given_as_a_calls_time() {
     assert!(row["switches"].as_f64().is_none_or(|switches| switches == 0.0 || switches >= 40.0), "{row}");
 }
 
+const JUMPS_FROM_HANDLER: &str = r#"
+    #include <setjmp.h>
+    #include <signal.h>
+    #include <unistd.h>
+    static sigjmp_buf place;
+    __attribute__((noipa)) void on_signal(int number) { siglongjmp(place, 1); }
+    __attribute__((noipa)) int work() { return raise(SIGUSR1) + 1; }
+    __attribute__((noipa)) int after() { return 1; }
+    int main() {
+        char stack[65536];
+        sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, 0);
+        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_ONSTACK}, 0);
+        for (volatile int turn = 0; turn < 3; turn++) {
+            if (!sigsetjmp(place, 1)) work();
+            usleep(10000), after();
+        }
+    }"#;
+
+#[test]
+fn a_handler_ends_where_it_jumps_to_even_if_its_stack_lies_above_that() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.c", JUMPS_FROM_HANDLER);
+    sandbox.sh("cc -O2 t.c");
+    let row = sandbox.row(
+        "SELECT max(depth) FILTER (WHERE name = 'after') AS depth, count_if(ended_by = 'unwind') AS unwound,
+             max(exclusive.duration_time) FILTER (WHERE name = 'main') > 29e6 AS has_its_sleep FROM profile('./a.out')",
+    );
+    assert_eq!(row, json!({"depth": 1, "unwound": 6, "has_its_sleep": true}));
+}
+
 const COROUTINES: &str = r#"
     #include <ucontext.h>
     static ucontext_t scheduler, tasks[2];

@@ -23,6 +23,8 @@ struct Frame<const N: usize> {
     stack: u64,
     /// The low half of its return address.
     returns_to: u32,
+    /// The stack pointer at its last `Land` probe, such as the one after `setjmp`; or 0.
+    landing: u64,
     is_region: bool,
     /// It is a signal handler on a stack of its own, so the calls below it cannot be compared with it.
     is_on_new_stack: bool,
@@ -190,7 +192,7 @@ impl<const N: usize> Thread<N> {
         let tail_calls = self.open.last().filter(|outer| outer.stack == stack).map_or(0, |outer| outer.tail_calls + 1);
         self.active[call.site as usize] += 1;
         self.new_stacks += u32::from(is_on_new_stack);
-        self.open.push(Frame { call, stack, returns_to, is_region, is_on_new_stack, tail_calls });
+        self.open.push(Frame { call, stack, returns_to, landing: 0, is_region, is_on_new_stack, tail_calls });
     }
 
     #[inline(always)]
@@ -273,6 +275,19 @@ impl<const N: usize> Thread<N> {
         if !was_open {
             context.switches.note_stray_return((self.ids.0, stack, record.top_of_stack()));
         }
+    }
+
+    fn land(&mut self, context: &mut Context<N>, stack: u64, sink: &mut impl Sink<N>) {
+        // A handler on another stack may lie above the place that it jumps to, but `setjmp` has returned there before.
+        if self.new_stacks > 0
+            && let Some(catcher) = self.open.iter().rposition(|frame| frame.landing == stack)
+        {
+            while self.open[catcher + 1..].iter().any(|frame| frame.is_on_new_stack) {
+                self.end(context, self.open.len() - 1, Ending::Unwind, sink);
+            }
+        }
+        self.end_below(context, stack, |_| Ending::Unwind, sink);
+        self.open.last_mut().into_iter().for_each(|frame| frame.landing = stack);
     }
 
     /// The open pass through a region, if no call has started since.
@@ -373,7 +388,7 @@ impl<const N: usize> Thread<N> {
                 };
                 self.end_below(context, stack, ending, sink);
             }
-            Probe::Land => self.end_below(context, stack, |_| Ending::Unwind, sink),
+            Probe::Land => self.land(context, stack, sink),
             // A loop's back edge may come by the label again.
             Probe::Begin(site) if self.open_region(site).is_some_and(|at| self.open[at].stack == stack) => {}
             Probe::Begin(site) => {
