@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use nix::sys::resource::{UsageWho, getrusage};
 use serde_json::{Value, json};
 
 use crate::support::{Sandbox, kernel_allows, skip, skip_on_this_machine};
@@ -20,21 +19,6 @@ pub fn with_builds() -> Option<Sandbox> {
 
 fn number(row: &Value, column: &str) -> f64 {
     row[column].as_f64().unwrap_or_else(|| panic!("no {column} in {row}"))
-}
-
-#[test]
-fn executables_are_read_anew_for_each_run_and_are_back_in_memory_before_it() {
-    let Some(sandbox) = with_builds() else { return };
-    let blocks_read = || getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().block_reads();
-    sandbox.sh("echo 'int main() {}' | cc -static -x c - -o a; cp a b");
-    if sandbox.sh("stat --file-system --format=%T .").trim() != "ext2/ext3" {
-        return skip_on_this_machine("this file system may not keep its files in the page cache");
-    }
-    let (before, blocks) = (blocks_read(), sandbox.path("a").metadata().unwrap().len() as i64 / 512);
-    let row = sandbox.row(
-        "SELECT sum(major_faults) AS faults FROM counting(['./a', './b'], runs => 4, lockstep => true, events => 'major-faults')",
-    );
-    assert!(blocks_read() - before >= 6 * blocks && row["faults"] == 0, "{row}");
 }
 
 /// It writes down each moment at which it has been given the CPU again, and the one at which it had lost it.

@@ -1,12 +1,11 @@
 //! How often the programs of a list are run, and whether together: `runs`, `precision` and `lockstep`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use perfql_linux::launch::{Exit, Program};
+use perfql_linux::launch::Exit;
+use perfql_linux::lockstep::Lockstep;
 pub use perfql_linux::lockstep::Player;
-use perfql_linux::lockstep::{Lockstep, page_cache};
 use perfql_udf::precision::{StoppingRule, reach};
 
 use crate::{Error, Job, Result, fail};
@@ -33,16 +32,14 @@ impl Repetition {
         Ok(())
     }
 
-    pub fn runner<'a>(&self, programs: impl Iterator<Item = &'a Program>) -> Runner {
-        let executables = programs.map(|program| program.path.clone()).collect();
-        Runner { lockstep: self.lockstep.then(Lockstep::default), executables }
+    pub fn runner(&self) -> Runner {
+        Runner { lockstep: self.lockstep.then(Lockstep::default) }
     }
 }
 
 /// Makes the runs of one list of programs.
 pub struct Runner {
     lockstep: Option<Lockstep>,
-    executables: Vec<PathBuf>,
 }
 
 impl Runner {
@@ -58,9 +55,6 @@ impl Runner {
         let mut order: Vec<usize> = (0..programs).collect();
         fastrand::shuffle(&mut order);
         let results: Vec<T> = if let Some(lockstep) = &mut self.lockstep {
-            fastrand::shuffle(&mut self.executables);
-            // One that may be run but not read stays where it is.
-            self.executables.iter().for_each(|path| _ = page_cache::reload(path));
             let prepared = order.iter().map(|&position| Ok((position, prepare(position)?))).collect::<Result<_>>()?;
             let results = lockstep.run(prepared, |(position, prepared), player| run(position, prepared, Some(player)));
             results.into_iter().collect::<Result<_>>()?

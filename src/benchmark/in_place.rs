@@ -93,7 +93,7 @@ pub fn measure(request: &Request, job: &Job) -> Result<Vec<Series>> {
     let mut all: Vec<Series> = callers.iter().map(new_series).collect();
     let least = request.runs.unwrap_or(if request.repetition.precision.is_some() { 1 } else { LIST_RUNS as u64 });
     let (started, mut runs) = (Instant::now(), Runs::new(request.repetition, least, request.launch.timeout));
-    let mut runner = request.repetition.runner(callers.iter().map(|caller| &caller.program));
+    let mut runner = request.repetition.runner();
     while let Some(run) = runs.next(job).map(|run| run as usize)
         && (request.repetition.precision.is_some() || wants_another_run(request, run, started.elapsed()))
     {

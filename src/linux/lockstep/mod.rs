@@ -1,7 +1,6 @@
 //! Programs that are alive together and run in turns of a few milliseconds, so that the machine's noise hits all alike.
 
 mod family;
-pub mod page_cache;
 mod pinning;
 
 use std::ops::Range;

@@ -254,7 +254,7 @@ impl Measurement for Counting {
     fn run(&self, job: &Job, output: &mut dyn Output) -> Result<()> {
         let subject = &self.request.subject;
         let (programs, provenance) = (subject.programs()?, Provenance::now());
-        let mut runner = subject.repetition.runner(programs.iter().flatten());
+        let mut runner = subject.repetition.runner();
         for round in 0..self.request.warmup {
             job.progress("warming up", round, self.request.warmup);
             self.run_list(&mut runner, &programs, 0, job)?;

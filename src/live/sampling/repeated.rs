@@ -89,7 +89,7 @@ impl Sampling {
         let prepare = |position: usize| Ready::new(subject, programs[position].as_ref());
 
         let mut runs = Runs::new(subject.repetition, self.request.runs.unwrap_or(1), subject.launch.timeout);
-        let (mut runner, mut watched) = (subject.repetition.runner(programs.iter().flatten()), BTreeSet::new());
+        let (mut runner, mut watched) = (subject.repetition.runner(), BTreeSet::new());
         while let Some(run) = runs.next(job) {
             let recorded = runner.run_each(programs.len(), prepare, |position, ready, player| {
                 let mut batches = Vec::new();
