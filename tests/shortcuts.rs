@@ -83,6 +83,20 @@ fn summaries_give_the_same_whether_or_not_samples_are_folded() {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_listing_of_a_recording_has_readable_names() {
+    let Some(sandbox) = with_perf() else { return };
+    sandbox.write("t.cpp", "namespace ns { void spin(int n) { for (volatile int i = 0; i < n; i = i + 1); } } int main() { ns::spin(2e8); }");
+    for flag in ["", "-Wl,--build-id=none"] {
+        sandbox.sh(&format!("g++ t.cpp {flag}"));
+        sandbox.record("", "./a.out");
+        let row = sandbox
+            .row("SELECT name FROM analyze(recording => 'perf.data') GROUP BY name ORDER BY sum(samples) DESC LIMIT 1");
+        assert_eq!(row["name"], "ns::spin(int)", "{flag}");
+    }
+}
+
 #[test]
 fn counting_the_rows_of_another_profilers_file_still_counts_rows() {
     let sandbox = Sandbox::new();

@@ -54,7 +54,8 @@ impl<'a> LineTables<'a> {
         let (block, unit) = (address / BLOCK_BYTES * BLOCK_BYTES, self.only_unit_at(address));
         let rows = self.blocks.entry((block, unit)).or_insert_with(|| {
             let own = unit.and_then(|unit| self.units.entry(unit).or_insert_with(|| alone(&self.dwarf, unit)).as_ref());
-            own.or_else(|| whole()).map(|context| rows_from(context, block)).unwrap_or_default()
+            let context = if own.is_some() { own } else { whole() };
+            context.map(|context| rows_from(context, block)).unwrap_or_default()
         });
         let (addresses, line) = rows.iter().find(|(addresses, _)| addresses.contains(&address))?;
         Some((line.clone()?, addresses.clone()))

@@ -8,7 +8,7 @@ use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
 use perfql_base::stacks::{dso_name, integers, texts};
 use perfql_base::{Job, Result, failure};
-use perfql_binary::{Disassembler, ElfAddress, Image, Listing, Machine, Syntax};
+use perfql_binary::{Disassembler, ElfAddress, Image, Listing, Machine, Syntax, demangle};
 use perfql_explore::Exploration;
 use perfql_samples::names::{Binary, Names};
 use rustc_hash::FxHashSet;
@@ -147,7 +147,7 @@ impl Build<'_> {
     /// Whether a file has this build's code. Without a build id, it must give every sample the name that it has.
     fn is_in(&self, binary: &Binary) -> bool {
         let agrees = |place: &Place| match binary.function_at(place.address).and_then(|function| function.name) {
-            Some(name) => place.symbol == Some(&name),
+            Some(name) => place.symbol == Some(&demangle(name)),
             None => true,
         };
         let has_names = self.places.iter().any(|place| place.symbol.is_some());
@@ -163,7 +163,13 @@ impl Build<'_> {
             if let Some(found) = binary.function_at(place.address)
                 && let Some(start) = found.start.map(ElfAddress)
             {
-                let name = || found.name.as_deref().or(place.symbol).map_or_else(|| start.to_string(), String::from);
+                let name = || {
+                    found
+                        .name
+                        .map(demangle)
+                        .or(place.symbol.map(Into::into))
+                        .map_or_else(|| start.to_string(), String::from)
+                };
                 let new = || Function { build: position, start, name: name(), samples: 0 };
                 by_start.entry(start).or_insert_with(new).samples += place.samples;
             }
