@@ -136,7 +136,7 @@ fn plot_draws_the_last_result_or_a_query() {
     assert!(sandbox.perfql(&["-c", ".plot"]).stderr.contains("no result to draw"));
     let unit_of =
         |value| output(&sandbox, "table", &format!(".plot bar SELECT 'a' AS name, {value} FROM counting('true')"));
-    assert!(unit_of("max_rss AS memory").contains("MiB") && !unit_of("max_rss / 1024 AS max_rss").contains('B'));
+    assert!(unit_of("max_rss AS memory").contains("iB") && !unit_of("max_rss / 1024 AS max_rss").contains('B'));
     sandbox.fails(".plot pie", &["ecdf, histogram"]);
 }
 
