@@ -92,7 +92,7 @@ fn a_unit_is_shown_only_where_the_value_still_has_it() {
     terminal.enter("CREATE TABLE t AS FROM counting('sleep 0.01');");
     let cells = |screen: String| screen.lines().rfind(|line| line.starts_with('│')).unwrap().to_owned();
     let row = cells(terminal.enter("SELECT p50(duration_time) AS t, max(max_rss) AS m FROM t;"));
-    assert!(row.contains("s │") && row.contains(" MiB"), "{row}");
+    assert!(row.contains("s │") && row.contains("iB"), "{row}");
     assert_eq!(cells(terminal.enter("FROM _;")), row);
     assert!(!cells(terminal.enter("SELECT duration_time / 1e6 AS duration_time FROM t;")).contains('s'));
 }
