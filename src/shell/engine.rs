@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -80,8 +81,9 @@ pub struct Engine {
     session: RefCell<Session>,
     last_result: RefCell<Option<LastResult>>,
     interrupts: Arc<Interrupts>,
-    /// `None` only while it is dropped.
-    runtime: Option<Runtime>,
+    /// It ends with the process. To shut it down would wait for a cancelled query, or cancel the tasks that others join,
+    /// at which those panic.
+    runtime: ManuallyDrop<Runtime>,
 }
 
 #[derive(Default)]
@@ -119,15 +121,13 @@ impl Engine {
             handle_signal(&runtime, kind, survives, Arc::clone(&interrupts), session.handle())
                 .map_err(|error| format!("cannot handle signals: {error}"))?;
         }
-        Ok(Self { session: session.into(), last_result: RefCell::default(), interrupts, runtime: Some(runtime) })
+        let runtime = ManuallyDrop::new(runtime);
+        Ok(Self { session: session.into(), last_result: RefCell::default(), interrupts, runtime })
     }
 
     /// When it returns, the statement's children and files are gone.
     pub fn run(&self, statement: &str, parameters: &Parameters, sinks: &mut [&mut dyn Sink]) -> Result<(), Outcome> {
-        let ticker = match &self.runtime {
-            Some(runtime) if messages::begin_statement() => Some(runtime.spawn(show_progress())),
-            _ => None,
-        };
+        let ticker = messages::begin_statement().then(|| self.runtime.spawn(show_progress()));
         let outcome =
             self.with_session(statement, |session| self.wait_for(execute(session, statement, parameters, sinks)));
         ticker.iter().for_each(|ticker| ticker.abort());
@@ -207,10 +207,9 @@ impl Engine {
     }
 
     fn wait_for<T>(&self, work: impl Future<Output = Result<T, Outcome>>) -> Result<T, Outcome> {
-        let Some(runtime) = &self.runtime else { return Err(Outcome::Cancelled) };
         self.interrupts.running.store(true, Ordering::SeqCst);
         // The session catches its own panics. This is for those of a sink.
-        let outcome = runtime.block_on(AssertUnwindSafe(work).catch_unwind());
+        let outcome = self.runtime.block_on(AssertUnwindSafe(work).catch_unwind());
         self.interrupts.running.store(false, Ordering::SeqCst);
         outcome.unwrap_or_else(|_| Err(Outcome::failed("an internal error; please report it".into())))
     }
@@ -271,11 +270,7 @@ async fn show_progress() {
 }
 
 impl Drop for Engine {
-    /// A cancelled query may still be computing, and nobody needs its result.
     fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
         self.session.get_mut().handle().clean_up_for_exit();
     }
 }
