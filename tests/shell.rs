@@ -134,9 +134,10 @@ fn plot_draws_the_last_result_or_a_query() {
     assert!(drawn.contains("My bars") && drawn.contains("first") && drawn.contains('█'), "{drawn}");
     assert_eq!(output(&sandbox, "csv", "SELECT 1 AS a;\n.plot"), "a\n1\n");
     assert!(sandbox.perfql(&["-c", ".plot"]).stderr.contains("no result to draw"));
+    let holds_4_mib = "counting('dd if=/dev/zero of=/dev/null bs=4M count=1')";
     let unit_of =
-        |value| output(&sandbox, "table", &format!(".plot bar SELECT 'a' AS name, {value} FROM counting('true')"));
-    assert!(unit_of("max_rss AS memory").contains("iB") && !unit_of("max_rss / 1024 AS max_rss").contains('B'));
+        |value| output(&sandbox, "table", &format!(".plot bar SELECT 'a' AS name, {value} FROM {holds_4_mib}"));
+    assert!(unit_of("max_rss AS memory").contains("MiB") && !unit_of("max_rss / 1024 AS max_rss").contains('B'));
     sandbox.fails(".plot pie", &["ecdf, histogram"]);
 }
 

@@ -89,10 +89,10 @@ fn tables_fit_and_never_cut_a_number() {
 fn a_unit_is_shown_only_where_the_value_still_has_it() {
     let sandbox = Sandbox::new();
     let mut terminal = shell(&sandbox);
-    terminal.enter("CREATE TABLE t AS FROM counting('sleep 0.01');");
+    terminal.enter("CREATE TABLE t AS FROM counting('dd if=/dev/zero of=/dev/null bs=4M count=1');");
     let cells = |screen: String| screen.lines().rfind(|line| line.starts_with('│')).unwrap().to_owned();
     let row = cells(terminal.enter("SELECT p50(duration_time) AS t, max(max_rss) AS m FROM t;"));
-    assert!(row.contains("s │") && row.contains("iB"), "{row}");
+    assert!(row.contains("s │") && row.contains("MiB"), "{row}");
     assert_eq!(cells(terminal.enter("FROM _;")), row);
     assert!(!cells(terminal.enter("SELECT duration_time / 1e6 AS duration_time FROM t;")).contains('s'));
 }

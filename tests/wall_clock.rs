@@ -21,7 +21,8 @@ fn as_ordinary_user(sandbox: &Sandbox, arguments: &str) -> String {
 /// For each thread that printed its timers into `timers.json`, those and what the rows say.
 fn beside_timers(samples: &str) -> String {
     format!(
-        "SELECT place, waited, ran, lived, sum(period) AS life, sum(period) FILTER (WHERE state = 'running') AS running,
+        "SELECT place, waited, ran, lived, stolen, sum(period) AS life,
+             sum(period) FILTER (WHERE state = 'running') AS running,
              sum(period) FILTER (WHERE array_has(stack, place)) AS there
          FROM {samples} JOIN 'timers.json' USING (tid) GROUP BY ALL ORDER BY place"
     )
@@ -36,7 +37,8 @@ fn assert_agree(rows: &[Value]) {
         assert_near(number(row, "life"), number(row, "lived"), 0.2);
         assert_near(number(row, "there"), number(row, "waited"), 0.3);
     }
-    assert_near(number(lock, "running"), number(lock, "ran"), 0.3);
+    let [running, ran, stolen] = ["running", "ran", "stolen"].map(|name| number(lock, name));
+    assert!((0.7 * ran..1.3 * ran + stolen).contains(&running), "{lock}");
 }
 
 #[test]
