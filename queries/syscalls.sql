@@ -16,8 +16,9 @@ pairs AS (
         lag(first_argument) OVER thread AS argument, lead(first_argument) OVER thread IS NULL AS is_last
     FROM hits WINDOW thread AS (PARTITION BY tid ORDER BY time)),
 returns AS (
-    -- The return from a signal handler has no number of its own.
-    SELECT *, argument IS NOT NULL AND id IN (entered_id, -1) AS is_paired FROM pairs WHERE result IS NOT NULL)
+    -- The return from a signal handler has no number of its own, and an exec between 32 and 64 bits returns with another.
+    SELECT *, argument IS NOT NULL AND (id IN (entered_id, -1) OR (syscall_name(id) = syscall_name(entered_id)) IS TRUE) AS is_paired
+    FROM pairs WHERE result IS NOT NULL)
 SELECT pid, coalesce(syscall_name(if(is_paired, entered_id, id)), if(is_paired, entered_id, id)::text) AS syscall,
     CASE WHEN is_paired THEN time - entered END AS duration_time, CASE WHEN is_paired THEN argument END AS argument,
     result BETWEEN -4095 AND -1 AS has_failed

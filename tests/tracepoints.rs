@@ -119,3 +119,19 @@ fn system_calls_are_counted_as_strace_counts_them() {
     );
     assert!(rows.iter().any(|row| row["syscall"] == "write" && row["fd"] == 1 && row["calls"] == 700), "{rows:?}");
 }
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_calls_of_a_32_bit_program_and_its_child_have_their_own_names() {
+    let Some(sandbox) = with_programs().filter(|_| may_trace()) else { return };
+    // fork, getpid, waitpid and exit. With 64 bits, these numbers are open, writev, poll and write.
+    let calls = [2, 20, 7, 1].map(|number| format!("mov ${number}, %eax; int $0x80\n")).concat();
+    sandbox.write("old.s", format!(".globl _start\n_start: xor %ebx, %ebx; xor %ecx, %ecx; xor %edx, %edx\n{calls}"));
+    if sandbox.sh("cc -m32 -nostdlib -static old.s -o old; ./old 2> /dev/null && echo runs || true").is_empty() {
+        return skip_on_this_machine("the kernel runs no 32-bit programs");
+    }
+    let rows = sandbox.perfql(&["report", "syscalls", "--format", "jsonl", "--", "./old"]).rows();
+    let calls =
+        BTreeMap::from_iter(rows.iter().map(|row| (row["syscall"].as_str().unwrap(), row["calls"].as_i64().unwrap())));
+    assert_eq!(calls, BTreeMap::from([("execve", 1), ("fork", 1), ("getpid", 2), ("waitpid", 2)]));
+}

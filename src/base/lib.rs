@@ -25,3 +25,8 @@ pub use perfql_linux::cancel::Cancel;
 pub use perfql_linux::files::expand_home;
 pub use perfql_linux::heap::release_free_memory;
 pub use value::Value;
+
+/// Fails if a binary that is mapped has changed, and so what was read from it may be of another build.
+pub fn check_mapped_files() -> Result<()> {
+    perfql_linux::contents::check_mapped_files().map_err(|error| failure!("{error}"))
+}

@@ -34,10 +34,6 @@ impl SymbolMap {
         map
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
     /// The name at an address, and where what it names starts.
     pub fn find(&self, address: u64) -> Option<(&str, u64)> {
         let started = &self.entries[..self.entries.partition_point(|entry| entry.addresses.start <= address)];

@@ -59,13 +59,8 @@ pub fn plan(
     let rewrite =
         patch::rewrite(&Image::of(module.elf()), module.bias, tracked, recorder, free, &|| limit.is_reached());
     limit.check()?;
-    check_binaries()?;
+    perfql_base::check_mapped_files()?;
     rewrite.ok_or_else(|| failure!("there is no free memory within a jump's reach of {}", module.binary.path.display()))
-}
-
-/// Fails if the file of a loaded binary has changed, and so what was read from it may be of another build.
-pub fn check_binaries() -> Result<()> {
-    perfql_linux::contents::check_mapped_files().map_err(|error| failure!("{error}"))
 }
 
 pub fn stub_memory(rewrite: &Rewrite) -> impl Iterator<Item = Range<u64>> {

@@ -15,6 +15,7 @@ pub mod launch;
 pub mod limits;
 pub mod lockstep;
 pub mod maps;
+pub mod page_map;
 pub mod placement;
 mod process_group;
 pub mod process_root;
@@ -22,6 +23,7 @@ pub mod rdpmc;
 pub mod ring;
 pub mod shared;
 pub mod sysfs;
+pub mod system_calls;
 pub mod terminal;
 pub mod threads;
 pub mod topology;
@@ -35,11 +37,6 @@ mod watchdog;
 pub use nix::errno::Errno;
 pub use nix::sys::signal::Signal;
 pub use nix::unistd::Pid;
-
-/// On this machine's architecture.
-pub fn system_call_name(number: i64) -> Option<&'static str> {
-    Some(syscalls::Sysno::new(number.try_into().ok()?)?.name())
-}
 
 /// A path that leads to an open file, even once that is deleted or out of reach.
 pub fn path_of(file: &impl std::os::fd::AsRawFd) -> std::path::PathBuf {

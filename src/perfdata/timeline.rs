@@ -1,6 +1,6 @@
 //! What was mapped in each process, and what each thread was called, at any moment of a recording.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::address_space::{AddressSpaces, Extent, Mapping, SpaceId};
 use crate::image::{Image, ImageId, ImageKind};
@@ -65,6 +65,7 @@ pub struct Timeline {
     /// The processes that have called exec, and mapped nothing since, with their new names.
     unmapped: FxHashMap<i32, String>,
     hidden_programs: Vec<String>,
+    spaces_of_32_bits: FxHashSet<SpaceId>,
     revision: u64,
 }
 
@@ -87,6 +88,7 @@ impl Default for Timeline {
             exits: FxHashMap::default(),
             unmapped: FxHashMap::default(),
             hidden_programs: Vec::new(),
+            spaces_of_32_bits: FxHashSet::default(),
             revision: 0,
         };
         timeline.name_thread(0, 0, "swapper".to_owned());
@@ -114,6 +116,9 @@ impl Timeline {
                         self.process(pid, moment).value.unwrap_or_else(|| self.start_process(pid, moment, None))
                     }
                 };
+                if image.kind == ImageKind::Vdso && start <= u32::MAX.into() {
+                    self.spaces_of_32_bits.insert(space);
+                }
                 let image = *self.image_ids.entry(*image).or_insert_with_key(|image| {
                     self.images.push(image.clone());
                     self.last_mappings.push(Vec::new());
@@ -163,6 +168,9 @@ impl Timeline {
 
     fn start_process(&mut self, pid: i32, moment: u64, inherited: Option<(SpaceId, u64)>) -> SpaceId {
         let space = self.spaces.create(inherited);
+        if inherited.is_some_and(|(parent, _)| self.is_32_bit(parent)) {
+            self.spaces_of_32_bits.insert(space);
+        }
         self.exits.remove(&pid);
         self.processes.set(pid, moment, Some(space));
         space
@@ -195,6 +203,11 @@ impl Timeline {
 
     pub fn process(&self, pid: i32, moment: u64) -> During<Option<SpaceId>> {
         self.processes.get(pid, moment)
+    }
+
+    /// The place of its vdso tells.
+    pub fn is_32_bit(&self, space: SpaceId) -> bool {
+        self.spaces_of_32_bits.contains(&space)
     }
 
     /// The programs that seem to end as they start, since the kernel then takes their events away.

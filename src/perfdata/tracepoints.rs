@@ -8,8 +8,8 @@ use crate::cursor::Cursor;
 pub struct TraceField {
     pub name: String,
     pub kind: FieldKind,
-    offset: usize,
-    size: usize,
+    pub offset: usize,
+    pub size: usize,
     storage: Storage,
 }
 

@@ -8,7 +8,8 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Fields};
 use arrow::error::ArrowError;
 use perfql_base::integers::WIDE;
-use perfql_perfdata::{Events, FieldKind, IntegerType, TraceField};
+use perfql_linux::system_calls::COMPAT_BASE;
+use perfql_perfdata::{Event, Events, FieldKind, IntegerType, Sample, TraceField};
 
 use super::schema::item;
 
@@ -48,9 +49,15 @@ pub fn united_fields(all: impl IntoIterator<Item = TraceField>) -> Fields {
     members.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect()
 }
 
-/// For each member of the struct, and then for each event, the field that gives it.
-#[derive(Default)]
-pub(super) struct FieldSources(Vec<Vec<Option<TraceField>>>);
+/// Where the members of the struct are in each event's payload.
+pub(super) struct FieldSources {
+    /// For each member, and then for each event, the field that gives it.
+    members: Vec<Vec<Option<TraceField>>>,
+    /// For each event.
+    has_any: Vec<bool>,
+    /// For each event of `raw_syscalls`, the offset of the call's number.
+    call_numbers: Vec<Option<usize>>,
+}
 
 /// The payloads of the rows of a batch.
 #[derive(Default)]
@@ -61,9 +68,18 @@ pub(super) struct Payloads {
 }
 
 impl Payloads {
-    pub fn push(&mut self, event: usize, payload: Option<&[u8]>) {
+    pub fn push(&mut self, sources: &FieldSources, sample: &Sample, is_32_bit: impl FnOnce() -> bool) {
+        let (event, start) = (sample.event, self.bytes.len());
+        let payload = sources.has_any[event].then(|| sample.details().payload).flatten();
         self.bytes.extend(payload.unwrap_or_default());
         self.rows.push((payload.map(|_| event), self.bytes.len()));
+        if let Some(offset) = sources.call_numbers[event]
+            && let Some(number) = self.bytes[start..].get_mut(offset..).and_then(<[u8]>::first_chunk_mut)
+            && (0..COMPAT_BASE).contains(&i64::from_le_bytes(*number))
+            && is_32_bit()
+        {
+            *number = (i64::from_le_bytes(*number) + COMPAT_BASE).to_le_bytes();
+        }
     }
 
     pub fn clear(&mut self) {
@@ -83,16 +99,22 @@ impl FieldSources {
             let named = |fields: &[TraceField]| fields.iter().find(|field| field.name == *member.name()).cloned();
             events.list().iter().map(|event| named(&event.fields)).collect()
         };
-        Self(members.iter().map(sources).collect())
-    }
-
-    pub fn has_any(&self, event: usize) -> bool {
-        self.0.iter().any(|by_event| by_event[event].is_some())
+        let members: Vec<Vec<_>> = members.iter().map(sources).collect();
+        let has_any = |event: usize| members.iter().any(|by_event| by_event[event].is_some());
+        let call_number = |event: &Event| {
+            let number = event.fields.iter().find(|field| field.name == "id" && field.size == size_of::<i64>())?;
+            event.name.starts_with("raw_syscalls:").then_some(number.offset)
+        };
+        Self {
+            has_any: (0..events.list().len()).map(has_any).collect(),
+            call_numbers: events.list().iter().map(call_number).collect(),
+            members,
+        }
     }
 
     pub fn column(&self, members: &Fields, payloads: &Payloads) -> Result<ArrayRef, ArrowError> {
         let mut columns = Vec::new();
-        for (member, by_event) in members.iter().zip(&self.0) {
+        for (member, by_event) in members.iter().zip(&self.members) {
             let values = payloads.iter().map(|row| {
                 let (event, payload) = row?;
                 let field = by_event[event].as_ref()?;

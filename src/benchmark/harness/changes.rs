@@ -3,14 +3,13 @@
 //! A snapshot is a stopped fork. The two processes share every page until one of them writes to it, and the page map
 //! shows which are no longer shared. So nothing is copied, and only those pages have to be compared.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use perfql_base::{Result, failure, refuse};
 use perfql_binary::RuntimeAddress;
 use perfql_inject::{PAGE, Process, Remote};
 use perfql_linux::maps::Mapping;
+use perfql_linux::page_map::{OF_A_FILE, PRESENT, PageMap, SWAPPED, UNSHARED};
 
 use crate::codegen::restorer::SystemCall;
 use crate::ranges::{Ranges, merged, within, without};
@@ -23,27 +22,9 @@ const MAX_MAPPING: u64 = 64 << 30;
 const PAGE_MAP_PIECE: u64 = 256 << 20;
 const MEMORY_PIECE: u64 = 1 << 20;
 
-// The bits of an entry of /proc/PID/pagemap.
-const PRESENT: u64 = 1 << 63;
-const SWAPPED: u64 = 1 << 62;
-const OF_A_FILE: u64 = 1 << 61;
-const UNSHARED: u64 = 1 << 56;
-
-struct PageMap(File);
-
-impl PageMap {
-    fn of(process: &Remote) -> Result<Self> {
-        let file = File::open(format!("/proc/{}/pagemap", process.task.0));
-        file.map(Self).map_err(|error| failure!("cannot read the program's page map: {error}"))
-    }
-
-    /// An entry for each page of a range of whole pages.
-    fn entries(&self, pages: &Range<u64>) -> Result<Vec<u64>> {
-        let mut bytes = vec![0; ((pages.end - pages.start) / PAGE * 8) as usize];
-        let read = self.0.read_exact_at(&mut bytes, pages.start / PAGE * 8);
-        read.map_err(|error| failure!("cannot read the program's page map: {error}"))?;
-        Ok(bytes.as_chunks::<8>().0.iter().map(|entry| u64::from_le_bytes(*entry)).collect())
-    }
+fn page_entries(process: &Remote, pages: &Range<u64>) -> Result<Vec<u64>> {
+    let entries = PageMap::of(process.task.0).and_then(|map| map.entries(pages));
+    entries.map_err(|error| failure!("cannot read the program's page map: {error}"))
 }
 
 fn pieces(ranges: Ranges, size: u64) -> impl Iterator<Item = Range<u64>> {
@@ -68,9 +49,9 @@ pub fn resident(process: &Process, wanted: impl Fn(&Mapping) -> bool) -> Result<
     let mappings = process.mappings()?.into_iter().filter(|mapping| is_ordinary(mapping) && wanted(mapping));
     let ranges =
         without(&mappings.map(|mapping| mapping.range).collect::<Vec<_>>(), std::slice::from_ref(&process.near));
-    let (page_map, mut pages) = (PageMap::of(process)?, Vec::new());
+    let mut pages = Vec::new();
     for piece in pieces(ranges, PAGE_MAP_PIECE) {
-        pages.extend(flagged(&piece, page_map.entries(&piece)?.into_iter().map(|entry| entry & PRESENT != 0)));
+        pages.extend(flagged(&piece, page_entries(process, &piece)?.into_iter().map(|entry| entry & PRESENT != 0)));
     }
     Ok(merged(pages))
 }
@@ -84,9 +65,9 @@ pub fn changes(process: &Remote, snapshot: &Remote, scope: &[Range<u64>]) -> Res
         let was_discarded = before & (PRESENT | OF_A_FILE) == PRESENT && now & PRESENT == 0;
         is_own_copy(now) || is_own_copy(before) || was_discarded
     };
-    let (maps, mut candidates) = ([PageMap::of(process)?, PageMap::of(snapshot)?], Vec::new());
+    let mut candidates = Vec::new();
     for piece in pieces(crate::ranges::widened(scope, PAGE), PAGE_MAP_PIECE) {
-        let entries = maps[0].entries(&piece)?.into_iter().zip(maps[1].entries(&piece)?);
+        let entries = page_entries(process, &piece)?.into_iter().zip(page_entries(snapshot, &piece)?);
         candidates.extend(flagged(&piece, entries.map(may_differ)));
     }
     let mut changed: Ranges = Vec::new();

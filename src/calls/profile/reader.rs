@@ -16,7 +16,6 @@ use super::session::{Ready, check_complete};
 use super::values::Callers;
 use crate::channels::Channels;
 use crate::drain::{self, drain};
-use crate::patching::check_binaries;
 use crate::ring::{MAX_COUNTERS, Slot};
 use crate::supervisor::LastReadings;
 
@@ -50,7 +49,7 @@ impl<const N: usize> Reader<'_, N> {
                 let (process, values) = (Pid::from_raw(row.thread.0), row.call.values.as_ref());
                 row.caller = values.and_then(|values| callers.find(process, values.return_address));
             }
-            check_binaries()?;
+            perfql_base::check_mapped_files()?;
         }
         if !calls.is_empty() {
             self.output.emit(self.table.of_calls(&calls).into_batch()?)?;

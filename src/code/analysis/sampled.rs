@@ -7,7 +7,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
 use perfql_base::stacks::{dso_name, integers, texts};
-use perfql_base::{Job, Result, failure};
+use perfql_base::{Job, Result};
 use perfql_binary::{Disassembler, ElfAddress, Image, Listing, Machine, Syntax, demangle};
 use perfql_explore::Exploration;
 use perfql_samples::names::{Binary, Names};
@@ -90,7 +90,7 @@ impl SampledCode {
                 self.list_functions(build, binary, &own, &mut batches, job)?;
             }
         }
-        perfql_linux::contents::check_mapped_files().map_err(|error| failure!("{error}"))?;
+        perfql_base::check_mapped_files()?;
         Ok(concat_batches(&Self::schema(), &batches)?)
     }
 

@@ -107,8 +107,8 @@ pub struct Decoder {
     wants_branches: bool,
     wants_details: bool,
     wants_extras: bool,
-    /// If the query uses `fields`: where they are, and whether each event has any.
-    fields: Option<(FieldSources, Vec<bool>)>,
+    /// If the query uses `fields`.
+    fields: Option<FieldSources>,
     /// Samples come in runs from one thread.
     last_thread: Option<(Task, During<Thread>)>,
     locations: Locations,
@@ -132,11 +132,7 @@ impl Decoder {
     ) -> Self {
         let with_wall_clock = selection.is_wall_clock.then(|| WallClock::events_of_samples(events));
         let events = with_wall_clock.as_ref().unwrap_or(events);
-        let fields = selection.has(&[Column::Fields]).then(|| {
-            let sources = FieldSources::new(&selection.trace_fields, events);
-            let has_any = (0..events.list().len()).map(|event| sources.has_any(event)).collect();
-            (sources, has_any)
-        });
+        let fields = selection.has(&[Column::Fields]).then(|| FieldSources::new(&selection.trace_fields, events));
         let wants_stack = selection.has(&[Column::Stack, Column::Frames, Column::StackComplete]);
         let unwinds =
             wants_stack && events.list().iter().any(|event| event.attr.has(field::STACK_USER | field::CALLCHAIN));
@@ -242,8 +238,8 @@ impl Decoder {
         self.quality.count(sample.event, completeness);
         let (leaf, stack_end) = (leaf.unwrap_or(NOWHERE), self.pending.stacks.len() as u32);
         self.pending.rows.push(Row { event, comm: thread.comm, leaf, stack_end, period: sample.period.map(signed) });
-        if let Some((_, has_any)) = &self.fields {
-            self.pending.payloads.push(sample.event, has_any[sample.event].then(|| sample.details().payload).flatten());
+        if let Some(sources) = &self.fields {
+            self.pending.payloads.push(sources, sample, || thread.space.is_some_and(|space| timeline.is_32_bit(space)));
         }
         if self.wants_extras {
             let Sample { time, task, cpu, ip, data_address, state, .. } = *sample;
@@ -314,9 +310,9 @@ impl Decoder {
             return Ok(None);
         }
         let mut batch = Batch::new(&self.pending, &mut self.locations.table, self.recording);
-        batch.field_sources = self.fields.as_ref().map(|(sources, _)| sources);
+        batch.field_sources = self.fields.as_ref();
         let batch = batch.build(&self.selection)?;
-        perfql_linux::contents::check_mapped_files().map_err(|error| perfql_base::failure!("{error}"))?;
+        perfql_base::check_mapped_files()?;
         self.pending.clear();
         self.folding.iter_mut().for_each(Folding::clear);
         Ok(Some(batch))

@@ -321,5 +321,5 @@ pub fn source_lines(
 ) -> perfql_base::Result<Vec<Option<SourceLine>>> {
     let binary = Binary::open(path, path, Places::default()).ok();
     let lines = addresses.map(|address| binary.as_ref()?.line(address).0).collect();
-    perfql_linux::contents::check_mapped_files().map(|()| lines).map_err(|error| perfql_base::failure!("{error}"))
+    perfql_base::check_mapped_files().map(|()| lines)
 }

@@ -61,7 +61,7 @@ pub static SYSCALL_NAME: Function = Function {
             returns: DataType::Utf8,
             evaluate: |arguments| {
                 let numbers = arguments[0].as_primitive::<Int64Type>().iter();
-                Ok(Arc::new(numbers.map(|number| perfql_linux::system_call_name(number?)).collect::<StringArray>()))
+                Ok(Arc::new(numbers.map(|number| perfql_linux::system_calls::name(number?)).collect::<StringArray>()))
             },
         }
         .build()
