@@ -263,3 +263,40 @@ fn the_kernel_functions_that_turns_run_are_not_blamed() {
     assert_eq!(symbols(&format!("compare({rows})")), Vec::<Value>::new());
     assert_eq!(sandbox.row(&format!("SELECT bool_and(lockstep) AS took FROM {rows}")), json!({"took": true}));
 }
+
+/// After some turns, it writes down whether the page cache still holds its own code, and its C library's.
+const LODGER: &str = r#"
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+__asm__(".pushsection .text; .balign 65536; block: .fill 2 << 20, 1, 7; .popsection");
+extern const char block[];
+static const char *holder(const void *code) {
+    unsigned long entry = 0;
+    pread(open("/proc/self/pagemap", O_RDONLY), &entry, sizeof entry, (unsigned long)code / getpagesize() * sizeof entry);
+    return entry >> 61 & 1 ? "cache" : "private";
+}
+int main(int count, char **words) {
+    if (count > 2 && madvise((void *)block, 2 << 20, MADV_HUGEPAGE)) return 1;
+    for (struct timespec t = {0}; t.tv_nsec < 200000000 && *(volatile char *)block == 7;) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
+    fprintf(fopen(words[1], "w"), "%s %s\n", holder(block), holder(clock_gettime));
+    return *block != 7;
+}"#;
+
+#[test]
+fn code_that_only_some_programs_load_gets_new_pages() {
+    let Some(sandbox) = with_builds() else { return };
+    sandbox.write("lodger.c", LODGER);
+    sandbox.sh("cc -O1 lodger.c -o lodger; cp lodger copy; cp lodger original");
+    let holders = |first: &str, second: &str| {
+        sandbox.rows(&format!("FROM counting(['{first}', '{second}'], runs => 2, lockstep => true)"));
+        sandbox.sh("cat a b; cmp lodger original")
+    };
+    assert_eq!(holders("./lodger a", "sh -c \"./copy b; true\""), "private cache\n".repeat(2));
+    assert_eq!(holders("./lodger a", "./lodger b"), "cache cache\n".repeat(2));
+    if std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
+        assert_eq!(holders("./lodger a huge", "./copy b"), "cache cache\nprivate cache\n");
+    }
+}

@@ -35,6 +35,15 @@ pub fn heap_end(pid: Pid, mappings: &[Mapping]) -> Option<u64> {
     crate::threads::state_of(pid.as_raw(), pid.as_raw())?.1.split(' ').nth(START_BRK_FIELD)?.parse().ok()
 }
 
+/// Whether the process has advised `MADV_HUGEPAGE` for a mapping. The kernel walks all its page tables to answer.
+pub fn asks_for_huge_pages(pid: Pid, mapping: &Mapping) -> io::Result<bool> {
+    let details = std::fs::read(format!("/proc/{pid}/smaps"))?;
+    let details = String::from_utf8_lossy(&details);
+    let mut own = details.lines().skip_while(|line| parse(line).is_none_or(|other| other.range != mapping.range));
+    let flags = own.find_map(|line| line.strip_prefix("VmFlags:"));
+    Ok(flags.is_some_and(|flags| flags.split(' ').any(|flag| flag == "hg")))
+}
+
 fn parse(line: &str) -> Option<Mapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let mut fields = line.splitn(6, ' ');

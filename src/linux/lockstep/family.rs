@@ -66,8 +66,17 @@ impl Family {
         Self { leader, is_traced, threads: Vec::new(), other_groups: BTreeMap::new() }
     }
 
+    pub fn is_traced(&self) -> bool {
+        self.is_traced
+    }
+
     pub fn thread_count(&self) -> usize {
         self.threads.len()
+    }
+
+    /// Those that were alive when last seen.
+    pub fn processes(&self) -> BTreeSet<Pid> {
+        self.threads.iter().filter(|thread| thread.state != State::Ended).map(|thread| thread.process).collect()
     }
 
     /// Each thread that was alive when last seen, and the CPU that it had run on.

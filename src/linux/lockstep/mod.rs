@@ -1,5 +1,6 @@
 //! Programs that are alive together and run in turns of a few milliseconds, so that the machine's noise hits all alike.
 
+mod code_pages;
 mod family;
 mod pinning;
 
@@ -7,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use code_pages::{CodePages, Files};
 use family::Family;
 use nix::unistd::Pid;
 use pinning::{Pinning, Plan};
@@ -18,9 +20,6 @@ const LONGEST_TURN: Duration = Duration::from_millis(25);
 /// That takes up to 20 µs of a thread's CPU time. Where one program has more threads than another, it would seem slower
 /// by that, so this much is added for each, which keeps the error under half a percent.
 const TURN_FOR_EACH_EXTRA_THREAD: Duration = Duration::from_millis(4);
-/// Programs that run the same file keep its code in the caches for each other. Two gain alike, but among more the odd one
-/// out pays to load its own again in each turn: for SQLite, 2% of a turn of 3 ms.
-const TURN_AMONG_SEVERAL: Duration = Duration::from_millis(50);
 /// A program counts as one that waits if more than one turn in this many finds it asleep.
 const TURNS_FOR_ONE_IDLE: u64 = 50;
 
@@ -28,6 +27,7 @@ const TURNS_FOR_ONE_IDLE: u64 = 50;
 #[derive(Default)]
 pub struct Lockstep {
     plan: Plan,
+    common_binaries: Files,
 }
 
 impl Lockstep {
@@ -37,11 +37,12 @@ impl Lockstep {
         let seats = items.iter().map(|_| Seat::default()).collect();
         let table = Table { state: Mutex::new(State { seats, turn: None }), changed: Condvar::new() };
         let mut pinning = Pinning::new(self.plan, items.len());
+        let mut code_pages = CodePages::new(&mut self.common_binaries, items.len());
         std::thread::scope(|scope| {
             let (table, run) = (&table, &run);
             let start = |(seat, item)| scope.spawn(move || run(item, &Player { table, seat }));
             let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
-            table.give_turns(&mut pinning);
+            table.give_turns(&mut pinning, &mut code_pages);
             self.plan = pinning.finish();
             let results = threads.into_iter().map(|thread| thread.join());
             results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
@@ -53,10 +54,7 @@ impl Lockstep {
 fn turn_length(threads: &[usize]) -> Duration {
     let [fewest, most] =
         [threads.iter().min(), threads.iter().max()].map(|count| count.map_or(1, |count| *count as u32));
-    let usual = match threads.len() {
-        ..=2 => (SHORTEST_TURN + TURN_FOR_EACH_THREAD * (most - 1)).min(LONGEST_TURN),
-        _ => TURN_AMONG_SEVERAL,
-    };
+    let usual = (SHORTEST_TURN + TURN_FOR_EACH_THREAD * (most - 1)).min(LONGEST_TURN);
     usual + TURN_FOR_EACH_EXTRA_THREAD * (most - fewest)
 }
 
@@ -82,6 +80,7 @@ struct Turn {
 struct Seat {
     family: Option<Family>,
     has_left: bool,
+    is_tracer_waiting: bool,
     turns: Vec<Range<Instant>>,
     /// The sum of those.
     played: Duration,
@@ -98,7 +97,7 @@ impl Table {
         self.changed.wait_while(self.lock(), condition).unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn give_turns(&self, pinning: &mut Pinning) {
+    fn give_turns(&self, pinning: &mut Pinning, code_pages: &mut CodePages) {
         let is_missing = |seat: &Seat| seat.family.is_none() && !seat.has_left;
         let mut state = self.wait_while(|state| state.seats.iter().any(is_missing));
         let mut families: Vec<Option<Family>> = state.seats.iter_mut().map(|seat| seat.family.take()).collect();
@@ -110,11 +109,22 @@ impl Table {
             }
             let length = turn_length(&most_threads);
             for (seat, family) in families.iter_mut().enumerate() {
-                family.iter().for_each(|family| pinning.place(seat, family));
+                if let Some(family) = family {
+                    if self.may_write_to(seat, family) {
+                        code_pages.renew(seat, family);
+                    }
+                    pinning.place(seat, family);
+                }
                 // The last program goes on being stopped, since that has a cost which the others have paid.
                 family.take_if(|family| !self.give_turn(seat, family, length));
             }
         }
+    }
+
+    /// Before its first turn a program has not started. A tracer writes to its code too, except while it waits.
+    fn may_write_to(&self, seat: usize, family: &Family) -> bool {
+        let own = &self.lock().seats[seat];
+        !own.turns.is_empty() && (own.is_tracer_waiting || !family.is_traced())
     }
 
     /// False if the program has left.
@@ -174,7 +184,9 @@ impl Player<'_> {
     }
 
     pub fn wait_for_turn(&self) {
-        drop(self.table.wait_while(|state| state.turn.is_none_or(|turn| turn.seat != self.seat || turn.is_ending)));
+        self.table.lock().seats[self.seat].is_tracer_waiting = true;
+        let is_not_own = |state: &mut State| state.turn.is_none_or(|turn| turn.seat != self.seat || turn.is_ending);
+        self.table.wait_while(is_not_own).seats[self.seat].is_tracer_waiting = false;
     }
 
     /// How many programs take turns.
