@@ -82,6 +82,14 @@ fn a_sleep_beside_a_busy_process_is_seen() {
 }
 
 #[test]
+fn a_shell_that_waits_only_for_its_children_keeps_its_wall_time() {
+    let Some(sandbox) = with_builds() else { return };
+    sandbox.write("loop", "for n in $(seq 300); do (:); done");
+    let both = "counting(['sh loop', 'sh loop'], name => ['a', 'b'], runs => 10, lockstep => true)";
+    assert!(sandbox.number(&format!("SELECT count(duration_time) FROM {both}")) >= 10.0);
+}
+
+#[test]
 fn a_shell_with_job_control_does_not_see_its_job_stop() {
     let Some(sandbox) = with_builds() else { return };
     let command = "'bash -c \"set -m; ./old && true\"'";

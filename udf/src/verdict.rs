@@ -5,10 +5,10 @@ use crate::moments::Moments;
 use crate::robust::{mean, median, spread};
 
 const FEWEST_RUNS: usize = 3;
-/// The same code at two addresses can differ by this much, however well it is measured.
+/// The same code at two addresses, or in another order of turns, can differ by this much, however well it is measured.
 const RESOLUTION: f64 = 0.005;
-/// On a busy machine, small effects of the order of turns do not average out, so an interval must clear zero by this.
-const MARGIN: f64 = 0.003;
+/// A pair's ratio is an outlier beyond this many standard deviations of the others.
+const OUTLIER_DEVIATIONS: f64 = 3.0;
 /// Code that has only moved can differ by this much. An interval that reaches further cannot show that nothing changed.
 pub const SMALL_CHANGE: f64 = 0.04;
 /// Two separate measurements may be this far apart, however steady each is.
@@ -76,7 +76,8 @@ pub fn judge_pairs(mut pairs: Vec<(f64, f64)>, context: Context) -> Judgement {
         None => baseline == candidate,
     };
     let otherwise = if is_narrow { Verdict::NoDifference } else { Verdict::TooWide };
-    let verdict = direction(&judged, context, resolution.max(reach + MARGIN)).unwrap_or(otherwise);
+    // Independent errors add in quadrature.
+    let verdict = direction(&judged, context, resolution.hypot(reach)).unwrap_or(otherwise);
     if pairs.len() < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }
 }
 
@@ -89,7 +90,7 @@ pub(crate) fn rein_in_outliers(pairs: &mut [(f64, f64)]) {
         return;
     }
     let Some((usual, spread)) = median(&mut ratios).zip(spread(&mut ratios)) else { return };
-    let reach = (4.0 * spread).max(2.0 * RESOLUTION * usual);
+    let reach = (OUTLIER_DEVIATIONS * spread).max(2.0 * RESOLUTION * usual);
     for (baseline, candidate) in
         pairs.iter_mut().filter(|(baseline, candidate)| (candidate / baseline - usual).abs() > reach)
     {
@@ -144,7 +145,7 @@ mod tests {
 
     #[test]
     fn an_interval_that_barely_clears_zero_is_no_difference() {
-        let judged = judge_pairs((0..10).map(|run| (100.0, 100.9 + f64::from(run % 2 * 2 - 1))).collect(), TIME);
+        let judged = judge_pairs((0..10).map(|run| (100.0, 100.8 + f64::from(run % 2 * 2 - 1))).collect(), TIME);
         assert!(judged.difference.p_value() < Some(0.05) && judged.verdict == Verdict::NoDifference);
     }
 

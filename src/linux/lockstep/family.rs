@@ -110,17 +110,29 @@ impl Family {
         self.threads.iter().any(|thread| thread.state == state)
     }
 
-    /// Whether all its threads are asleep, or a process's main thread sleeps for a set time. Other threads often do that
+    /// Whether all its threads stay asleep, or a process's main thread sleeps for a set time. Other threads often do that
     /// in the background, and hold nothing up.
     pub fn is_idle(&mut self) -> bool {
         self.look();
-        let has_ended = self.threads.iter().all(|thread| thread.process != self.leader || thread.state == State::Ended);
         let naps = |thread: &Thread| {
             thread.id == thread.process
                 && thread.state == State::Asleep
                 && sysfs::text(format!("/proc/{}/wchan", thread.id)).is_some_and(|place| place.contains("nanosleep"))
         };
-        !(has_ended || self.has(State::Running) || self.has(State::Held)) || self.threads.iter().any(naps)
+        if self.threads.iter().any(naps) {
+            return true;
+        }
+        let Some(sleepers) = self.all_asleep() else { return false };
+        // Threads are read one by one, so two that hand work over can both seem asleep, as a shell and its child do.
+        self.look();
+        self.all_asleep() == Some(sleepers)
+    }
+
+    /// Its threads, if it lives and none of them was at work.
+    fn all_asleep(&self) -> Option<BTreeSet<Pid>> {
+        let has_ended = self.threads.iter().all(|thread| thread.process != self.leader || thread.state == State::Ended);
+        let is_at_work = self.has(State::Running) || self.has(State::Held);
+        (!has_ended && !is_at_work).then(|| self.threads.iter().map(|thread| thread.id).collect())
     }
 
     /// Oldest first.
