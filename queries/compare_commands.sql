@@ -11,18 +11,23 @@ SELECT $old_command AS old, $new_command AS new, $runs AS runs, $lockstep AS loc
 CREATE OR REPLACE TABLE counted AS
 FROM counting([$old_command, $new_command], name => ['old', 'new'], events => $event, runs => $runs, lockstep => $lockstep);
 
-CREATE OR REPLACE TABLE programs AS FROM compare(counted, events => string_split($event, ','));
-
 -- Lockstep cannot time a program that sleeps or waits.
-CREATE OR REPLACE TABLE waiters AS SELECT name FROM counted GROUP BY name HAVING count(duration_time) = 0;
+CREATE OR REPLACE TABLE untimed AS
+SELECT true AS has_waited FROM counted WHERE $event LIKE '%duration_time%' GROUP BY name HAVING count(duration_time) = 0 LIMIT 1;
+
+-- The join runs the two again, one after the other, only if that is so.
+CREATE OR REPLACE TABLE programs AS
+SELECT *, $lockstep AS lockstep FROM compare(counted, events => $event)
+UNION ALL SELECT apart.*, false FROM untimed, compare(
+    counting([$old_command, $new_command], name => ['old', 'new'], events => 'duration_time', runs => $runs),
+    events => 'duration_time') apart;
 
 -- The whole programs. change: 0.05 is 5% more in the new one, with its 95% interval. Times are in nanoseconds.
 SELECT asked.event, round(baseline_value)::BIGINT AS old, round(candidate_value)::BIGINT AS new,
     round(change, 4) AS change, round(ci_low, 4) AS ci_low, round(ci_high, 4) AS ci_high,
-    coalesce(verdict, concat('not compared', ': ' || waiting || ' slept or waited')) AS verdict
+    coalesce(verdict, 'not compared') AS verdict, lockstep
 FROM unnest(string_split($event, ',')) WITH ORDINALITY asked(event, place)
 LEFT JOIN programs ON programs.event = regexp_replace(lower(trim(asked.event)), '[^a-z0-9]+', '_', 'g')
-LEFT JOIN (SELECT string_agg(name, ' and ' ORDER BY name DESC) AS waiting FROM waiters) ON trim(asked.event) = 'duration_time'
 ORDER BY place;
 
 CREATE OR REPLACE TABLE changed_functions AS

@@ -11,7 +11,7 @@
 
 -- An empty or inconclusive comparison must not pass for a good one.
 WITH judged AS (
-    SELECT event, change, verdict = 'higher' AND coalesce(change > $tolerance, true) AS is_slower,
+    SELECT event, change, lockstep <> $lockstep AS was_apart, verdict = 'higher' AND coalesce(change > $tolerance, true) AS is_slower,
         verdict <> 'inconclusive' OR coalesce(n_candidate >= 3 AND ci_high <= greatest($tolerance, 0.04), false) AS is_sure
     FROM programs),
 blamed AS (
@@ -19,8 +19,8 @@ blamed AS (
     FROM changed_functions WHERE verdict = 'higher' AND cost = 'self')
 SELECT assert(coalesce(count_if(is_slower), 0) = 0, concat('regression: ',
         string_agg(concat(event, ' rose by ', round(100 * change, 1), '%'), ', ') FILTER (WHERE is_slower), '; most in ' || max(names)))
-    AND assert($event NOT LIKE '%duration_time%' OR (SELECT string_agg(name, ',') FROM waiters) IS DISTINCT FROM 'new',
-        'regression: the new command sleeps or waits, and the old does not. Set lockstep=false to time it')
+    AND assert(coalesce(count_if(was_apart AND NOT is_sure), 0) = 0, 'inconclusive: a command sleeps or waits, so wall time was '
+        || 'measured without lockstep, and may have risen. Set more runs, or event=task-clock to judge CPU time alone')
     AND assert(coalesce(bool_or(is_sure), false), 'inconclusive: a regression cannot be ruled out. ' || CASE
         WHEN count(event) = 0 THEN 'Nothing could be compared' WHEN $lockstep THEN 'Set more runs' ELSE 'Set lockstep=true, or more runs' END) AS passed
 FROM judged, blamed;

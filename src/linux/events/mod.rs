@@ -16,7 +16,7 @@ pub use builtin::builtin_names;
 pub use catalog::{Catalog, Listed};
 pub use pmu::Pmu;
 pub use refusal::{HIGHEST_STANDARD_LEVEL, explain_refusal};
-pub use spelling::{Modifiers, Rate, column_name};
+pub use spelling::{Modifiers, Rate, column_name, names_in};
 pub use vendor::Core;
 
 use crate::counter::{Attr, Counter, bindings};

@@ -132,6 +132,12 @@ pub(super) fn parse_list(text: &str) -> Result<Vec<Item>, EventError> {
     split(text)?.into_iter().map(item).collect()
 }
 
+/// The names of the events in a list. A text that is no such list is one name.
+pub fn names_in(list: &str) -> Vec<String> {
+    let Ok(items) = parse_list(list) else { return vec![list.into()] };
+    items.into_iter().flat_map(|(events, _)| events).map(|event| event.name(&event.base)).collect()
+}
+
 fn bad(name: &str, problem: impl Into<String>) -> EventError {
     EventError::Bad { name: name.into(), problem: problem.into() }
 }

@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use perfql_base::columns::LIST_POSITION;
 use perfql_base::units::{Unit, Units};
 use perfql_base::{Result, fail};
-use perfql_linux::events::column_name;
+use perfql_linux::events::{column_name, names_in};
 
 use super::settings::SETTING;
 
@@ -106,12 +106,14 @@ pub fn events_of(schema: &Schema, named: Option<&[String]>, units: &Units) -> Re
             numbers.push(name.as_str());
         }
     }
-    let find = |event: &String| match numbers.iter().find(|name| *name == event || **name == column_name(event)) {
-        Some(name) => Ok(*name),
+    let column_of = |event: &str| numbers.iter().find(|name| **name == event || **name == column_name(event)).copied();
+    let split = |list: &String| if column_of(list).is_some() { vec![list.clone()] } else { names_in(list) };
+    let find = |event: String| match column_of(&event) {
+        Some(name) => Ok(name),
         None => fail!("the rows have no event '{event}'. They have: {}", numbers.join(", ")),
     };
     let columns: Vec<&str> = match named {
-        Some(events) => events.iter().map(find).collect::<Result<_>>()?,
+        Some(events) => events.iter().flat_map(split).map(find).collect::<Result<_>>()?,
         None => numbers.iter().copied().filter(|name| is_event_column(name) && !ON_REQUEST.contains(name)).collect(),
     };
     if columns.is_empty() {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use arrow::array::{AsArray, RecordBatch};
 use perfql_base::columns::LOCKSTEP;
 use perfql_base::{Job, Result};
+use perfql_linux::events::names_in;
 use perfql_samples::summaries::{CodeChanges, CostSummary, Costs, Match, RunCosts, matches};
 use perfql_udf::difference::Difference;
 use perfql_udf::stacks::Estimate;
@@ -61,6 +62,7 @@ impl Compare {
     /// Each row of `states` is a run: its `name`, what tells it from the others, and the `state` of a [`CostSummary`].
     /// Without `events`, all are compared. With no rows, it gives the schema.
     pub fn functions(&self, states: &RecordBatch, events: Option<&[String]>, job: &Job) -> Result<RecordBatch> {
+        let events = events.map(|lists| Vec::from_iter(lists.iter().flat_map(|list| names_in(list))));
         let needs = Needs::of_comparison(&[]);
         let observations = Observations::new(&needs, vec![needs.compact(states)?])?;
         let pairs = pairing::pairs(&observations, self.baseline.as_deref(), job)?;
@@ -80,7 +82,7 @@ impl Compare {
         for (groups, sides) in pairs.iter().zip(&sides) {
             let took_turns =
                 groups.iter().flat_map(|group| group.rows.iter()).any(|row| lockstep.at(*row) == Some(1.0));
-            let mut own = self.rows_of(groups, sides, events, took_turns, job);
+            let mut own = self.rows_of(groups, sides, events.as_deref(), took_turns, job);
             rows::explain(&mut own, &exit_codes, job);
             all.extend(own);
         }
