@@ -218,11 +218,34 @@ fn the_regression_report_takes_commands_and_names_the_functions() {
     }
     let faster = report("./new", "./old");
     assert_eq!(faster.status, Some(0), "{faster:?}");
-    let sleepier = report("./new 1", "./old 1 50");
-    assert!(
-        sleepier.status == Some(1) && sleepier.stdout.contains("not compared: new slept or waited"),
-        "{sleepier:?}"
-    );
+    for old in ["./new 1", "./old 1 50"] {
+        let sleepier = report(old, "./old 1 400");
+        assert!(sleepier.status == Some(1) && sleepier.stderr.contains("duration_time rose by"), "{sleepier:?}");
+    }
+}
+
+#[test]
+fn commands_run_a_third_time_only_if_they_wait() {
+    let Some(sandbox) = with_builds() else { return };
+    let runs = |script: &str| {
+        sandbox.write("script", format!("echo >> runs; {script}"));
+        let settings = ["old_command=sh script", "new_command=./old", "lockstep=true", "runs=5"];
+        let settings = settings.iter().flat_map(|setting| ["--set", setting]);
+        let ran = sandbox.perfql(&["report", "compare"].into_iter().chain(settings).collect::<Vec<_>>());
+        assert!(ran.status == Some(0) && !ran.stderr.contains("nothing to compare"), "{ran:?}");
+        sandbox.sh("wc -l < runs; rm runs")
+    };
+    assert_eq!([runs("exec ./old"), runs("sleep 0.05")], ["10\n", "15\n"]);
+}
+
+#[test]
+fn compare_takes_events_as_counting_does() {
+    let sandbox = Sandbox::new();
+    let rows = "SELECT value % 2 AS name, value // 2 AS run, 1 AS task_clock, 2 AS page_faults, 3 AS \"time, ms\" FROM range(6)";
+    let events =
+        |events: &str| sandbox.rows(&format!("SELECT event FROM compare(({rows}), events => {events}) ORDER BY 1"));
+    assert_eq!(events("'task-clock, page-faults'"), [json!({"event": "page_faults"}), json!({"event": "task_clock"})]);
+    assert_eq!(events("'time, ms'"), [json!({"event": "time, ms"})]);
 }
 
 /// It starts a thread for each CPU that it may use, up to a limit, and writes down how many, and its CPUs at its end.
@@ -277,6 +300,7 @@ const LODGER: &str = r#"
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 __asm__(".pushsection .text; .balign 65536; block: .fill 2 << 20, 1, 7; .popsection");
@@ -287,8 +311,13 @@ static const char *holder(const void *code) {
     return entry >> 61 & 1 ? "cache" : "private";
 }
 int main(int count, char **words) {
-    if (count > 2 && madvise((void *)block, 2 << 20, MADV_HUGEPAGE)) return 1;
+    if (count > 2 && *words[2] == 'h' && madvise((void *)block, 2 << 20, MADV_HUGEPAGE)) return 1;
     for (struct timespec t = {0}; t.tv_nsec < 200000000 && *(volatile char *)block == 7;) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
+    if (count > 2 && *words[2] == 'f') {
+        if (!fork()) _exit(0);
+        wait(0);
+        for (struct timespec t = {0}; t.tv_nsec < 250000000;) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
+    }
     fprintf(fopen(words[1], "w"), "%s %s\n", holder(block), holder(clock_gettime));
     return *block != 7;
 }"#;
@@ -304,6 +333,7 @@ fn code_that_only_some_programs_load_gets_new_pages() {
     };
     assert_eq!(holders("./lodger a", "sh -c \"./copy b; true\""), "private cache\n".repeat(2));
     assert_eq!(holders("./lodger a", "./lodger b"), "cache cache\n".repeat(2));
+    assert_eq!(holders("./lodger a forks", "./copy b"), "cache cache\nprivate cache\n");
     if std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
         assert_eq!(holders("./lodger a huge", "./copy b"), "cache cache\nprivate cache\n");
     }

@@ -9,6 +9,8 @@ const FEWEST_RUNS: usize = 3;
 const RESOLUTION: f64 = 0.005;
 /// A pair's ratio is an outlier beyond this many standard deviations of the others.
 const OUTLIER_DEVIATIONS: f64 = 3.0;
+/// Reining in outliers makes an interval a little too narrow. A verdict takes it as this many times as wide.
+const ALLOWANCE_FOR_OUTLIERS: f64 = 1.05;
 /// Code that has only moved can differ by this much. An interval that reaches further cannot show that nothing changed.
 pub const SMALL_CHANGE: f64 = 0.04;
 /// Two separate measurements may be this far apart, however steady each is.
@@ -77,7 +79,8 @@ pub fn judge_pairs(mut pairs: Vec<(f64, f64)>, context: Context) -> Judgement {
     };
     let otherwise = if is_narrow { Verdict::NoDifference } else { Verdict::TooWide };
     // Independent errors add in quadrature.
-    let verdict = direction(&judged, context, resolution.hypot(reach)).unwrap_or(otherwise);
+    let least_change = resolution.hypot(ALLOWANCE_FOR_OUTLIERS * reach);
+    let verdict = direction(&judged, context, least_change).unwrap_or(otherwise);
     if pairs.len() < FEWEST_RUNS { judged } else { Judgement { verdict, ..judged } }
 }
 

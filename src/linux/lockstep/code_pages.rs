@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use nix::unistd::Pid;
 
-use super::family::Family;
+use super::family::{Family, Offspring};
 use crate::maps::{Mapping, asks_for_huge_pages, mappings};
 use crate::page_map::{OF_A_FILE, PRESENT, PageMap};
 use crate::ring::page_size;
@@ -20,56 +20,80 @@ const TURNS_BETWEEN_VISITS: u32 = 16;
 const SMALLEST_HUGE_PAGE: u64 = 2 << 20;
 
 /// Files, by device and inode.
-pub type Files = BTreeSet<([u32; 2], u64)>;
+type Files = BTreeSet<([u32; 2], u64)>;
 
-/// For one run of all the programs.
-pub struct CodePages<'a> {
-    /// The binaries that all the programs load, in this run or an earlier one. Their luck is the same for all, so they
-    /// stay in place.
-    common: &'a mut Files,
-    /// For each program.
-    loaded: Vec<Files>,
-    turns: BTreeMap<Pid, u32>,
+struct Process {
+    turns: u32,
+    offspring: Offspring,
+    /// At the last visit.
+    binaries: Files,
 }
 
-impl<'a> CodePages<'a> {
-    pub fn new(common: &'a mut Files, programs: usize) -> Self {
-        Self { common, loaded: vec![Files::new(); programs], turns: BTreeMap::new() }
+/// For all the runs of some programs. The first run moves nothing, and shows which binaries must stay in place.
+#[derive(Default)]
+pub struct CodePages {
+    runs: usize,
+    /// Those that all the programs load have the same luck for all. Those of a process that starts children would slow
+    /// it down, since `fork` copies the page tables of a mapping once that has private pages.
+    staying: Files,
+    /// For each program of this run.
+    loaded: Vec<Files>,
+    processes: BTreeMap<Pid, Process>,
+}
+
+impl CodePages {
+    pub fn start_run(&mut self, programs: usize) {
+        self.runs += 1;
+        self.loaded = vec![Files::new(); programs];
+        self.processes.clear();
     }
 
     /// For a program that is stopped, between two of its turns.
     pub fn renew(&mut self, seat: usize, family: &Family) {
-        for process in family.processes() {
-            let turns = self.turns.entry(process).or_default();
-            *turns += 1;
-            if turns.is_power_of_two() || turns.is_multiple_of(TURNS_BETWEEN_VISITS) {
-                // It fails for a process that has just ended, or has gained privileges.
-                let _ = self.visit(seat, process);
+        for (pid, offspring) in family.processes() {
+            let before = self.processes.remove(&pid);
+            let has_forked = before.as_ref().is_some_and(|before| before.offspring != offspring);
+            let (turns, mut binaries) = before.map_or((1, Files::new()), |before| (before.turns + 1, before.binaries));
+            if has_forked {
+                self.staying.extend(&binaries);
             }
+            if has_forked || turns.is_power_of_two() || turns.is_multiple_of(TURNS_BETWEEN_VISITS) {
+                binaries = self.visit(seat, pid);
+            }
+            self.processes.insert(pid, Process { turns, offspring, binaries });
         }
     }
 
-    fn visit(&mut self, seat: usize, process: Pid) -> io::Result<()> {
+    /// Gives the binaries that the process has loaded.
+    fn visit(&mut self, seat: usize, process: Pid) -> Files {
         let file_of = |mapping: &Mapping| (mapping.device, mapping.inode);
-        let mut constant = mappings(process)?;
+        // Reading and writing fail for a process that has just ended, or has gained privileges.
+        let mut constant = mappings(process).unwrap_or_default();
         constant.retain(|mapping| mapping.inode != 0 && mapping.readable && !mapping.writable && !mapping.shared);
         let binaries: Files = constant.iter().filter(|mapping| mapping.executable).map(file_of).collect();
         self.loaded[seat].extend(&binaries);
-        self.common.extend(binaries.iter().filter(|file| self.loaded.iter().all(|loaded| loaded.contains(file))));
+        self.staying.extend(binaries.iter().filter(|file| self.loaded.iter().all(|loaded| loaded.contains(file))));
 
-        let page_map = PageMap::of(process)?;
-        let memory = File::options().read(true).write(true).open(format!("/proc/{process}/mem"))?;
-        let is_own = |file| binaries.contains(&file) && !self.common.contains(&file);
-        for mapping in constant.iter().filter(|mapping| is_own(file_of(mapping))) {
-            let cached = pages_in_cache(&page_map, mapping)?;
-            let may_be_huge = mapping.range.end - mapping.range.start >= SMALLEST_HUGE_PAGE;
-            if cached.is_empty() || (may_be_huge && asks_for_huge_pages(process, mapping)?) {
-                continue;
-            }
-            cached.into_iter().try_for_each(|page| copy_page(&memory, page))?;
+        constant.retain(|mapping| binaries.contains(&file_of(mapping)) && !self.staying.contains(&file_of(mapping)));
+        if self.runs > 1 && !constant.is_empty() {
+            let _ = move_pages(process, &constant);
         }
-        Ok(())
+        binaries
     }
+}
+
+fn move_pages(process: Pid, mappings: &[Mapping]) -> io::Result<()> {
+    let page_map = PageMap::of(process)?;
+    let memory = File::options().read(true).write(true).open(format!("/proc/{process}/mem"))?;
+    for mapping in mappings {
+        let cached = pages_in_cache(&page_map, mapping)?;
+        let may_be_huge = mapping.range.end - mapping.range.start >= SMALLEST_HUGE_PAGE;
+        if cached.is_empty() || (may_be_huge && asks_for_huge_pages(process, mapping)?) {
+            continue;
+        }
+        cached.into_iter().try_for_each(|page| copy_page(&memory, page))?;
+    }
+    Ok(())
 }
 
 /// Only those that the process has touched, so that its page faults and its resident size stay as they are.

@@ -13,7 +13,9 @@ use crate::{sysfs, threads};
 const STOP_POLL: Duration = Duration::from_micros(30);
 const LONGEST_STOP: Duration = Duration::from_secs(1);
 /// Positions among the fields that follow the state in a `stat` file.
+const PARENT_FIELD: usize = 0;
 const GROUP_FIELD: usize = 1;
+const CHILD_FAULTS_FIELD: usize = 7;
 const CPU_FIELD: usize = 35;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,9 +32,19 @@ enum State {
 struct Thread {
     id: Pid,
     process: Pid,
+    parent: Pid,
     group: Pid,
     state: State,
     last_cpu: usize,
+    /// The page faults of the children that its process has waited for.
+    child_faults: u64,
+}
+
+/// It changes when a process starts a child, even one that has ended by the next look.
+#[derive(PartialEq)]
+pub struct Offspring {
+    living: BTreeSet<Pid>,
+    faults_of_ended: u64,
 }
 
 impl Thread {
@@ -46,8 +58,10 @@ impl Thread {
             _ => State::Asleep,
         };
         let field = |position: usize| later_fields.split(' ').nth(position);
-        let (group, last_cpu) = (field(GROUP_FIELD)?.parse().ok()?, field(CPU_FIELD)?.parse().ok()?);
-        Some(Self { id, process, group: Pid::from_raw(group), state, last_cpu })
+        let pid = |position: usize| field(position)?.parse().ok().map(Pid::from_raw);
+        let (parent, group) = (pid(PARENT_FIELD)?, pid(GROUP_FIELD)?);
+        let (last_cpu, child_faults) = (field(CPU_FIELD)?.parse().ok()?, field(CHILD_FAULTS_FIELD)?.parse().ok()?);
+        Some(Self { id, process, parent, group, state, last_cpu, child_faults })
     }
 }
 
@@ -75,8 +89,13 @@ impl Family {
     }
 
     /// Those that were alive when last seen.
-    pub fn processes(&self) -> BTreeSet<Pid> {
-        self.threads.iter().filter(|thread| thread.state != State::Ended).map(|thread| thread.process).collect()
+    pub fn processes(&self) -> impl Iterator<Item = (Pid, Offspring)> {
+        let leaders = self.threads.iter().filter(|thread| thread.id == thread.process && thread.state != State::Ended);
+        leaders.map(|leader| {
+            let children = self.threads.iter().filter(|thread| thread.parent == leader.process);
+            let living = children.map(|child| child.process).collect();
+            (leader.process, Offspring { living, faults_of_ended: leader.child_faults })
+        })
     }
 
     /// Each thread that was alive when last seen, and the CPU that it had run on.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use code_pages::{CodePages, Files};
+use code_pages::CodePages;
 use family::Family;
 use nix::unistd::Pid;
 use pinning::{Pinning, Plan};
@@ -27,7 +27,7 @@ const TURNS_FOR_ONE_IDLE: u64 = 50;
 #[derive(Default)]
 pub struct Lockstep {
     plan: Plan,
-    common_binaries: Files,
+    code_pages: CodePages,
 }
 
 impl Lockstep {
@@ -37,12 +37,12 @@ impl Lockstep {
         let seats = items.iter().map(|_| Seat::default()).collect();
         let table = Table { state: Mutex::new(State { seats, turn: None }), changed: Condvar::new() };
         let mut pinning = Pinning::new(self.plan, items.len());
-        let mut code_pages = CodePages::new(&mut self.common_binaries, items.len());
+        self.code_pages.start_run(items.len());
         std::thread::scope(|scope| {
             let (table, run) = (&table, &run);
             let start = |(seat, item)| scope.spawn(move || run(item, &Player { table, seat }));
             let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
-            table.give_turns(&mut pinning, &mut code_pages);
+            table.give_turns(&mut pinning, &mut self.code_pages);
             self.plan = pinning.finish();
             let results = threads.into_iter().map(|thread| thread.join());
             results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
