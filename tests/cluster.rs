@@ -241,11 +241,15 @@ fn a_token_and_tls_keep_others_out() {
 }
 
 #[test]
-fn a_worker_that_is_down_listed_twice_or_of_another_version_fails_the_query() {
+fn a_worker_that_is_down_has_anothers_files_or_is_of_another_version_fails_the_query() {
     let Some(sandbox) = with_fleet() else { return };
     let [a, b] = sandbox.two_workers();
     let with = |other: &str| sandbox.across(&format!("{},{other}", a.address), "SELECT count(*) FROM 'host=a'");
     assert_fails(&with(&Relay::to(&a, |_| {}).address), &[&a.address, "count twice"]);
+    sandbox.sh("cp -a a mirror");
+    for root in ["a", "mirror"] {
+        assert_fails(&with(&sandbox.worker(&["--root", root]).address), &[&a.address, "count twice"]);
+    }
     let other_version = Relay::to(&b, |bytes| {
         let version = env!("CARGO_PKG_VERSION").as_bytes();
         if let Some(at) = bytes.windows(version.len()).position(|window| window == version) {

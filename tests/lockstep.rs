@@ -158,7 +158,7 @@ fn a_wide_interval_is_inconclusive() {
                 FROM range(10), (VALUES ('base', 0), ('noisy', 15), ('steady', 0.1)) v(name, spread)";
     let ran = Sandbox::new().run(&format!("SELECT verdict FROM compare(({rows}), 'base') ORDER BY candidate"));
     let expected = [json!({"verdict": "inconclusive"}), json!({"verdict": "no measurable difference"})];
-    assert_eq!(ran.says("pass lockstep => true").rows(), expected);
+    assert_eq!(ran.says("far fewer with lockstep => true").rows(), expected);
 }
 
 #[test]

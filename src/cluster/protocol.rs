@@ -21,7 +21,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(1);
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Raise it when a message, or the partial state of an aggregate, changes between releases.
-const REVISION: u32 = 3;
+const REVISION: u32 = 4;
 
 /// Both sides must have the same, since plans and partial aggregates have no stable form.
 pub fn version() -> String {
@@ -102,12 +102,13 @@ impl SurveyRequest {
         Self { dataset: DatasetMessage::new(dataset), question: position(&QUESTIONS, question) }
     }
 
-    pub fn answer(self, access: &Access, instance: String) -> Result<SurveyReply> {
+    pub fn answer(self, access: &Access) -> Result<SurveyReply> {
         let survey = self.dataset.within(access)?.survey(at(&QUESTIONS, self.question)?);
-        let Survey { matched, formats, layout, events } = survey.map_err(perfql_sql::cluster::external)?;
+        let Survey { matched, formats, layout, events, fingerprints } =
+            survey.map_err(perfql_sql::cluster::external)?;
         Ok(SurveyReply {
             version: version(),
-            instance,
+            fingerprints,
             matched: matched.into_iter().collect(),
             formats: formats.into_iter().collect(),
             layout: LayoutMessage::new(&layout)?,
@@ -120,9 +121,6 @@ impl SurveyRequest {
 pub struct SurveyReply {
     #[prost(string, tag = 1)]
     pub version: String,
-    /// Unique to the process.
-    #[prost(string, tag = 2)]
-    pub instance: String,
     #[prost(string, repeated, tag = 3)]
     matched: Vec<String>,
     #[prost(string, repeated, tag = 4)]
@@ -131,6 +129,8 @@ pub struct SurveyReply {
     layout: LayoutMessage,
     #[prost(string, repeated, tag = 6)]
     events: Vec<String>,
+    #[prost(fixed64, repeated, tag = 7)]
+    fingerprints: Vec<u64>,
 }
 
 impl SurveyReply {
@@ -140,6 +140,7 @@ impl SurveyReply {
             formats: self.formats.into_iter().collect(),
             layout: self.layout.layout()?,
             events: self.events.into_iter().collect(),
+            fingerprints: self.fingerprints,
         })
     }
 }

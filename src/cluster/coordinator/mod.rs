@@ -100,17 +100,21 @@ struct Workers {
 
 async fn survey_all(links: &[Link], request: SurveyRequest) -> Result<Survey> {
     let replies = try_join_all(links.iter().map(|link| link.call::<SurveyReply>(SURVEY, request.clone()))).await?;
-    let (mut survey, mut instances) = (Survey::default(), HashMap::new());
+    let (mut merged, mut holders) = (Survey::default(), HashMap::new());
     for (link, reply) in links.iter().zip(replies) {
         if reply.version != protocol::version() {
             return Err(link.failed(protocol::mismatch(&reply.version, &protocol::version())));
         }
-        if let Some(twin) = instances.insert(reply.instance.clone(), &link.name) {
-            return Err(link.failed(format!("it is the same as {twin}, so its files would count twice; list it once")));
+        let survey = reply.survey()?;
+        if let Some(twin) = survey.fingerprints.iter().find_map(|file| holders.insert(*file, &link.name)) {
+            return Err(link.failed(format!(
+                "it serves some of the same files as {twin}, so they would count twice; list each worker once, \
+                 and give each a --root of its own"
+            )));
         }
-        survey.merge(reply.survey()?);
+        merged.merge(survey);
     }
-    Ok(survey)
+    Ok(merged)
 }
 
 impl Cluster for Workers {

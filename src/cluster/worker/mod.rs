@@ -79,8 +79,7 @@ pub fn serve(options: &WorkerOptions, cluster: &ClusterOptions, memory_limit: Op
     let cores = Builder::new_multi_thread().enable_all().thread_stack_size(STACK_SIZE).build().map_err(no_thread)?;
     let tasks = RunningTasks::new(access.clone());
     let engine = datafusion_distributed::Worker::from_session_builder(tasks.clone()).with_runtime_env(environment);
-    let instance = uuid::Uuid::new_v4().to_string();
-    let service = Service { token, access, tasks, engine, cores: cores.handle().clone(), instance };
+    let service = Service { token, access, tasks, engine, cores: cores.handle().clone() };
 
     Builder::new_current_thread().enable_all().build().map_err(no_thread)?.block_on(async {
         let listener = TcpIncoming::bind(address).and_then(|listener| Ok((listener.local_addr()?, listener)));

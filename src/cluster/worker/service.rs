@@ -22,8 +22,6 @@ pub struct Service {
     pub engine: datafusion_distributed::Worker,
     /// Where queries run. The connections' thread stays free to answer pings.
     pub cores: Handle,
-    /// Tells this process from all others.
-    pub instance: String,
 }
 
 impl Service {
@@ -35,8 +33,7 @@ impl Service {
             REPORT => return Ok(unary(request, move |task: String| Ok(self.tasks.report(&task))).await),
             SURVEY => {
                 let survey = move |survey: SurveyRequest| {
-                    let answer = survey.answer(&self.access, self.instance.clone());
-                    answer.map_err(|error| Status::invalid_argument(error_message(&error)))
+                    survey.answer(&self.access).map_err(|error| Status::invalid_argument(error_message(&error)))
                 };
                 return Ok(unary(request, survey).await);
             }

@@ -73,8 +73,8 @@ pub fn explain(rows: &mut [Row], exit_codes: &Numbers, job: &Job) {
     if !events.is_empty() {
         let which = if rows[0].cost.is_some() { " of some functions" } else { "" };
         job.notice(format!(
-            "inconclusive: {}{which} may have changed by more than {:.0}%, or not at all. Add runs; for whole programs, \
-             pass lockstep => true, and precision => 0.01",
+            "inconclusive: {}{which} may have changed by more than {:.0}%, or not at all. Add runs, as \
+             precision => 0.01 does. Whole programs need far fewer with lockstep => true",
             events.join(", "),
             100.0 * SMALL_CHANGE
         ));

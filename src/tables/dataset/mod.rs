@@ -5,6 +5,7 @@ mod listing;
 mod notices;
 
 use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
@@ -14,12 +15,15 @@ use perfql_base::access::Access;
 use perfql_base::entry::{Batches, Entry};
 use perfql_base::{Job, Result};
 use perfql_samples::{Filter, MixedEvents};
+use rustc_hash::FxBuildHasher;
 
 use crate::format::{self, Format, Options, Partition, Scan};
 
 /// Less than this is not worth a second thread, and then rows keep their order.
 const PARALLEL_BYTES: u64 = 2 << 20;
 const PARALLEL_FILES: usize = 64;
+/// A survey has at most this many, so that its size does not grow with the number of files.
+const FINGERPRINTS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Dataset {
@@ -46,6 +50,8 @@ pub struct Survey {
     pub formats: BTreeSet<String>,
     pub layout: Layout,
     pub events: BTreeSet<String>,
+    /// The lowest among the files' fingerprints, so that machines with the same files choose the same.
+    pub fingerprints: Vec<u64>,
 }
 
 impl Survey {
@@ -103,7 +109,7 @@ impl Dataset {
         let mut survey = Survey { matched, ..Survey::default() };
         survey.layout = Layout::new(self.format.fixed_columns().unwrap_or_default(), &files);
         match question {
-            Question::Matches => {}
+            Question::Matches => survey.fingerprints = lowest_fingerprints(&files),
             Question::Formats => survey.formats.extend(self.recognize(&files).map(String::from)),
             Question::Columns => survey.layout.own = self.format.columns(&files, &self.access)?,
             Question::Events => survey.events = self.format.events(&files, &self.access)?,
@@ -152,4 +158,13 @@ impl Dataset {
         };
         Ok(partitions.into_iter().map(completed).collect())
     }
+}
+
+/// A file's fingerprint is a hash of its name, size and modification time.
+fn lowest_fingerprints(files: &[Entry]) -> Vec<u64> {
+    let fingerprint = |file: &Entry| {
+        let metadata = file.path.metadata().ok()?;
+        Some(FxBuildHasher.hash_one((&file.name, metadata.len(), metadata.modified().ok()?)))
+    };
+    BTreeSet::from_iter(files.iter().filter_map(fingerprint)).into_iter().take(FINGERPRINTS).collect()
 }
