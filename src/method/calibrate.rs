@@ -19,9 +19,11 @@ const LINK_TRIAL_CALLS: u64 = 128;
 const LINK_TRIAL_SAMPLES: usize = 12;
 /// After a fence, the core also takes a moment to fill. Code that keeps all its units busy loses about this share to that.
 const REFILL_SHARE: f64 = 0.06;
-/// Links and fences are tried in turn until the choice is clear by so many cycles, and at most so often.
-const MOST_LINK_TRIALS: usize = 8;
-const CLEAR_CYCLES: f64 = 2.0;
+/// Links and fences are tried in pairs until one leads by so many votes, and at most so often.
+const DECISIVE_LEAD: i32 = 10;
+const MOST_LINK_TRIALS: usize = 20;
+/// The votes of a pair whose canaries agree. Any other has one, since the core was busier during one of its trials.
+const VOTES_OF_A_CALM_PAIR: i32 = 5;
 /// The most inputs that are each timed alone at first.
 const MAX_SINGLE_CALLS: u64 = 64;
 /// Canaries within this share of each other count as the same.
@@ -31,9 +33,10 @@ const CALM: f64 = 0.05;
 #[derive(Clone, Copy)]
 pub(crate) struct Trial {
     pub cycles: f64,
-    /// The same in the quieter samples, and in those for an empty target.
+    /// The same in the quieter samples, and in those for an empty target and for the canary.
     quiet_cycles: f64,
     quiet_empty_cycles: f64,
+    quiet_canary: f64,
     /// With the harness's share.
     pub gross_cycles: f64,
     pub spread: f64,
@@ -71,12 +74,17 @@ fn summarize(timings: &[Timing], design: Design) -> Option<Trial> {
         cycles: median(&mut target)?,
         quiet_cycles: quantile(&mut target, 0.25)?,
         quiet_empty_cycles: quantile(&mut net(|timing| &timing.empty), 0.25)?,
+        quiet_canary: quantile(&mut timings.iter().map(|timing| timing.canary).collect::<Vec<_>>(), 0.25)?,
         gross_cycles: median(&mut per_call(&|timing| timing.cycles(&timing.target)))?,
         spread: spread(&mut target)?,
-        is_calm: timings.iter().all(|timing| (timing.canary / timings[0].canary - 1.0).abs() < CALM),
+        is_calm: timings.iter().all(|timing| canaries_agree(timing.canary, timings[0].canary)),
         passes: mean(&timings.iter().map(|timing| timing.target.passes).collect::<Vec<_>>())?,
         sample_time: Duration::from_secs_f64(median(&mut spans)?),
     })
+}
+
+fn canaries_agree(one: f64, other: f64) -> bool {
+    (one / other - 1.0).abs() < CALM
 }
 
 /// Chooses the method, and how many calls make a window and a sample.
@@ -145,25 +153,32 @@ fn try_linking(sampler: &mut dyn Sampler, plan: &mut Plan, traits: &Traits, call
     let first = attempt(Method::Fenced)?;
     plan.is_resolved_when_fenced = first.quiet_cycles > first.quiet_empty_cycles + FENCE_ERROR;
     for method in traits.links.iter().copied().map(Method::Linked) {
-        let (mut fenced, mut linked) = (first.quiet_cycles, attempt(method)?.quiet_cycles);
-        if linked <= LEAST_LINKED_CYCLES {
+        if attempt(method)?.quiet_cycles <= LEAST_LINKED_CYCLES {
             continue;
         }
-        let margin = |fenced: f64, linked: f64| linked - (fenced * (1.0 - REFILL_SHARE) - FENCE_ERROR);
-        // Both are lower bounds on a quiet core, and a busy spell must not decide between them.
-        for _ in 1..MOST_LINK_TRIALS {
-            fenced = fenced.min(attempt(Method::Fenced)?.quiet_cycles);
-            linked = linked.min(attempt(method)?.quiet_cycles);
-            if margin(fenced, linked).abs() > CLEAR_CYCLES {
-                break;
-            }
-        }
-        if margin(fenced, linked) > 0.0 || !traits.has_branches && !plan.is_resolved_when_fenced {
+        let is_too_short_to_fence = !traits.has_branches && !plan.is_resolved_when_fenced;
+        if is_too_short_to_fence || link_wins_vote(|| Ok([attempt(Method::Fenced)?, attempt(method)?]))? {
             plan.design.method = method;
             break;
         }
     }
     Ok(())
+}
+
+/// Whether linked calls take about as long as fenced ones. A busy spell in a linked trial would hide that its calls
+/// overlap, so only trials that were taken side by side are compared, and no single pair decides.
+fn link_wins_vote(mut try_both: impl FnMut() -> Result<[Trial; 2]>) -> Result<bool> {
+    let mut lead: i32 = 0;
+    for _ in 0..MOST_LINK_TRIALS {
+        let [fenced, linked] = try_both()?;
+        let votes = if canaries_agree(fenced.quiet_canary, linked.quiet_canary) { VOTES_OF_A_CALM_PAIR } else { 1 };
+        let takes_as_long = linked.quiet_cycles > fenced.quiet_cycles * (1.0 - REFILL_SHARE) - FENCE_ERROR;
+        lead += if takes_as_long { votes } else { -votes };
+        if lead.abs() >= DECISIVE_LEAD {
+            break;
+        }
+    }
+    Ok(lead > 0)
 }
 
 /// The plan for `main`, or a region of it, given one run of the program and how long that took in all.

@@ -176,6 +176,20 @@ fn calls_are_linked_only_where_the_result_waits_for_all_the_work() {
 }
 
 #[test]
+fn busy_spells_do_not_decide_between_a_link_and_a_fence() {
+    let link = Link { is_vector: false, number: 0 };
+    let traits = Traits { links: vec![link], ..FUNCTION };
+    for (linked_share, right) in [(0.75, Method::Fenced), (1.0, Method::Linked(link))] {
+        let mut machine = Fake::quiet(&[Target { linked_share, ..STEADY }]);
+        machine.busy = |_, seconds| if fastrand::Rng::with_seed((seconds * 5e3) as u64).bool() { 1.6 } else { 1.0 };
+        for _ in 0..100 {
+            let mut pilot = machine.start(0, 0, Design::of(Method::Fenced, Shape::ONE_CALL)).unwrap();
+            assert_eq!(calibrate(&mut *pilot, &traits, Options::default()).unwrap().design.method, right);
+        }
+    }
+}
+
+#[test]
 fn a_target_whose_input_is_put_back_is_timed_call_by_call_even_in_a_batch() {
     let (traits, options) =
         (Traits { renewal: Renewal::EachCall, ..FUNCTION }, Options { operations: Some(50), ..Options::default() });
