@@ -5,25 +5,15 @@ use std::time::Duration;
 use perfql_base::{Result, fail};
 use perfql_udf::robust::{mean, median, quantile, spread};
 
+use crate::linking::{fence_where_possible, try_linking};
 use crate::shape::{MAX_GROWTH, SAMPLE_TIME, Shaper};
 use crate::timing::{Reading, Timing};
 use crate::{Design, Method, Options, Plan, Renewal, Sampler, Shape, Traits};
 
-/// A fence is exact to about this many cycles, which does not matter to a target longer than `SHORT_CYCLES`.
-const FENCE_ERROR: f64 = 4.5;
+/// A fence's error does not matter to a target that is longer than this.
 const SHORT_CYCLES: f64 = 600.0;
-/// Linked calls that take less than this are not waiting for each other at all.
-const LEAST_LINKED_CYCLES: f64 = 0.6;
-/// The calls in a window, and the samples, with which links and fences are compared.
+/// The calls in a window with which links and fences are compared.
 const LINK_TRIAL_CALLS: u64 = 128;
-const LINK_TRIAL_SAMPLES: usize = 12;
-/// After a fence, the core also takes a moment to fill. Code that keeps all its units busy loses about this share to that.
-const REFILL_SHARE: f64 = 0.06;
-/// Links and fences are tried in pairs until one leads by so many votes, and at most so often.
-const DECISIVE_LEAD: i32 = 10;
-const MOST_LINK_TRIALS: usize = 20;
-/// The votes of a pair whose canaries agree. Any other has one, since the core was busier during one of its trials.
-const VOTES_OF_A_CALM_PAIR: i32 = 5;
 /// The most inputs that are each timed alone at first.
 const MAX_SINGLE_CALLS: u64 = 64;
 /// Canaries within this share of each other count as the same.
@@ -34,9 +24,9 @@ const CALM: f64 = 0.05;
 pub(crate) struct Trial {
     pub cycles: f64,
     /// The same in the quieter samples, and in those for an empty target and for the canary.
-    quiet_cycles: f64,
-    quiet_empty_cycles: f64,
-    quiet_canary: f64,
+    pub quiet_cycles: f64,
+    pub quiet_empty_cycles: f64,
+    pub quiet_canary: f64,
     /// With the harness's share.
     pub gross_cycles: f64,
     pub spread: f64,
@@ -59,7 +49,7 @@ pub(crate) fn try_design(sampler: &mut dyn Sampler, design: Design, samples: usi
     }
 }
 
-fn summarize(timings: &[Timing], design: Design) -> Option<Trial> {
+pub(crate) fn summarize(timings: &[Timing], design: Design) -> Option<Trial> {
     let per_call = |of: &dyn Fn(&Timing) -> f64| -> Vec<f64> {
         timings.iter().map(|timing| of(timing) / design.shape.calls() as f64).collect()
     };
@@ -83,7 +73,7 @@ fn summarize(timings: &[Timing], design: Design) -> Option<Trial> {
     })
 }
 
-fn canaries_agree(one: f64, other: f64) -> bool {
+pub(crate) fn canaries_agree(one: f64, other: f64) -> bool {
     (one / other - 1.0).abs() < CALM
 }
 
@@ -102,6 +92,7 @@ pub fn calibrate(sampler: &mut dyn Sampler, traits: &Traits, options: Options) -
         passes: single.passes,
         inputs: traits.inputs,
         is_resolved_when_fenced: true,
+        fenced_cycles: None,
         sums_windows: false,
         is_whole_program: false,
         keeps_state: false,
@@ -146,41 +137,6 @@ pub fn calibrate(sampler: &mut dyn Sampler, traits: &Traits, options: Options) -
     Ok(plan)
 }
 
-/// Links the calls where that keeps them apart as well as a fence does: where the result waits for all of the work.
-fn try_linking(sampler: &mut dyn Sampler, plan: &mut Plan, traits: &Traits, calls: u64) -> Result<()> {
-    let shape = Shape { trips: calls, ..Shape::ONE_CALL };
-    let mut attempt = |method| try_design(sampler, Design::of(method, shape), LINK_TRIAL_SAMPLES);
-    let first = attempt(Method::Fenced)?;
-    plan.is_resolved_when_fenced = first.quiet_cycles > first.quiet_empty_cycles + FENCE_ERROR;
-    for method in traits.links.iter().copied().map(Method::Linked) {
-        if attempt(method)?.quiet_cycles <= LEAST_LINKED_CYCLES {
-            continue;
-        }
-        let is_too_short_to_fence = !traits.has_branches && !plan.is_resolved_when_fenced;
-        if is_too_short_to_fence || link_wins_vote(|| Ok([attempt(Method::Fenced)?, attempt(method)?]))? {
-            plan.design.method = method;
-            break;
-        }
-    }
-    Ok(())
-}
-
-/// Whether linked calls take about as long as fenced ones. A busy spell in a linked trial would hide that its calls
-/// overlap, so only trials that were taken side by side are compared, and no single pair decides.
-fn link_wins_vote(mut try_both: impl FnMut() -> Result<[Trial; 2]>) -> Result<bool> {
-    let mut lead: i32 = 0;
-    for _ in 0..MOST_LINK_TRIALS {
-        let [fenced, linked] = try_both()?;
-        let votes = if canaries_agree(fenced.quiet_canary, linked.quiet_canary) { VOTES_OF_A_CALM_PAIR } else { 1 };
-        let takes_as_long = linked.quiet_cycles > fenced.quiet_cycles * (1.0 - REFILL_SHARE) - FENCE_ERROR;
-        lead += if takes_as_long { votes } else { -votes };
-        if lead.abs() >= DECISIVE_LEAD {
-            break;
-        }
-    }
-    Ok(lead > 0)
-}
-
 /// The plan for `main`, or a region of it, given one run of the program and how long that took in all.
 pub fn of_whole_program(design: Design, timing: &Timing, sample_time: Duration) -> Plan {
     Plan {
@@ -190,6 +146,7 @@ pub fn of_whole_program(design: Design, timing: &Timing, sample_time: Duration) 
         passes: timing.target.passes,
         inputs: 1,
         is_resolved_when_fenced: true,
+        fenced_cycles: None,
         sums_windows: false,
         is_whole_program: true,
         keeps_state: false,
@@ -198,12 +155,9 @@ pub fn of_whole_program(design: Design, timing: &Timing, sample_time: Duration) 
 
 /// Targets in lockstep are measured alike where they can be, so that what the method adds is the same for all.
 pub fn harmonize(plans: &mut [Plan]) {
-    let is_linked = |plan: &Plan| matches!(plan.design.method, Method::Linked(_));
-    let links: Vec<Method> = plans.iter().filter(|plan| is_linked(plan)).map(|plan| plan.design.method).collect();
+    let links: Vec<Method> = plans.iter().filter(|plan| plan.is_linked()).map(|plan| plan.design.method).collect();
     if plans.iter().any(|plan| plan.design.method == Method::Fenced) || links.iter().any(|link| *link != links[0]) {
-        for plan in plans.iter_mut().filter(|plan| is_linked(plan) && plan.is_resolved_when_fenced) {
-            plan.design.method = Method::Fenced;
-        }
+        fence_where_possible(plans);
     }
     // A busy spell in one target's calibration can make its samples several times shorter than its twin's.
     let size = |plan: &Plan| plan.design.shape.calls_in_sample() as f64;

@@ -9,6 +9,7 @@ use perfql_base::{Job, Result};
 
 pub use crate::disturbance::{BestCanary, Round};
 use crate::disturbance::{Usual, is_immune, is_quiet, least, mark_outliers, sensitivity};
+use crate::linking::collect_confirmed;
 use crate::{Machine, Options, Plan, Sampler, stretches};
 
 pub(crate) const SAMPLES: usize = 100;
@@ -51,8 +52,21 @@ pub(crate) struct Collector<'a> {
     pub waited: Duration,
 }
 
-/// Measures targets in lockstep. `passes` is the number of passes over the counters. It may change the plans' shapes.
+/// Measures targets in lockstep. `passes` is the number of passes over the counters. It may change the plans'
+/// methods and shapes.
 pub fn collect(
+    machine: &dyn Machine,
+    plans: &mut [Plan],
+    passes: usize,
+    options: Options,
+    seed: i64,
+    best_canary: &mut BestCanary,
+    job: &Job,
+) -> Result<Collected> {
+    collect_confirmed(plans, |plans| collect_as_planned(machine, plans, passes, options, seed, best_canary, job))
+}
+
+fn collect_as_planned(
     machine: &dyn Machine,
     plans: &mut [Plan],
     passes: usize,

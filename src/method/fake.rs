@@ -106,8 +106,9 @@ impl Process<'_> {
         let mut windows = Vec::new();
         for _ in 0..shape.windows {
             let mut work: f64 = (self.calls..self.calls + shape.calls()).map(self.target.cycles).sum();
-            work *= 1.0 + (machine.slowdown() - 1.0) * self.target.sensitivity;
-            work *= if matches!(method, Method::Linked(_)) { self.target.linked_share } else { 1.0 };
+            let share = if matches!(method, Method::Linked(_)) { self.target.linked_share } else { 1.0 };
+            // Time that is lost to a busy sibling overlaps with nothing.
+            work *= share + (machine.slowdown() - 1.0) * self.target.sensitivity;
             work += (machine.interrupt)(machine.windows.replace(machine.windows.get() + 1));
             self.calls += shape.calls();
             machine.spend(work + 2.0 * harness);

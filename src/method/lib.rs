@@ -13,6 +13,7 @@ pub mod collect;
 mod disturbance;
 #[cfg(test)]
 mod fake;
+mod linking;
 pub mod multiplies;
 pub mod reduce;
 mod shape;
@@ -199,10 +200,18 @@ pub struct Plan {
     pub inputs: u64,
     /// Whether a fence can tell its calls from those of an empty function.
     pub is_resolved_when_fenced: bool,
+    /// The least that a fenced call took in the pilot, if a link won against that.
+    pub fenced_cycles: Option<f64>,
     /// Whether a row is the sum of its windows, and not their mean.
     pub sums_windows: bool,
     /// The target is `main`, or is in it, so each sample is a process of its own.
     pub is_whole_program: bool,
     /// It changes memory or makes system calls, so a slow call may be its own doing, and must count.
     pub keeps_state: bool,
+}
+
+impl Plan {
+    fn is_linked(&self) -> bool {
+        matches!(self.design.method, Method::Linked(_))
+    }
 }

@@ -190,6 +190,19 @@ fn busy_spells_do_not_decide_between_a_link_and_a_fence() {
 }
 
 #[test]
+fn a_link_that_was_chosen_on_a_busy_core_is_checked_on_the_quiet_one() {
+    let link = Link { is_vector: false, number: 0 };
+    let traits = Traits { links: vec![link], ..FUNCTION };
+    for (linked_share, right) in [(0.8, Method::Fenced), (1.0, Method::Linked(link))] {
+        let mut machine = Fake::quiet(&[Target { linked_share, ..STEADY }]);
+        machine.busy = |_, seconds| if seconds < 0.006 { 3.0 } else { 1.0 };
+        let measured = measure_as(&machine, &traits, false, Options::default());
+        assert_eq!(measured.plans[0].design.method, right);
+        assert_near(measured.mean_cycles(0), 60.0, 1e-9);
+    }
+}
+
+#[test]
 fn a_target_whose_input_is_put_back_is_timed_call_by_call_even_in_a_batch() {
     let (traits, options) =
         (Traits { renewal: Renewal::EachCall, ..FUNCTION }, Options { operations: Some(50), ..Options::default() });
