@@ -270,12 +270,16 @@ fn cpu_ticks(worker: &Worker) -> u64 {
 #[test]
 fn a_worker_that_dies_or_freezes_in_mid_query_fails_it_and_the_others_stop() {
     let Some(sandbox) = with_fleet() else { return };
-    sandbox.sh("mkdir all/many; for n in $(seq 200); do ln all/host=a/day=2/perf.data all/many/$n.data; done");
+    for root in ["survivor", "victim"] {
+        sandbox.sh(&format!(
+            "mkdir -p {root}/many; for n in $(seq 200); do ln all/host=a/day=2/perf.data {root}/many/{root}$n.data; done"
+        ));
+    }
     // Minutes of work, of which planning is a small part.
     let endless = "SELECT sum(length(reverse(repeat(symbol, 20000)))) FROM samples('many')";
-    let survivor = sandbox.worker(&["--root", "all", "--symbols", "bin"]);
+    let survivor = sandbox.worker(&["--root", "survivor", "--symbols", "bin"]);
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
-        let victim = sandbox.worker(&["--root", "all", "--symbols", "bin"]);
+        let victim = sandbox.worker(&["--root", "victim", "--symbols", "bin"]);
         let mut query = sandbox.command(PERFQL);
         query.args(["--workers", &format!("{},{}", survivor.address, victim.address), "-c", endless]);
         let mut query = Background(query.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
