@@ -250,6 +250,9 @@ fn a_worker_that_is_down_has_anothers_files_or_is_of_another_version_fails_the_q
     for root in ["a", "mirror"] {
         assert_fails(&with(&sandbox.worker(&["--root", root]).address), &[&a.address, "count twice"]);
     }
+    sandbox.sh("mkdir -p stray/host=a/day=1; cp -a a/host=a/day=1/perf.data stray/host=a/day=1
+                for n in $(seq 200); do ln b/host=b/day=1/perf.data stray/host=a/own$n.data; done");
+    assert_fails(&with(&sandbox.worker(&["--root", "stray"]).address), &[&a.address, "count twice"]);
     let other_version = Relay::to(&b, |bytes| {
         let version = env!("CARGO_PKG_VERSION").as_bytes();
         if let Some(at) = bytes.windows(version.len()).position(|window| window == version) {

@@ -22,8 +22,6 @@ use crate::format::{self, Format, Options, Partition, Scan};
 /// Less than this is not worth a second thread, and then rows keep their order.
 const PARALLEL_BYTES: u64 = 2 << 20;
 const PARALLEL_FILES: usize = 64;
-/// A survey has at most this many, so that its size does not grow with the number of files.
-const FINGERPRINTS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Dataset {
@@ -50,7 +48,7 @@ pub struct Survey {
     pub formats: BTreeSet<String>,
     pub layout: Layout,
     pub events: BTreeSet<String>,
-    /// The lowest among the files' fingerprints, so that machines with the same files choose the same.
+    /// One for each file, to find those that two machines both have.
     pub fingerprints: Vec<u64>,
 }
 
@@ -109,7 +107,7 @@ impl Dataset {
         let mut survey = Survey { matched, ..Survey::default() };
         survey.layout = Layout::new(self.format.fixed_columns().unwrap_or_default(), &files);
         match question {
-            Question::Matches => survey.fingerprints = lowest_fingerprints(&files),
+            Question::Matches => survey.fingerprints = files.iter().filter_map(fingerprint).collect(),
             Question::Formats => survey.formats.extend(self.recognize(&files).map(String::from)),
             Question::Columns => survey.layout.own = self.format.columns(&files, &self.access)?,
             Question::Events => survey.events = self.format.events(&files, &self.access)?,
@@ -160,11 +158,8 @@ impl Dataset {
     }
 }
 
-/// A file's fingerprint is a hash of its name, size and modification time.
-fn lowest_fingerprints(files: &[Entry]) -> Vec<u64> {
-    let fingerprint = |file: &Entry| {
-        let metadata = file.path.metadata().ok()?;
-        Some(FxBuildHasher.hash_one((&file.name, metadata.len(), metadata.modified().ok()?)))
-    };
-    BTreeSet::from_iter(files.iter().filter_map(fingerprint)).into_iter().take(FINGERPRINTS).collect()
+/// A hash of the file's name, size and modification time.
+fn fingerprint(file: &Entry) -> Option<u64> {
+    let metadata = file.path.metadata().ok()?;
+    Some(FxBuildHasher.hash_one((&file.name, metadata.len(), metadata.modified().ok()?)))
 }
