@@ -146,13 +146,15 @@ fn nothing_stays_after_sigterm() {
         let sandbox = Sandbox::new();
         let mut command = sandbox.command(PERFQL);
         command.env("TMPDIR", sandbox.path("")).args(["--format", "csv", "--memory-limit", "30M", "-c", &sql]);
-        let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         while sandbox.sh(&format!("PID={}; {is_under_way} || true", child.id())).is_empty() {
             assert!(child.try_wait().unwrap().is_none(), "{sql}");
             std::thread::sleep(Duration::from_millis(20));
         }
         kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM).unwrap();
-        assert_eq!(child.wait().unwrap().code(), Some(128 + Signal::SIGTERM as i32));
+        let ended = child.wait_with_output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&ended.stderr), "", "{sql}");
+        assert_eq!(ended.status.code(), Some(128 + Signal::SIGTERM as i32), "{sql}");
         assert_eq!(contents(&sandbox), ".\n", "{sql}");
     }
 }

@@ -5,8 +5,8 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
@@ -93,6 +93,16 @@ struct Interrupts {
     /// Ctrl-C came, even if between two statements.
     came: AtomicBool,
     end_pause: Notify,
+    /// Held from the arrival of a signal that ends the process until the exit.
+    exiting: Mutex<()>,
+}
+
+impl Interrupts {
+    /// Never returns if a signal is ending the process. Its clean-up makes statements fail, which must neither be
+    /// reported nor set the exit status.
+    fn yield_to_exit(&self) {
+        drop(self.exiting.lock());
+    }
 }
 
 impl Engine {
@@ -211,6 +221,7 @@ impl Engine {
         // The session catches its own panics. This is for those of a sink.
         let outcome = self.runtime.block_on(AssertUnwindSafe(work).catch_unwind());
         self.interrupts.running.store(false, Ordering::SeqCst);
+        self.interrupts.yield_to_exit();
         outcome.unwrap_or_else(|_| Err(Outcome::failed("an internal error; please report it".into())))
     }
 }
@@ -252,6 +263,7 @@ fn handle_signal(
                 interrupts.end_pause.notify_waiters();
                 session.cancel();
             } else if !survives {
+                let _exiting = interrupts.exiting.lock();
                 session.clean_up_for_exit();
                 std::process::exit(SIGNAL_STATUS + kind.as_raw_value());
             }
@@ -272,5 +284,6 @@ async fn show_progress() {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.session.get_mut().handle().clean_up_for_exit();
+        self.interrupts.yield_to_exit();
     }
 }
