@@ -115,6 +115,8 @@ impl Sandbox {
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env("XDG_STATE_HOME", self.0.path());
+        // Cargo sets it, and users seldom do. It changes what libc allocates as a program starts.
+        command.env_remove("LD_LIBRARY_PATH");
         command.env("PERF_BUILDID_DIR", self.path(".debug")).env("DEBUGINFOD_CACHE_PATH", self.path(".debuginfod"));
         command
     }

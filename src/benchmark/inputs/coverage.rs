@@ -173,14 +173,18 @@ impl Visitor for Observer<'_, '_> {
         }
         self.coverage.has_arguments |= used & ARGUMENTS != 0;
 
-        if instruction.flow_control() != FlowControl::Next
+        if ![FlowControl::Next, FlowControl::ConditionalBranch].contains(&instruction.flow_control())
             && dependence.branch & ARGUMENTS == 0
             && let Some(callee) = self.callee(instruction)
-            && printing::is_plain_print(callee, process, step)
         {
-            self.coverage.has_arguments |=
-                ARGUMENT_REGISTERS.iter().any(|register| step.taint.of_register(*register) & FIRST_ARGUMENT != 0);
-            return Next::StepOver;
+            if is_fixed_allocation(callee, step) {
+                return Next::StepOver;
+            }
+            if printing::is_plain_print(callee, process, step) {
+                let is_first_argument = |register: &Register| step.taint.of_register(*register) & FIRST_ARGUMENT != 0;
+                self.coverage.has_arguments |= ARGUMENT_REGISTERS.iter().any(is_first_argument);
+                return Next::StepOver;
+            }
         }
         if dependence.branch != 0 {
             self.note_branch(process, step);
@@ -299,6 +303,17 @@ impl<'a> Coverage<'a> {
         let name = symbol_of(self.image.elf()?, variable).map(|symbol| symbol.readable_name().into());
         Some(Gap::Variable(name.unwrap_or(format!("at {variable}")), branch.place.clone()))
     }
+}
+
+/// Whether it is a call of the allocator on which no label bears. An allocator that is linked statically branches on
+/// variables of its own, which are not the program's to set.
+fn is_fixed_allocation(callee: &str, step: &Step) -> bool {
+    let arguments = match callee.trim_start_matches("__libc").trim_start_matches('_') {
+        "malloc" | "free" => 1,
+        "calloc" | "aligned_alloc" | "memalign" => 2,
+        _ => return false,
+    };
+    ARGUMENT_REGISTERS[..arguments].iter().all(|register| step.taint.of_register(*register) == 0)
 }
 
 fn symbol_of(elf: &Elf, variable: ElfAddress) -> Option<&Symbol> {
