@@ -147,11 +147,12 @@ impl Family {
         self.all_asleep() == Some(sleepers)
     }
 
-    /// Its threads, if it lives and none of them was at work.
-    fn all_asleep(&self) -> Option<BTreeSet<Pid>> {
+    /// Its threads, if it lives and none of them was at work. Their children's faults show a child that came and went.
+    fn all_asleep(&self) -> Option<BTreeSet<(Pid, u64)>> {
         let has_ended = self.threads.iter().all(|thread| thread.process != self.leader || thread.state == State::Ended);
         let is_at_work = self.has(State::Running) || self.has(State::Held);
-        (!has_ended && !is_at_work).then(|| self.threads.iter().map(|thread| thread.id).collect())
+        (!has_ended && !is_at_work)
+            .then(|| self.threads.iter().map(|thread| (thread.id, thread.child_faults)).collect())
     }
 
     /// Oldest first.
