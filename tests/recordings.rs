@@ -236,3 +236,26 @@ fn the_built_in_reports_answer() {
     let topdown = sandbox.perfql(&["report", "topdown", "--set", "command=./touch 10000"]);
     assert!(topdown.stdout.contains("fe_bound") || topdown.stderr.contains("raw counters"), "{topdown:?}");
 }
+
+#[test]
+fn unlike_events_are_not_silently_added_in_a_table() {
+    let table = "CREATE TABLE s AS FROM (VALUES ('cycles', 'f', 7), ('faults', 'f', 1), ('cycles', 'g', 2)) \
+                 t(event, symbol, period)";
+    let run = |query: &str| Sandbox::new().run(&format!("{table}; {query}"));
+    for mixed in [
+        "SELECT symbol, sum(period) FROM s GROUP BY ALL",
+        "SELECT (SELECT sum(period) FROM s)",
+        "CREATE TABLE u AS SELECT symbol, period FROM s",
+    ] {
+        run(mixed).says("2 different events (cycles, faults)");
+    }
+    for apart in [
+        "SELECT event, sum(period) FROM s GROUP BY ALL",
+        "SELECT sum(period) FROM s WHERE event = 'cycles'",
+        "SELECT DISTINCT symbol FROM s",
+        "FROM functions(s)",
+        "CREATE TABLE u AS FROM s WHERE event = 'cycles'; SELECT sum(period) FROM u",
+    ] {
+        assert_eq!(run(apart).stderr, "", "{apart}");
+    }
+}

@@ -115,8 +115,13 @@ impl Quality {
 pub struct MixedEvents(Arc<Mutex<BTreeSet<String>>>);
 
 impl MixedEvents {
-    pub fn add(&self, events: impl IntoIterator<Item = impl Into<String>>) {
-        lock(&self.0).extend(events.into_iter().map(Into::into));
+    pub fn add(&self, events: impl IntoIterator<Item = impl AsRef<str>>) {
+        let mut known = lock(&self.0);
+        for event in events {
+            if !known.contains(event.as_ref()) {
+                known.insert(event.as_ref().into());
+            }
+        }
     }
 
     pub fn names(&self) -> Vec<String> {

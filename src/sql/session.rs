@@ -17,7 +17,7 @@ use crate::binding::CallPlanner;
 use crate::declaration::Implementation;
 use crate::error::refused;
 use crate::host::Host;
-use crate::provider::{FoldSamples, ProbeWithLargeListings, ScansYield};
+use crate::provider::{FoldSamples, NoticeMixedEvents, ProbeWithLargeListings, ScansYield};
 use crate::registry::FUNCTIONS;
 use crate::totals::{EventTotals, reads_one_summary};
 use crate::{calls, copy, file_uses, paths, registry};
@@ -28,6 +28,7 @@ pub fn register(context: &SessionContext, host: Arc<Host>) -> Result<()> {
     *state = SessionStateBuilder::new_from_existing(state.clone())
         .with_session_id(state.session_id().into())
         .with_optimizer_rule(Arc::new(FoldSamples))
+        .with_optimizer_rule(Arc::new(NoticeMixedEvents(Arc::clone(&host))))
         .with_optimizer_rule(Arc::new(ProbeWithLargeListings))
         .with_optimizer_rule(Arc::new(perfql_dialect::FillEmptyWindows))
         .with_physical_optimizer_rule(Arc::new(ScansYield))

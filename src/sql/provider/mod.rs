@@ -11,6 +11,7 @@ mod measured;
 mod pushdown;
 mod run;
 mod sampled_listing;
+mod stored_events;
 mod two_plans;
 
 use std::fmt;
@@ -36,6 +37,7 @@ pub use measured::MeasuredTable;
 use perfql_base::columns::batch_of;
 pub use pushdown::{with_frame_detail, with_frames_for_summary};
 pub use sampled_listing::SampledListing;
+pub use stored_events::NoticeMixedEvents;
 pub use two_plans::TwoPlans;
 
 use crate::error::external;
