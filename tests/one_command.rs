@@ -1,6 +1,12 @@
 //! `perfql report NAME -- PROGRAM`, and the reports that sample in place of reading a recording.
 
-use crate::support::recording::with_programs;
+use std::path::Path;
+use std::process::Stdio;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::recording::{wait_until, with_programs};
 use crate::support::{PERFQL, Sandbox, Value, number};
 
 fn report(sandbox: &Sandbox, words: &str) -> Vec<Value> {
@@ -114,4 +120,25 @@ fn annotate_opens_at_the_hot_block_and_its_folds_keep_their_samples() {
 
     sandbox.fails("FROM analyze()", &["give a target"]);
     sandbox.fails("FROM analyze('spin:hot', recording => 'perf.data', top => 3)", &["leave one of the two out"]);
+}
+
+#[test]
+fn ctrl_c_ends_the_run_of_a_report_but_cancels_a_comparison() {
+    let Some(sandbox) = with_programs() else { return };
+    sandbox.write("run", "./spin both 0.2; echo $$ > pid; exec ./spin both 600");
+    let interrupted = |arguments: &[&str]| {
+        let mut command = sandbox.command(PERFQL);
+        command.args(["--format", "csv", "report"]).args(arguments).args(["--", "sh", "run"]);
+        let perfql = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        wait_until(|| sandbox.path("pid").metadata().is_ok_and(|file| file.len() > 0));
+        kill(Pid::from_raw(perfql.id() as i32), Signal::SIGINT).unwrap();
+        let ended = perfql.wait_with_output().unwrap();
+        assert!(!Path::new(&format!("/proc/{}", sandbox.sh("cat pid; rm pid").trim())).exists());
+        (ended.status.success(), String::from_utf8(ended.stdout).unwrap())
+    };
+    for (name, expected) in [("hotspots", "hot,"), ("overview", "hot,"), ("waits", "spin,")] {
+        let (has_succeeded, results) = interrupted(&[name]);
+        assert!(has_succeeded && results.contains(expected), "{name}: {results}");
+    }
+    assert_eq!(interrupted(&["diff", "--set", "old_command=./spin both 0.1"]), (false, String::new()));
 }

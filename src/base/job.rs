@@ -1,6 +1,6 @@
 //! What a measurement is given, and how it answers.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -44,6 +44,9 @@ impl Output for Vec<RecordBatch> {
 pub trait Observer: Send + Sync {
     fn notice(&self, message: &str);
     fn progress(&self, what: &str, done: u64, total: u64);
+
+    /// For as long as it lives, a request to `end` stops a sampling as its `duration` would.
+    fn offer_early_end(&self, _end: Weak<Cancel>) {}
 }
 
 /// The work's link to its statement.

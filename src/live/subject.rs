@@ -1,11 +1,12 @@
 //! What `counting` and `sampling` observe: a command, running processes or every CPU, from start to end.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use perfql_base::command::Launch;
 use perfql_base::repetition::{Player, Repetition, collision};
-use perfql_base::{Job, Result, fail, failure};
+use perfql_base::{Cancel, Job, Result, fail, failure};
 use perfql_linux::counter::{self, Attr};
 use perfql_linux::events::{HIGHEST_STANDARD_LEVEL, explain_refusal};
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
@@ -198,7 +199,7 @@ impl<'a> Ready<'a> {
         }
         let started = Instant::now();
         let child = held.map(HeldChild::release).transpose()?;
-        Ok(Running { subject, child, watched, left_out, player, started, ended: None })
+        Ok(Running { subject, child, watched, left_out, player, started, early_end: Arc::default(), ended: None })
     }
 }
 
@@ -211,6 +212,7 @@ pub(crate) struct Running<'a> {
     left_out: Option<LeftOut>,
     player: Option<&'a Player<'a>>,
     started: Instant,
+    early_end: Arc<Cancel>,
     ended: Option<(Duration, Reason)>,
 }
 
@@ -232,6 +234,11 @@ impl Running<'_> {
         }
     }
 
+    /// Lets the user end it as `duration` would.
+    pub fn offer_early_end(&self, job: &Job) {
+        job.observer.iter().for_each(|observer| observer.offer_early_end(Arc::downgrade(&self.early_end)));
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ended.is_some()
     }
@@ -247,6 +254,7 @@ impl Running<'_> {
         let passed = limits.into_iter().find(|(limit, _)| limit.is_some_and(|limit| elapsed >= limit));
         let have_all_ended = woken.has_ended && self.watched.pop().is_some() && self.watched.is_empty();
         let reason = have_all_ended.then_some(Reason::Exit).or(passed.map(|(_, reason)| reason));
+        let reason = reason.or(self.early_end.is_requested().then_some(Reason::Duration));
         self.ended = reason.or(job.cancel.is_requested().then_some(Reason::Cancel)).map(|reason| (elapsed, reason));
         Ok(woken.hung_up)
     }

@@ -92,6 +92,8 @@ struct Interrupts {
     running: AtomicBool,
     /// Ctrl-C came, even if between two statements.
     came: AtomicBool,
+    /// Whether Ctrl-C first ends a sampling, and keeps its rows.
+    ends_sampling: AtomicBool,
     end_pause: Notify,
     /// Held from the arrival of a signal that ends the process until the exit.
     exiting: Mutex<()>,
@@ -137,7 +139,8 @@ impl Engine {
 
     /// When it returns, the statement's children and files are gone.
     pub fn run(&self, statement: &str, parameters: &Parameters, sinks: &mut [&mut dyn Sink]) -> Result<(), Outcome> {
-        let ticker = messages::begin_statement().then(|| self.runtime.spawn(show_progress()));
+        let ctrl_c = if self.interrupts.ends_sampling.load(Ordering::SeqCst) { "stops" } else { "cancels" };
+        let ticker = messages::begin_statement().then(|| self.runtime.spawn(show_progress(ctrl_c)));
         let outcome =
             self.with_session(statement, |session| self.wait_for(execute(session, statement, parameters, sinks)));
         ticker.iter().for_each(|ticker| ticker.abort());
@@ -151,6 +154,11 @@ impl Engine {
             }
             other => other,
         }
+    }
+
+    /// Sets whether Ctrl-C first ends a sampling, and gives the earlier setting.
+    pub fn end_sampling_at_ctrl_c(&self, ends: bool) -> bool {
+        self.interrupts.ends_sampling.swap(ends, Ordering::SeqCst)
     }
 
     pub fn forget_interrupts(&self) {
@@ -257,6 +265,13 @@ fn handle_signal(
     let mut signals = signal(kind)?;
     runtime.spawn(async move {
         while signals.recv().await.is_some() {
+            if kind == SignalKind::interrupt()
+                && interrupts.ends_sampling.load(Ordering::SeqCst)
+                && session.end_sampling()
+            {
+                messages::say("notice", "Ctrl-C ended the sampling. Press it again to cancel");
+                continue;
+            }
             interrupts.came.store(true, Ordering::SeqCst);
             // The first Ctrl-C cancels. A second one ends a batch that did not heed it.
             if kind == SignalKind::interrupt() && interrupts.running.swap(survives, Ordering::SeqCst) {
@@ -272,11 +287,11 @@ fn handle_signal(
     Ok(())
 }
 
-async fn show_progress() {
+async fn show_progress(ctrl_c: &str) {
     let started = Instant::now();
     tokio::time::sleep(PROGRESS_AFTER).await;
     loop {
-        messages::show_progress(started.elapsed());
+        messages::show_progress(started.elapsed(), ctrl_c);
         tokio::time::sleep(PROGRESS_EVERY).await;
     }
 }

@@ -33,6 +33,11 @@ pub fn subjects(script: &Script) -> Vec<&'static str> {
     declared.flat_map(|(_, subjects)| subjects.iter().copied()).collect()
 }
 
+/// Whether the report is of one run, whose length the user chooses. Half of a comparison cannot be cut short.
+pub fn may_end_early(script: &Script) -> bool {
+    script.declares("duration") || subjects(script).contains(&"command")
+}
+
 /// The script as it is, unless `given` names something to sample.
 pub fn adapt(mut script: Script, given: &Parameters) -> Result<Script, String> {
     let Some(defaults) = directive(&script).map(String::from) else { return Ok(script) };

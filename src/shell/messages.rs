@@ -75,10 +75,11 @@ pub fn begin_statement() -> bool {
     state.activity.is_some()
 }
 
-pub fn show_progress(elapsed: Duration) {
+/// `ctrl_c` is what that key does.
+pub fn show_progress(elapsed: Duration, ctrl_c: &str) {
     let mut state = state();
     if let Some(activity) = &state.activity {
-        let line = format!("{:.1} s  {}  (Ctrl-C cancels)", elapsed.as_secs_f64(), printable(activity));
+        let line = format!("{:.1} s  {}  (Ctrl-C {ctrl_c})", elapsed.as_secs_f64(), printable(activity));
         let width = terminal::size_of(stderr()).map_or(80, |size| size.columns);
         let _ =
             write!(stderr(), "{ERASE_LINE}{}", Palette::of(&stderr()).paint(Color::Faint, &fitted(&line, width - 1)));

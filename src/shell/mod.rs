@@ -96,7 +96,9 @@ impl Shell {
         self.output.page.describe(script, &parameters);
         let outer = std::mem::replace(&mut self.settings.parameters, parameters);
         self.scripts.push((script.name.clone(), 1));
+        let outer_ctrl_c = self.engine.end_sampling_at_ctrl_c(live::may_end_early(script));
         let result = self.run_texts(&[&script.text]);
+        self.engine.end_sampling_at_ctrl_c(outer_ctrl_c);
         self.scripts.pop();
         self.settings.parameters = outer;
         result

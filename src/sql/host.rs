@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use perfql_base::units::Units;
@@ -28,6 +28,7 @@ struct Statement {
     said: HashSet<String>,
     totals: EventTotals,
     cancel: Cancel,
+    early_end: Weak<Cancel>,
     threads: Vec<(Cancel, JoinHandle<()>)>,
 }
 
@@ -78,6 +79,12 @@ impl Host {
         lock(&self.statement).cancel.request();
     }
 
+    /// Ends the sampling that is under way, which keeps its rows. False if there is none, or it was already asked to.
+    pub fn end_sampling(&self) -> bool {
+        let end = std::mem::take(&mut lock(&self.statement).early_end);
+        end.upgrade().inspect(|end| end.request()).is_some()
+    }
+
     /// Undoes a request that came between two statements.
     pub fn forget_cancellation(&self) {
         lock(&self.statement).cancel = Cancel::default();
@@ -111,6 +118,10 @@ impl Observer for Host {
 
     fn progress(&self, what: &str, done: u64, total: u64) {
         self.observer.progress(what, done, total);
+    }
+
+    fn offer_early_end(&self, end: Weak<Cancel>) {
+        lock(&self.statement).early_end = end;
     }
 }
 

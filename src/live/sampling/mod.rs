@@ -236,6 +236,9 @@ impl Sampling {
         let mut decoding = Decoding::new(events, decoder, wall_clock, during, &self.request);
         let existing = self.begin(&recorder, &ready, sleepers.as_mut())?;
         let mut running = ready.start(player)?;
+        if !self.request.is_repeated() {
+            running.offer_early_end(job);
+        }
         tracked.inspect(|tracked| (tracked.start)());
         let backlog = &AtomicUsize::new(existing.len());
         let ((sender, recorded_rounds), (forwarder, kept_rounds)) = (mpsc::channel(), mpsc::channel());
