@@ -38,7 +38,8 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 /// They travel as their positions here.
-const QUESTIONS: [Question; 4] = [Question::Matches, Question::Formats, Question::Columns, Question::Events];
+const QUESTIONS: [Question; 5] =
+    [Question::Matches, Question::Formats, Question::Columns, Question::Events, Question::Identities];
 
 fn position<T: PartialEq>(all: &[T], one: T) -> u32 {
     all.iter().take_while(|other| **other != one).count() as u32
@@ -108,7 +109,7 @@ impl SurveyRequest {
             survey.map_err(perfql_sql::cluster::external)?;
         Ok(SurveyReply {
             version: version(),
-            fingerprints,
+            fingerprints: fingerprints.into_iter().collect(),
             matched: matched.into_iter().collect(),
             formats: formats.into_iter().collect(),
             layout: LayoutMessage::new(&layout)?,
@@ -140,7 +141,7 @@ impl SurveyReply {
             formats: self.formats.into_iter().collect(),
             layout: self.layout.layout()?,
             events: self.events.into_iter().collect(),
-            fingerprints: self.fingerprints,
+            fingerprints: self.fingerprints.into_iter().collect(),
         })
     }
 }

@@ -98,30 +98,45 @@ struct Workers {
     network: Handle,
 }
 
-async fn survey_all(links: &[Link], request: SurveyRequest) -> Result<Survey> {
+async fn ask_each(links: &[Link], dataset: &Dataset, question: Question) -> Result<Vec<Survey>> {
+    let request = SurveyRequest::new(dataset, question);
     let replies = try_join_all(links.iter().map(|link| link.call::<SurveyReply>(SURVEY, request.clone()))).await?;
-    let (mut merged, mut holders) = (Survey::default(), HashMap::new());
-    for (link, reply) in links.iter().zip(replies) {
-        if reply.version != protocol::version() {
-            return Err(link.failed(protocol::mismatch(&reply.version, &protocol::version())));
-        }
-        let survey = reply.survey()?;
-        if let Some(twin) = survey.fingerprints.iter().find_map(|file| holders.insert(*file, &link.name)) {
-            return Err(link.failed(format!(
-                "it serves some of the same files as {twin}, so they would count twice; list each worker once, \
-                 and give each a --root of its own"
-            )));
-        }
-        merged.merge(survey);
+    let checked = |(link, reply): (&Link, SurveyReply)| match reply.version == protocol::version() {
+        true => reply.survey(),
+        false => Err(link.failed(protocol::mismatch(&reply.version, &protocol::version()))),
+    };
+    links.iter().zip(replies).map(checked).collect()
+}
+
+/// The positions of two surveys that have a fingerprint in common, the later first.
+fn overlap(surveys: &[Survey]) -> Option<(usize, usize)> {
+    let mut holders = HashMap::new();
+    surveys.iter().enumerate().find_map(|(position, survey)| {
+        survey.fingerprints.iter().find_map(|print| Some((position, holders.insert(*print, position)?)))
+    })
+}
+
+async fn survey_all(links: &[Link], dataset: &Dataset, question: Question) -> Result<Survey> {
+    let surveys = ask_each(links, dataset, question).await?;
+    if overlap(&surveys).is_some()
+        && let Some((later, earlier)) = overlap(&ask_each(links, dataset, Question::Identities).await?)
+    {
+        return Err(links[later].failed(format!(
+            "it serves some of the same files as {}, so they would count twice; list each worker once, and give each \
+             a --root of its own",
+            links[earlier].name
+        )));
     }
+    let mut merged = Survey::default();
+    surveys.into_iter().for_each(|survey| merged.merge(survey));
     Ok(merged)
 }
 
 impl Cluster for Workers {
     fn survey(&self, dataset: &Dataset, question: Question) -> Result<Survey> {
-        let (tasks, request) = (Arc::clone(&self.tasks), SurveyRequest::new(dataset, question));
+        let (tasks, dataset) = (Arc::clone(&self.tasks), dataset.clone());
         let (sender, receiver) = mpsc::channel();
-        self.network.spawn(async move { sender.send(survey_all(tasks.links(), request).await).is_ok() });
+        self.network.spawn(async move { sender.send(survey_all(tasks.links(), &dataset, question).await).is_ok() });
         receiver.recv().map_err(|error| internal_datafusion_err!("{error}"))?
     }
 

@@ -34,6 +34,7 @@ pub struct Dataset {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Question {
     Matches,
+    Identities,
     Formats,
     Columns,
     Events,
@@ -48,8 +49,9 @@ pub struct Survey {
     pub formats: BTreeSet<String>,
     pub layout: Layout,
     pub events: BTreeSet<String>,
-    /// One for each file, to find those that two machines both have.
-    pub fingerprints: Vec<u64>,
+    /// To find files that two machines both have. For `Identities` there is one for each file, and for `Matches` only
+    /// one for each first part of a path, such as `host=a`.
+    pub fingerprints: BTreeSet<u64>,
 }
 
 impl Survey {
@@ -107,7 +109,8 @@ impl Dataset {
         let mut survey = Survey { matched, ..Survey::default() };
         survey.layout = Layout::new(self.format.fixed_columns().unwrap_or_default(), &files);
         match question {
-            Question::Matches => survey.fingerprints = files.iter().filter_map(fingerprint).collect(),
+            Question::Matches => survey.fingerprints.extend(files.iter().map(first_part_hash)),
+            Question::Identities => survey.fingerprints.extend(files.iter().filter_map(fingerprint)),
             Question::Formats => survey.formats.extend(self.recognize(&files).map(String::from)),
             Question::Columns => survey.layout.own = self.format.columns(&files, &self.access)?,
             Question::Events => survey.events = self.format.events(&files, &self.access)?,
@@ -156,6 +159,10 @@ impl Dataset {
         };
         Ok(partitions.into_iter().map(completed).collect())
     }
+}
+
+fn first_part_hash(file: &Entry) -> u64 {
+    FxBuildHasher.hash_one(file.name.split('/').next())
 }
 
 /// A hash of the file's name, size and modification time.
