@@ -64,14 +64,26 @@ impl Kallsyms {
 #[inline]
 fn leading_hex(bytes: &[u8]) -> Option<(u64, &[u8])> {
     const MAX_DIGITS: usize = 16;
-    let value_of = |digit: &u8| u64::from((digit & 0xf) + 9 * (digit >> 6));
     // Testing all sixteen without a branch takes a few vector instructions.
     let is_full = |digits: &[u8; MAX_DIGITS]| digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit());
-    let (digits, rest) = match bytes.split_first_chunk() {
-        Some((digits, rest)) if is_full(digits) => (&digits[..], rest),
-        _ => bytes.split_at(bytes.iter().position(|byte| !byte.is_ascii_hexdigit())?),
-    };
-    Some((digits.iter().fold(0, |number, digit| number << 4 | value_of(digit)), rest))
+    if let Some((digits, rest)) = bytes.split_first_chunk()
+        && is_full(digits)
+    {
+        let digits = u128::from_be_bytes(*digits);
+        return Some((value_of_eight((digits >> 64) as u64) << 32 | value_of_eight(digits as u64), rest));
+    }
+    let (digits, rest) = bytes.split_at(bytes.iter().position(|byte| !byte.is_ascii_hexdigit())?);
+    Some((u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?, rest))
+}
+
+/// Of eight hexadecimal digits, the first in the highest byte. Each step joins pairs of neighbours.
+#[inline]
+fn value_of_eight(digits: u64) -> u64 {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let nibbles = (digits & (0xf * ONES)) + 9 * (digits >> 6 & ONES);
+    let bytes = (nibbles | nibbles >> 4) & 0x00ff_00ff_00ff_00ff;
+    let halves = (bytes | bytes >> 8) & 0x0000_ffff_0000_ffff;
+    (halves | halves >> 16) & 0xffff_ffff
 }
 
 fn is_code(kind: u8) -> bool {

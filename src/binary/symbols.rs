@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use object::{Object, ObjectSection, ObjectSymbol};
 use rustc_hash::FxBuildHasher;
 
 use crate::{Bytes, Elf, ElfAddress, SymbolName, demangle};
+
+const SYMBOLS_WORTH_A_THREAD: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SymbolKind {
@@ -61,15 +64,13 @@ impl Elf {
 
     /// The function that holds `address`. A symbol without a size holds nothing, even where it marks a function's start.
     pub fn function_at(&self, address: ElfAddress) -> Option<&Symbol> {
-        function_among(self.symbols(), address)
+        let symbols = self.symbols();
+        function_among(&symbols[..symbols.partition_point(|symbol| symbol.address <= address)], address)
     }
 }
 
-/// As [`Elf::function_at`], for symbols in order of address.
-pub fn function_among(symbols: &[Symbol], address: ElfAddress) -> Option<&Symbol> {
-    let is_before = |symbol: &Symbol| symbol.address <= address;
-    let before =
-        if symbols.last().is_some_and(is_before) { symbols } else { &symbols[..symbols.partition_point(is_before)] };
+/// As [`Elf::function_at`], given the symbols up to `address`, in order.
+pub fn function_among(before: &[Symbol], address: ElfAddress) -> Option<&Symbol> {
     let nearest = before.iter().rev().find(|symbol| symbol.is_code() && symbol.size > 0)?;
     let aliases = before.iter().rev().skip_while(|s| s.address > nearest.address);
     aliases
@@ -88,17 +89,45 @@ fn read_symbols(file: &object::File<'_>, bytes: &Bytes) -> Vec<Symbol> {
         let version = hidden_versions.and_then(|(versions, _)| versions.get(index.0));
         version.is_some_and(|version| version.0.get(file.endianness()).is_hidden())
     };
-    let dynamic = file.dynamic_symbols().filter_map(|symbol| convert(file, bytes, &symbol, is_hidden(symbol.index())));
-    let all = file.symbols().filter_map(|symbol| convert(file, bytes, &symbol, false)).chain(dynamic);
-    // Most names are in both tables. Each is hashed while it is in the CPU's cache, which it has left by the sort.
-    let mut all: Vec<_> = all.map(|symbol| (FxBuildHasher.hash_one(symbol.name.as_bytes()), symbol)).collect();
-    all.sort_unstable_by_key(|(hash, symbol)| (symbol.address, *hash, symbol.superseded));
+    let dynamic = || {
+        // Two threads would contend for one reference count.
+        let bytes: Bytes = Arc::new(SameBytes(Arc::clone(bytes)));
+        sorted(file.dynamic_symbols().filter_map(|symbol| convert(file, &bytes, &symbol, is_hidden(symbol.index()))))
+    };
+    let mut all = std::thread::scope(|scope| {
+        let is_large = file.dynamic_symbols().nth(SYMBOLS_WORTH_A_THREAD).is_some();
+        let helper = is_large.then(|| std::thread::Builder::new().spawn_scoped(scope, dynamic).ok()).flatten();
+        let mut all = sorted(file.symbols().filter_map(|symbol| convert(file, bytes, &symbol, false)));
+        all.extend(helper.and_then(|helper| helper.join().ok()).unwrap_or_else(dynamic));
+        all
+    });
+    // A stable sort merges the two tables in one pass.
+    all.sort_by_key(order);
     all.dedup_by_key(|(hash, symbol)| (symbol.address, *hash));
     let mut symbols: Vec<Symbol> = all.into_iter().map(|(_, symbol)| symbol).collect();
     for aliases in symbols.chunk_by_mut(|a, b| a.address == b.address) {
         aliases.sort_unstable_by(|a, b| a.name.as_bytes().cmp(b.name.as_bytes()));
     }
     symbols
+}
+
+/// With the hashes of their names, since most are in both tables. A name is hashed while it is in the CPU's cache.
+fn sorted(symbols: impl Iterator<Item = Symbol>) -> Vec<(u64, Symbol)> {
+    let mut hashed: Vec<_> = symbols.map(|symbol| (FxBuildHasher.hash_one(symbol.name.as_bytes()), symbol)).collect();
+    hashed.sort_unstable_by_key(order);
+    hashed
+}
+
+fn order((hash, symbol): &(u64, Symbol)) -> (ElfAddress, u64, bool) {
+    (symbol.address, *hash, symbol.superseded)
+}
+
+struct SameBytes(Bytes);
+
+impl AsRef<[u8]> for SameBytes {
+    fn as_ref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
 }
 
 fn convert(

@@ -3,7 +3,7 @@
 mod mapped;
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -59,8 +59,11 @@ impl Snapshot {
     pub fn copy(&self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(self.size as usize)?;
-        bytes.resize(self.size as usize, 0);
-        self.read_exact_at(&mut bytes, 0).map(|()| bytes)
+        // Unlike a read at an offset, this does not first fill the buffer with zeros.
+        (&self.file).rewind()?;
+        let length = (&self.file).take(self.size).read_to_end(&mut bytes)?;
+        self.check()?;
+        if length as u64 == self.size { Ok(bytes) } else { Err(changed()) }
     }
 }
 

@@ -150,8 +150,9 @@ impl Places {
     }
 
     pub fn read_text(&self, path: &Path) -> Option<String> {
-        let mut bytes = Vec::new();
-        self.open(path)?.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).ok()?;
+        let file = self.open(path)?;
+        let mut bytes = Vec::with_capacity(file.metadata().ok()?.len().min(MAX_TEXT_BYTES) as usize);
+        file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
     }
 
