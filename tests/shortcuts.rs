@@ -27,6 +27,7 @@ fn grouping_gives_the_same_whether_or_not_samples_are_folded() {
         "SELECT event, dso, symbol, sum(period) AS cost, count(*) AS n, sum(merged) AS m FROM {} GROUP BY ALL",
         "SELECT event, source_file, line, count(line) AS n, count(*) FILTER (WHERE line > 22) AS late FROM {} GROUP BY ALL",
         "SELECT event, stack, stack_complete, sum(period) AS cost, count(*) AS n FROM {} GROUP BY ALL",
+        "SELECT event, comm, stack, sum(period) AS cost, count(*) AS n FROM {} GROUP BY ALL",
         "SELECT comm, pid, tid, cpu, count(*) AS n, count(DISTINCT ip) AS ips, max(address) AS a FROM {} GROUP BY ALL",
         "SELECT upper(s.name) AS f, sum(cost) AS c, count(1) AS n FROM (SELECT symbol AS name, period AS cost FROM {}) s GROUP BY 1",
         "SELECT event, dso, count(*) AS n, sum(period) AS cost FROM {} WHERE comm = 'spin' GROUP BY ROLLUP (event, dso)",
@@ -34,6 +35,7 @@ fn grouping_gives_the_same_whether_or_not_samples_are_folded() {
         "SELECT max(n) AS most FROM (SELECT count(*) AS n FROM {} GROUP BY symbol HAVING count(*) > 1) GROUP BY n % 2",
     ];
     let unfoldable = [
+        "SELECT event, comm, period, address, symbol, line, stack, frames FROM {}",
         "SELECT event, max(period) AS most, count(*) AS n FROM {} GROUP BY ALL",
         "SELECT event, period, count(*) AS n FROM {} GROUP BY ALL",
         "SELECT event, sum(period) AS cost FROM {} WHERE period > 1 GROUP BY ALL",

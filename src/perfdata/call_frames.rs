@@ -5,13 +5,28 @@ use std::ops::Range;
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, RegisterRule, UnwindContext,
-    UnwindExpression, UnwindSection, Vendor,
+    UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
 };
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// DWARF numbers the general registers of x86-64 and arm64 below this.
 pub const REGISTER_COUNT: usize = 32;
+
+/// gimli copies the room for a row's rules at each lookup, and by default leaves room for 192. No frame of x86-64 or
+/// arm64 saves more than its general and vector registers.
+const MAX_SAVED_REGISTERS: usize = 72;
+/// As gimli has by default.
+const MAX_REMEMBERED_ROWS: usize = 4;
+
+struct Storage;
+
+impl UnwindContextStorage<usize> for Storage {
+    type Rules = [(gimli::Register, RegisterRule<usize>); MAX_SAVED_REGISTERS];
+    type Stack = [UnwindTableRow<usize, Self>; MAX_REMEMBERED_ROWS];
+}
+
+type Context = UnwindContext<usize, Storage>;
 
 #[derive(Default)]
 pub struct Section {
@@ -92,7 +107,7 @@ impl CallFrames {
     /// The rule at an ELF address.
     pub fn rule(&self, address: u64) -> Option<FrameRule> {
         // It is several kilobytes, and takes longer to make than a rule does.
-        thread_local!(static CONTEXT: RefCell<Box<UnwindContext<usize>>> = RefCell::default());
+        thread_local!(static CONTEXT: RefCell<Box<Context>> = RefCell::default());
         CONTEXT.with_borrow_mut(|context| {
             rule(&eh_frame(&self.eh_frame.0), &self.eh_frame.1, &self.bases, context, address)
                 .or_else(|| rule(&debug_frame(&self.debug_frame.0), &self.debug_frame.1, &self.bases, context, address))
@@ -127,7 +142,7 @@ fn rule<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     functions: &[Function],
     bases: &BaseAddresses,
-    context: &mut UnwindContext<usize>,
+    context: &mut Context,
     address: u64,
 ) -> Option<FrameRule> {
     let function = function_at(functions, address)?;

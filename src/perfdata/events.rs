@@ -13,6 +13,33 @@ pub struct Event {
     pub attr: Attr,
     /// A tracepoint's, where its format is known.
     pub fields: Vec<TraceField>,
+    pub(crate) positions: Positions,
+}
+
+/// Which word of a sample holds each field of a fixed size. That of an absent field lies past the end.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Positions {
+    pub ip: usize,
+    pub task: usize,
+    pub time: usize,
+    pub data_address: usize,
+    pub cpu: usize,
+    pub period: usize,
+    /// How many words there are before the fields whose size varies.
+    pub end: usize,
+}
+
+impl Positions {
+    fn of(attr: &Attr) -> Self {
+        use field::*;
+        let mut end = 0;
+        let [_, ip, task, time, data_address, _, _, cpu, period] =
+            [IDENTIFIER, IP, TID, TIME, ADDR, ID, STREAM_ID, CPU, PERIOD].map(|field| {
+                end += usize::from(attr.has(field));
+                if attr.has(field) { end - 1 } else { usize::MAX }
+            });
+        Self { ip, task, time, data_address, cpu, period, end }
+    }
 }
 
 impl Event {
@@ -44,7 +71,8 @@ impl Events {
         }
         self.has_unusual_samples |= attr.has(field::READ) || attr.is_software(software::BPF_OUTPUT);
         self.by_id.extend(ids.into_iter().map(|id| (id, self.list.len())));
-        self.list.push(Event { name: name.unwrap_or_else(|| attr.default_name()), attr, fields: Vec::new() });
+        let (name, positions) = (name.unwrap_or_else(|| attr.default_name()), Positions::of(&attr));
+        self.list.push(Event { name, attr, fields: Vec::new(), positions });
     }
 
     #[inline]
@@ -110,8 +138,7 @@ impl Events {
     pub fn time_of(&self, record: Record) -> Option<u64> {
         let words = Words::new(record.body);
         if record.kind == kind::SAMPLE {
-            let attr = &self.list[self.of_sample(record.body)?].attr;
-            return words.get(attr.count(field::IDENTIFIER | field::IP | field::TID)).filter(|_| attr.has(field::TIME));
+            return words.get(self.list[self.of_sample(record.body)?].positions.time);
         }
         let attr = &self.list[self.of_trailer(record.body)?].attr;
         let later = attr.count(field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER);
@@ -131,10 +158,7 @@ impl Events {
     pub(crate) fn cpu_of(&self, record: Record) -> Option<u32> {
         let words = Words::new(record.body);
         let word = if record.kind == kind::SAMPLE {
-            let attr = &self.list[self.of_sample(record.body)?].attr;
-            let earlier =
-                field::IDENTIFIER | field::IP | field::TID | field::TIME | field::ADDR | field::ID | field::STREAM_ID;
-            words.get(attr.count(earlier)).filter(|_| attr.has(field::CPU))
+            words.get(self.list[self.of_sample(record.body)?].positions.cpu)
         } else {
             let attr = &self.list[self.of_trailer(record.body)?].attr;
             words.nth_from_end(1 + attr.count(field::IDENTIFIER)).filter(|_| attr.has(field::CPU) && attr.has_trailer())

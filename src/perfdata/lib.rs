@@ -5,11 +5,13 @@
 
 mod address_space;
 mod attr;
+mod brief;
 mod call_frames;
 mod cursor;
 mod error;
 mod events;
 mod features;
+mod frames;
 mod header;
 mod image;
 mod kept;
@@ -29,17 +31,20 @@ mod writer;
 
 pub use address_space::{Extent, Mapping, SpaceId};
 pub use attr::{Attr, Clock, field};
+pub use brief::Brief;
 pub use call_frames::{CallFrames, FrameRule, Section};
+pub use cursor::Words;
 pub use error::{Error, Result};
 pub use events::{Event, Events};
 pub use features::Metadata;
+pub use frames::{CodeAddress, is_address};
 pub use header::has_magic;
 pub use image::{FileId, Image, ImageId, ImageKind, KERNEL_NAME, jit_map_path};
 pub use kept::{CacheKey, KeptFile};
 pub use losses::Losses;
 pub use record::{Mode, Record, kind};
 pub use recording::{ChunkReader, Recording};
-pub use sample::{Branch, CodeAddress, Details, Sample, SampleDecoder, translate_addresses};
+pub use sample::{Branch, Details, Sample, SampleDecoder, translate_addresses};
 pub use sideband::Change;
 pub use stream::{Ending, Source};
 pub use timeline::{During, NameId, Timeline};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::attr::{self, Attr, field};
+use crate::brief::Brief;
 use crate::cursor::{Cursor, Words};
 use crate::error::{Error, Result};
 use crate::events::Events;
@@ -17,11 +18,13 @@ use crate::losses::Losses;
 use crate::record::{Record, kind};
 use crate::sample::{CounterKey, SUMMARY_TIME, Sample, SampleDecoder};
 use crate::sideband::Change;
-use crate::stream::{Ending, Records, Source};
+use crate::stream::{Ending, Place, Records, Source};
 use crate::timeline::Timeline;
 use crate::tracepoints::TraceField;
 
 const CHUNK_BYTES: u64 = 2 << 20;
+/// So many fit the L1 cache, and their lookups' cache misses can overlap.
+const BRIEFS_IN_GROUP: usize = 128;
 /// The first pass reads the time of only one sample in so many.
 const SAMPLES_FOR_EACH_TIME: u64 = 16;
 /// Records other than samples are kept in memory, and a real one never compresses to under two bytes.
@@ -138,24 +141,50 @@ impl ChunkReader {
     /// Visits samples until `visit` asks for a break, or the chunk ends. True if there may be more.
     #[inline]
     pub fn read(&mut self, events: &Events, mut visit: impl FnMut(&Sample) -> ControlFlow<()>) -> Result<bool> {
-        while let Some(place) = self.records.advance()? {
-            let record = self.records.get(place);
-            self.position = self.position.map(|position| position + 1);
-            if record.kind == kind::SAMPLE {
-                let mut pause = false;
-                self.decoder.decode(
-                    events,
-                    record,
-                    self.position,
-                    #[inline(always)]
-                    |sample| pause |= visit(sample).is_break(),
-                );
-                if pause {
-                    return Ok(true);
-                }
-            }
+        let mut pause = false;
+        while !pause && let Some(first) = self.next_sample()? {
+            self.records.visit_samples(
+                first,
+                #[inline(always)]
+                |record| {
+                    self.position = self.position.map(|position| position + 1);
+                    self.decoder.decode(
+                        events,
+                        record,
+                        self.position,
+                        #[inline(always)]
+                        |sample| pause |= visit(sample).is_break(),
+                    );
+                    !pause
+                },
+            );
         }
-        Ok(false)
+        Ok(pause)
+    }
+
+    /// The next few samples of events that [`Events::have_brief_samples`]. `None` at the end of the chunk.
+    pub fn read_briefs(&mut self, events: &Events) -> Result<Option<Vec<Brief<'_>>>> {
+        let Some(first) = self.next_sample()? else { return Ok(None) };
+        let (mut group, mut room) = (Vec::with_capacity(BRIEFS_IN_GROUP), BRIEFS_IN_GROUP);
+        self.records.visit_samples(first, |record| {
+            match Brief::parse(events, record) {
+                Some(brief) => group.push(brief),
+                None => self.decoder.undecodable += 1,
+            }
+            room -= 1;
+            room > 0
+        });
+        Ok(Some(group))
+    }
+
+    fn next_sample(&mut self) -> Result<Option<Place>> {
+        while let Some(place) = self.records.advance()? {
+            if self.records.get(place.clone()).kind == kind::SAMPLE {
+                return Ok(Some(place));
+            }
+            self.position = self.position.map(|position| position + 1);
+        }
+        Ok(None)
     }
 
     /// Appends whole records of every kind, until there are `size` bytes or the chunk ends. True if there may be more.
@@ -202,31 +231,40 @@ impl Survey {
         };
         let mut chunk = chunk_from(range.start, self.position);
         while let Some(place) = records.advance()? {
-            let record = records.get(place);
-            self.position += 1;
-            if record.kind == kind::SAMPLE {
-                if self.sample_records.is_multiple_of(SAMPLES_FOR_EACH_TIME) {
-                    self.note_time(record);
-                }
-                self.sample_records += 1;
-                if self.reads_counters {
-                    self.follow_counters(record, &mut chunk)?;
-                }
-            } else {
+            let record = records.get(place.clone());
+            if record.kind != kind::SAMPLE {
+                self.position += 1;
                 self.note(record)?;
+            } else if self.reads_counters {
+                self.count_sample(record);
+                self.follow_counters(record, &mut chunk)?;
+            } else {
+                records.visit_samples(place, |record| {
+                    self.count_sample(record);
+                    true
+                });
             }
             if let Some(offset) = records.resumable_offset().filter(|offset| offset - chunk.range.start >= CHUNK_BYTES)
             {
                 chunk.range.end = offset;
                 self.chunks.push(std::mem::replace(&mut chunk, chunk_from(offset, self.position)));
             }
-            if self.position.is_multiple_of(1 << 14) && cancelled() {
+            if cancelled() {
                 return Err(Error::Cancelled);
             }
         }
         self.chunks.push(chunk);
         self.read_tracing_data(&*source, &records)?;
         Ok(records.ending)
+    }
+
+    #[inline(always)]
+    fn count_sample(&mut self, record: Record) {
+        if self.sample_records.is_multiple_of(SAMPLES_FOR_EACH_TIME) {
+            self.note_time(record);
+        }
+        self.sample_records += 1;
+        self.position += 1;
     }
 
     fn read_tracing_data(&mut self, source: &dyn Source, records: &Records) -> Result<()> {

@@ -4,18 +4,11 @@ use rustc_hash::FxHashMap;
 
 use crate::attr::{Attr, branch, field, read};
 use crate::cursor::{Cursor, Words};
-use crate::events::Events;
+use crate::events::{Event, Events};
+use crate::frames::{RecordedFrames, is_address};
 use crate::record::{HEADER_SIZE, Mode, Record, kind};
 use crate::unwind::Unwinder;
 use crate::wall_clock::ThreadState;
-
-/// `PERF_CONTEXT_*`: entries of a call chain that say whose addresses follow.
-mod context {
-    pub const KERNEL: u64 = -128i64 as u64;
-    pub const USER: u64 = -512i64 as u64;
-    pub const USER_DEFERRED: u64 = -640i64 as u64;
-    pub const LOWEST: u64 = -4095i64 as u64;
-}
 
 /// Marks registers as those of a 64-bit program.
 pub(crate) const ABI_64: u64 = 2;
@@ -43,14 +36,6 @@ pub struct Sample<'a> {
     /// The event that wrote the record, which for a group's member is the leader.
     layout: &'a Attr,
     tail: &'a [u8],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CodeAddress {
-    pub mode: Mode,
-    pub address: u64,
-    /// It follows a call, so the byte before it tells the function and line.
-    pub is_return: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +84,7 @@ impl SampleDecoder {
     ) {
         // A sample that is moved on its way to `visit` costs a stall of the CPU's store buffer.
         if events.are_plain()
-            && let Some((ref mut sample, _)) = Sample::parse_fields(events, record)
+            && let Some(ref mut sample) = Sample::parse_fixed_fields(events, record)
         {
             sample.moment = position.unwrap_or(sample.moment);
             return visit(sample);
@@ -177,33 +162,30 @@ impl<'a> Counters<'a> {
 
 impl<'a> Sample<'a> {
     pub(crate) fn parse(events: &'a Events, record: Record<'a>) -> Option<(Self, Option<Counters<'a>>)> {
-        let (sample, counters) = Self::parse_fields(events, record)?;
+        let (mut sample, mut counters) = (Self::parse_fixed_fields(events, record)?, None);
+        if sample.layout.has(field::READ) {
+            let (mut cursor, format) = (Cursor(sample.tail), sample.layout.read_format);
+            // Without ids there is no telling whose counts they are.
+            counters = Some(Counters::parse(&mut cursor, format)?).filter(|_| format & read::ID != 0);
+            sample.tail = cursor.0;
+        }
         Some((if events.list()[sample.event].is_off_cpu_time() { sample.as_off_cpu_time()? } else { sample }, counters))
     }
 
     #[inline(always)]
-    fn parse_fields(events: &'a Events, record: Record<'a>) -> Option<(Self, Option<Counters<'a>>)> {
+    fn parse_fixed_fields(events: &'a Events, record: Record<'a>) -> Option<Self> {
         let event = events.of_sample(record.body)?;
-        let layout = &events.list()[event].attr;
+        let Event { attr: layout, positions, .. } = &events.list()[event];
         let mut cursor = Cursor(record.body);
-        cursor.u64_if(layout.has(field::IDENTIFIER))?;
-        let ip = cursor.u64_if(layout.has(field::IP))?;
-        let task = cursor.u64_if(layout.has(field::TID))?.map(|both| (both as i32, (both >> 32) as i32));
-        let time = cursor.u64_if(layout.has(field::TIME))?;
-        let data_address = cursor.u64_if(layout.has(field::ADDR))?.filter(|&address| address != 0);
-        cursor.u64_if(layout.has(field::ID))?;
-        cursor.u64_if(layout.has(field::STREAM_ID))?;
-        let cpu = cursor.u64_if(layout.has(field::CPU))?.map(|cpu| cpu as u32).filter(|&cpu| cpu != u32::MAX);
-        let period = cursor.u64_if(layout.has(field::PERIOD))?.or(layout.fixed_period());
-        let mut counters = None;
-        if layout.has(field::READ) {
-            // Without ids there is no telling whose counts they are.
-            counters =
-                Some(Counters::parse(&mut cursor, layout.read_format)?).filter(|_| layout.read_format & read::ID != 0);
-        }
+        let words = cursor.words(positions.end as u64)?;
+        let (ip, time) = (words.get(positions.ip), words.get(positions.time));
+        let task = words.get(positions.task).map(|both| (both as i32, (both >> 32) as i32));
+        let data_address = words.get(positions.data_address).filter(|&address| address != 0);
+        let cpu = words.get(positions.cpu).map(|cpu| cpu as u32).filter(|&cpu| cpu != u32::MAX);
+        let period = words.get(positions.period).or_else(|| layout.fixed_period());
         let (mode, moment, tail) = (record.mode(), time.unwrap_or(0), cursor.0);
         let (state, has_only_chain) = (None, false);
-        let sample = Self {
+        Some(Self {
             event,
             mode,
             ip,
@@ -217,8 +199,7 @@ impl<'a> Sample<'a> {
             has_only_chain,
             layout,
             tail,
-        };
-        Some((sample, counters))
+        })
     }
 
     /// Since perf 6.16 the thread, the period and the stack are in the payload, and the usual fields are of no use.
@@ -231,7 +212,7 @@ impl<'a> Sample<'a> {
             let mut payload = Cursor(self.details().payload?);
             (self.task, self.period) = (Some((payload.i32()?, payload.i32()?)), Some(payload.u64()?));
             (self.mode, self.tail, self.has_only_chain) = (Mode::User, payload.0, true);
-            self.ip = self.details().call_chain?.iter().find(|address| (1..context::LOWEST).contains(address));
+            self.ip = self.details().call_chain?.iter().find(|address| is_address(*address));
         }
         Some(self)
     }
@@ -265,13 +246,13 @@ impl<'a> Sample<'a> {
         if self.mode == Mode::User {
             return self.ip;
         }
-        let (details, mut first) = (self.details(), None);
-        details.recorded_frames(self.mode, |frame| first = first.or((frame.mode == Mode::User).then_some(frame)));
+        let details = self.details();
+        let first = details.recorded_frames(self.mode).find(|frame| frame.mode == Mode::User);
         first.or_else(|| Some(Unwinder::new(Some(machine), &details)?.frame())).map(|frame| frame.address)
     }
 
     /// Where a field is damaged, it and those after it are absent.
-    #[inline]
+    #[inline(always)]
     pub fn details(&self) -> Details<'a> {
         let mut details = Details::default();
         let mut cursor = Cursor(self.tail);
@@ -285,10 +266,14 @@ impl<'a> Sample<'a> {
 }
 
 impl<'a> Details<'a> {
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, mut cursor: Cursor<'a>, layout: &Attr) -> Option<()> {
         if let Some(count) = cursor.u64_if(layout.has(field::CALLCHAIN))? {
             self.call_chain = Some(cursor.words(count)?);
+        }
+        let later = field::RAW | field::BRANCH_STACK | field::REGS_USER | field::STACK_USER;
+        if !layout.has(later | field::WEIGHT | field::WEIGHT_STRUCT) {
+            return Some(());
         }
         if layout.has(field::RAW) {
             let size = cursor.u32()?;
@@ -323,12 +308,6 @@ impl<'a> Details<'a> {
         self.call_chain.is_some() || self.branches_are_calls || self.user_stack.is_some()
     }
 
-    /// The words of its call chain, as they were recorded.
-    #[inline]
-    pub fn chain(&self) -> impl Iterator<Item = u64> + use<'a> {
-        self.call_chain.unwrap_or_default().iter()
-    }
-
     /// Whether the kernel found the user frames by following frame pointers, and not the CPU by recording calls.
     pub fn follows_frame_pointers(&self) -> bool {
         !self.branches_are_calls
@@ -346,30 +325,8 @@ impl<'a> Details<'a> {
 
     /// The frames that the kernel or the CPU recorded, leaf first. A copied stack needs an [`crate::Unwinder`] too.
     #[inline]
-    pub fn recorded_frames(&self, mut mode: Mode, mut visit: impl FnMut(CodeAddress)) {
-        let mut is_return = false;
-        for address in self.call_chain.unwrap_or_default().iter() {
-            if address >= context::LOWEST {
-                mode = match address {
-                    context::KERNEL => Mode::Kernel,
-                    context::USER => Mode::User,
-                    // What follows is a cookie, not an address.
-                    context::USER_DEFERRED => break,
-                    _ => Mode::Other,
-                };
-                is_return = false;
-            } else if address != 0 {
-                visit(CodeAddress { mode, address, is_return });
-                if mode == Mode::User && self.branches_are_calls {
-                    break;
-                }
-                is_return = true;
-            }
-        }
-        if self.branches_are_calls {
-            for call in self.branches().into_iter().flatten() {
-                visit(CodeAddress { mode: Mode::User, address: call.from, is_return: false });
-            }
-        }
+    pub fn recorded_frames(&self, mode: Mode) -> RecordedFrames<'a> {
+        let calls = self.branches_are_calls.then(|| self.branches.unwrap_or_default());
+        RecordedFrames::new(mode, self.call_chain.unwrap_or_default(), calls)
     }
 }

@@ -110,6 +110,7 @@ pub struct Records {
 }
 
 /// Where [`Records::advance`] left a record.
+#[derive(Clone)]
 pub struct Place {
     inflated: bool,
     range: Range<usize>,
@@ -144,20 +145,22 @@ impl Records {
         Record::first(&window.bytes[place.range]).expect("a place holds a whole record")
     }
 
-    #[inline]
-    pub fn advance(&mut self) -> Result<Option<Place>> {
-        if self.inflater.is_none()
-            && let Some(record) = Record::first(&self.file.bytes[self.file.unread.clone()])
-            && record.kind == kind::SAMPLE
-        {
-            let start = self.file.unread.start;
-            self.file.unread.start += record.size();
-            return Ok(Some(Place { inflated: false, range: start..self.file.unread.start }));
+    /// Visits the sample at `first` and those that follow it in memory, for as long as `visit` gives true.
+    #[inline(always)]
+    pub fn visit_samples<'a>(&'a mut self, first: Place, mut visit: impl FnMut(Record<'a>) -> bool) {
+        let inflater = self.inflater.as_mut().filter(|_| first.inflated);
+        let window = inflater.map_or(&mut self.file, |inflater| &mut inflater.output);
+        let mut unread = &window.bytes[first.range.start..window.unread.end];
+        while let Some(record) = Record::first(unread).filter(|record| record.kind == kind::SAMPLE) {
+            unread = &unread[record.size()..];
+            if !visit(record) {
+                break;
+            }
         }
-        self.advance_slowly()
+        window.unread.start = window.unread.end - unread.len();
     }
 
-    fn advance_slowly(&mut self) -> Result<Option<Place>> {
+    pub fn advance(&mut self) -> Result<Option<Place>> {
         while self.ending == Ending::Whole {
             if let Some(inflater) = &mut self.inflater {
                 match inflater.output.take() {

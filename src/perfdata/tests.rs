@@ -222,7 +222,9 @@ fn lbr_entries_are_the_callers() {
     let rest = [3, USER_CONTEXT, 0x10, 0xbad, 2, 0x20, 0x8, 0, 0x30, 0x18, 0];
     let recording = open(file(&attr, &[sample(1, 1, 0x10, &rest)])).unwrap();
     let mut addresses = Vec::new();
-    collect(&recording, |sample| sample.details().recorded_frames(sample.mode, |frame| addresses.push(frame.address)));
+    collect(&recording, |sample| {
+        sample.details().recorded_frames(sample.mode).for_each(|frame| addresses.push(frame.address))
+    });
     assert_eq!(addresses, [0x10, 0x20, 0x30]);
 }
 
@@ -297,7 +299,7 @@ fn no_damage_causes_a_panic_or_a_loop() {
         }
         let Ok(recording) = open(bytes) else { continue };
         let use_every_field = |sample: &Sample| {
-            sample.details().recorded_frames(sample.mode, |_| {});
+            sample.details().recorded_frames(sample.mode).for_each(|_| {});
             (
                 attribute(&recording, sample),
                 sample.details().branches().map(Iterator::count),
@@ -324,7 +326,7 @@ fn both_layouts_of_time_off_the_cpu_give_the_thread_the_period_and_the_stack() {
         let recording = open(file_of(&[("offcpu-time", &attr, &[1])], &records)).unwrap();
         let read = collect(&recording, |sample| {
             let mut frames = Vec::new();
-            sample.details().recorded_frames(sample.mode, |frame| frames.push(frame.address));
+            sample.details().recorded_frames(sample.mode).for_each(|frame| frames.push(frame.address));
             assert_eq!((sample.task, sample.period, sample.ip), (Some((7, 8)), Some(5000), Some(0x1100)));
             assert_eq!(frames, [0x1100, 0x1200]);
             sample.time

@@ -8,8 +8,9 @@ use gimli::{Encoding, EndianSlice, EvaluationResult, Expression, Format, LittleE
 
 use crate::call_frames::{FrameRule, REGISTER_COUNT, Value};
 use crate::cursor::Cursor;
+use crate::frames::CodeAddress;
 use crate::record::Mode;
-use crate::sample::{CodeAddress, Details};
+use crate::sample::Details;
 
 /// A copy holds at most 64 KiB, and a frame takes at least 8 bytes of it.
 const MAX_FRAMES: u32 = 8192;
@@ -166,8 +167,12 @@ pub struct Unwinder<'a> {
 
 impl<'a> Unwinder<'a> {
     /// `None` unless the sample holds the registers and stack of a 64-bit program. `machine` is as `uname -m` names it.
+    #[inline(always)]
     pub fn new(machine: Option<&str>, details: &Details<'a>) -> Option<Self> {
-        let stack = details.user_stack?;
+        Self::of_copy(machine, details, details.user_stack?)
+    }
+
+    fn of_copy(machine: Option<&str>, details: &Details<'a>, stack: &'a [u8]) -> Option<Self> {
         let architecture = machine.map_or_else(|| Architecture::guess(details.register_mask), Architecture::named)?;
         let (registers, address) = Self::registers_of(architecture, details);
         Self::start(architecture, registers, address?, stack)

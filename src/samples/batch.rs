@@ -132,18 +132,21 @@ impl<'a> Batch<'a> {
     fn frame_dictionary(&mut self, detail: FrameDetail) -> Built {
         const UNSEEN: u32 = u32::MAX;
         let (mut key_of_location, mut distinct) = (vec![UNSEEN; self.locations.len()], Vec::new());
-        let key = |&location: &LocationId| {
-            if key_of_location[location as usize] == UNSEEN {
-                let first = self.first_of_functions[location as usize];
+        let mut keys = self.pending.stacks.clone();
+        for key in &mut keys {
+            let location = *key as usize;
+            *key = key_of_location[location];
+            if *key == UNSEEN {
+                let first = self.first_of_functions[location];
                 if key_of_location[first as usize] == UNSEEN {
                     key_of_location[first as usize] = distinct.len() as u32;
                     distinct.push(first);
                 }
-                key_of_location[location as usize] = key_of_location[first as usize];
+                *key = key_of_location[first as usize];
+                key_of_location[location] = *key;
             }
-            key_of_location[location as usize]
-        };
-        let keys = UInt32Array::from_iter_values(self.pending.stacks.iter().map(key));
+        }
+        let keys = UInt32Array::from(keys);
         Ok(Arc::new(DictionaryArray::try_new(keys, self.frame_functions(&distinct, detail)?)?))
     }
 

@@ -10,6 +10,7 @@ use super::location_table::{LocationId, NOWHERE};
 
 const PAGE_BYTES: u64 = 4096;
 const GRANULE_BYTES: u64 = 16;
+const RECENT_PAGES: usize = 1 << 9;
 /// Short-lived processes each bring new pages, so those are forgotten at this number.
 const MAX_PROCESS_PAGES: usize = 1 << 17;
 
@@ -25,6 +26,11 @@ impl Key {
     #[inline]
     fn page(self) -> (u64, SpaceId) {
         ((self.address & !(PAGE_BYTES - 1)) | u64::from(self.is_return), self.space)
+    }
+
+    #[inline]
+    fn recent_position(self) -> usize {
+        ((self.address / PAGE_BYTES) as usize + usize::from(self.is_return) * (RECENT_PAGES / 2)) % RECENT_PAGES
     }
 
     #[inline]
@@ -105,18 +111,33 @@ enum Target {
     Page(u32),
 }
 
-#[derive(Default)]
+/// A page of a process, and what is mapped there.
+type Entry = ((u64, SpaceId), Extent<Target>);
+
 pub struct Pages {
+    /// Some of `of_processes`, each in the only place that it can have.
+    recent: Box<[Option<Entry>; RECENT_PAGES]>,
     of_processes: FxHashMap<(u64, SpaceId), Extent<Target>>,
     /// By the view of each page's first byte, and whether it is for return addresses.
     of_builds: FxHashMap<(View, bool), u32>,
     list: Vec<Page>,
 }
 
+impl Default for Pages {
+    fn default() -> Self {
+        let (of_processes, of_builds, list) = Default::default();
+        Self { recent: Box::new([None; _]), of_processes, of_builds, list }
+    }
+}
+
 impl Pages {
     #[inline(always)]
-    pub fn get(&self, key: Key, moment: u64) -> Lookup {
-        let Some(known) = self.of_processes.get(&key.page()).filter(|known| known.covers(moment, key.address)) else {
+    pub fn get(&mut self, key: Key, moment: u64) -> Lookup {
+        let recent = &mut self.recent[key.recent_position()];
+        if recent.as_ref().is_none_or(|(page, _)| *page != key.page()) {
+            *recent = self.of_processes.get(&key.page()).map(|known| (key.page(), *known));
+        }
+        let Some((_, known)) = recent.as_ref().filter(|(_, known)| known.covers(moment, key.address)) else {
             return Lookup::Unknown;
         };
         let page = match known.value {
@@ -147,6 +168,7 @@ impl Pages {
             self.forget_processes();
         }
         self.of_processes.insert(key.page(), view.with(target));
+        self.recent[key.recent_position()] = None;
     }
 
     /// Gives a location to a key that was just mapped, and to `around` it: distances from the key, in bytes.
@@ -163,5 +185,6 @@ impl Pages {
 
     pub fn forget_processes(&mut self) {
         self.of_processes.clear();
+        self.recent.fill(None);
     }
 }

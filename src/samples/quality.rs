@@ -46,6 +46,10 @@ impl Quality {
         }
     }
 
+    pub(super) fn count_without_stacks(&mut self, event: usize, samples: usize) {
+        self.samples[event].1 += samples as u64;
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.samples.iter_mut().zip(&other.samples).for_each(|(ours, theirs)| ours.1 += theirs.1);
         self.stacks.iter_mut().zip(other.stacks).for_each(|(ours, theirs)| *ours += theirs);

@@ -17,7 +17,10 @@ use super::lives::{self, Lives};
 use super::locations::Depth;
 use super::names::Names;
 use super::quality::{MixedEvents, Quality, report_unknown_time};
-use super::schema::{FrameDetail, Selection};
+use super::schema::Selection;
+
+/// A filter may drop every sample of a long chunk, and Ctrl-C must still be heard.
+const SAMPLES_BETWEEN_CHECKS: usize = 1 << 16;
 
 /// A recording that is being read. Partitions take its chunks in turn, and the last to let go of it reports on it.
 struct Reading {
@@ -41,7 +44,8 @@ pub struct Scan {
     job: Job,
     files: Vec<(Entry, Mutex<Slot>)>,
     next_file: AtomicUsize,
-    prefetched: AtomicUsize,
+    prefetches_begun: AtomicUsize,
+    prefetches_ended: AtomicUsize,
     unfinished_files: AtomicUsize,
     /// `None` where the query tells events apart, or only counts samples.
     mixed_events: Option<MixedEvents>,
@@ -56,7 +60,8 @@ impl Scan {
             names: Arc::new(names),
             job,
             next_file: AtomicUsize::new(0),
-            prefetched: AtomicUsize::new(0),
+            prefetches_begun: AtomicUsize::new(0),
+            prefetches_ended: AtomicUsize::new(0),
             unfinished_files: AtomicUsize::new(files.len()),
             files: files.iter().map(|file| (file.clone(), Mutex::default())).collect(),
         }
@@ -68,29 +73,37 @@ impl Scan {
         (0..count).map(|_| Box::new(Partition { scan: scan.clone(), current: None, next_to_join: 0 }) as _).collect()
     }
 
-    /// Puts to use the time in which another partition makes its first pass over the only file, and then meets the
-    /// binaries in its first chunk.
-    fn prefetch(&self, path: &Path, is_waiting: impl Fn() -> bool) {
-        let depth = self.selection.depth();
-        if self.files.len() > 1 || depth < Depth::Symbol || !is_waiting() {
+    /// Reads the binaries of the only file ahead, for as long as the partition would otherwise wait. `is_waiting` is
+    /// told how many it has read.
+    fn prefetch(&self, path: &Path, is_waiting: impl Fn(usize) -> bool) {
+        if self.files.len() > 1 || self.selection.depth() < Depth::Symbol || !is_waiting(0) {
             return;
         }
         let binaries = input::sampled_binaries(path, self.names.access());
-        while let Some((path, build_id)) =
-            binaries.get(self.prefetched.fetch_add(1, Ordering::Relaxed)).filter(|_| is_waiting())
-        {
-            self.names.prefetch(
-                path,
-                build_id,
-                depth == Depth::Line || self.selection.frames == FrameDetail::FunctionsAndSources,
-            );
+        for _ in (0..).take_while(|&own| is_waiting(own) && !self.job.cancel.is_requested()) {
+            let next = binaries.get(self.prefetches_begun.fetch_add(1, Ordering::Relaxed));
+            next.inspect(|(path, build_id)| self.names.prefetch(path, build_id, &self.selection));
+            self.prefetches_ended.fetch_add(1, Ordering::Relaxed);
+            if next.is_none() {
+                break;
+            }
+        }
+    }
+
+    /// Samples would soon have to wait for a binary that another partition is reading, so this reads others meanwhile.
+    fn prefetch_beside_another(&self, path: &Path) {
+        let ended = || self.prefetches_ended.load(Ordering::Relaxed);
+        let ended_before = ended();
+        if self.prefetches_begun.load(Ordering::Relaxed) > ended_before {
+            self.prefetch(path, |own| ended() == ended_before + own);
         }
     }
 
     /// A part in reading a file, if there is any left.
     fn join(&self, position: usize) -> Result<Option<Share>> {
         let (file, slot) = &self.files[position];
-        self.prefetch(&file.path, || match slot.try_lock().as_deref() {
+        // Another partition makes the first pass over the file, and then meets the binaries in its first chunk.
+        self.prefetch(&file.path, |_| match slot.try_lock().as_deref() {
             Ok(Slot::Open(reading)) => reading.next_chunk.load(Ordering::Relaxed) <= 1,
             Ok(Slot::Unopened | Slot::Done) => false,
             Err(_) => true,
@@ -115,6 +128,7 @@ impl Scan {
         let Slot::Open(reading) = &*slot else { return Ok(None) };
         let reading = Arc::clone(reading);
         drop(slot);
+        self.prefetch_beside_another(&file.path);
         let decoder = self.decoder_of(&reading.opened);
         Ok(Some(Share::Chunks(Box::new(Chunks { reading, decoder, chunk: None }))))
     }
@@ -185,9 +199,8 @@ impl Chunks {
                     _ => break,
                 },
             };
-            let read = if self.decoder.is_flat() { read_some::<true> } else { read_some::<false> };
+            let read = if self.decoder.takes_briefs(&recording.events) { read_briefs } else { read_samples };
             let has_more = read(chunk, recording, &mut self.decoder);
-            self.decoder.settle(&recording.timeline);
             if !has_more.map_err(|error| input::unreadable(name, error))? {
                 self.decoder.quality.undecodable += chunk.undecodable();
                 self.chunk = None;
@@ -198,27 +211,32 @@ impl Chunks {
 }
 
 /// Gives the decoder samples until it is full, or for a while. True if the chunk may have more.
-#[inline(never)]
-fn read_some<const IS_FLAT: bool>(
+fn read_samples(
     chunk: &mut ChunkReader,
     recording: &Recording,
     decoder: &mut Decoder,
 ) -> perfql_perfdata::Result<bool> {
-    // A filter may drop every sample of a long chunk, and Ctrl-C must still be heard.
-    let mut budget = 1_u32 << 16;
+    let mut budget = SAMPLES_BETWEEN_CHECKS;
     chunk.read(
         &recording.events,
         #[inline(always)]
         |sample| {
-            if IS_FLAT {
-                decoder.push_flat(&recording.timeline, sample);
-            } else {
-                decoder.push(&recording.timeline, sample);
-            }
+            decoder.push(&recording.timeline, sample);
             budget = budget.saturating_sub(1);
             if decoder.is_full() || budget == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         },
     )
+}
+
+/// The same, for a decoder that takes briefs.
+fn read_briefs(chunk: &mut ChunkReader, recording: &Recording, decoder: &mut Decoder) -> perfql_perfdata::Result<bool> {
+    let mut count = 0;
+    while count < SAMPLES_BETWEEN_CHECKS && !decoder.is_full() {
+        let Some(group) = chunk.read_briefs(&recording.events)? else { return Ok(false) };
+        decoder.push_briefs(recording, &group);
+        count += group.len().max(1);
+    }
+    Ok(true)
 }
 
 struct Partition {

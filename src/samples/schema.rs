@@ -220,7 +220,16 @@ impl Selection {
         self.columns.iter().map(|&column| self.depth_of(column)).max().unwrap_or(Depth::Nothing)
     }
 
-    pub(super) fn depth_of(&self, column: Column) -> Depth {
+    /// A query can want lines without functions.
+    pub(super) fn wants_symbols(&self) -> bool {
+        self.columns.iter().any(|&column| matches!(self.depth_of(column), Depth::Symbol | Depth::Inlining))
+    }
+
+    pub(super) fn wants_debug_info(&self) -> bool {
+        self.depth() >= Depth::Line || self.has(&[Column::Frames]) && self.frames == FrameDetail::FunctionsAndSources
+    }
+
+    fn depth_of(&self, column: Column) -> Depth {
         use Column::*;
         match column {
             File | Dso => Depth::Mapping,

@@ -1,6 +1,6 @@
 //! A sample's stack: from its call chain or from its copy of the stack, and whether that is all of it.
 
-use perfql_perfdata::{CodeAddress, Details, Mode, Step, Unwinder};
+use perfql_perfdata::{CodeAddress, Details, Mode, Step, Unwinder, Words};
 
 use super::location_table::{Link, LocationId, Role};
 use super::locations::{Locations, Site};
@@ -35,11 +35,13 @@ struct UserLeaf {
 }
 
 impl StackBuilder<'_> {
-    /// `leaf` is the location of the sample's own address, in `mode`. `None` where it cannot be told what is missing.
-    #[inline]
-    pub fn push(&mut self, mode: Mode, leaf: Option<LocationId>, details: &Details) -> Option<Completeness> {
+    /// `leaf` is the sample's own address, in `mode`, and its location. `None` where it cannot be told what is missing.
+    #[inline(never)]
+    pub fn push(&mut self, mode: Mode, leaf: Option<(u64, LocationId)>, details: &Details) -> Option<Completeness> {
         let start = self.stacks.len();
-        self.stacks.extend(leaf);
+        if let Some((_, location)) = leaf {
+            self.stacks.push(location);
+        }
         if !details.has_callers() {
             return None;
         }
@@ -47,27 +49,24 @@ impl StackBuilder<'_> {
         let mut repeats_leaf = leaf.map(|_| mode);
         let mut is_new = |frame: CodeAddress| repeats_leaf.take() != Some(frame.mode);
         let unwinder = Unwinder::new(self.locations.machine(), details);
-        let mut user_leaf = None;
-        details.recorded_frames(
-            mode,
-            #[inline(always)]
-            |frame| {
-                if unwinder.is_some() && frame.mode == Mode::User {
-                    return;
-                }
-                let (is_new, is_user_leaf) = (is_new(frame), frame.mode == Mode::User && user_leaf.is_none());
-                if is_new || is_user_leaf {
-                    let location = self.locations.find(self.site, frame);
-                    if is_new {
-                        self.stacks.push(location);
-                    }
-                    if is_user_leaf {
-                        user_leaf =
-                            Some(UserLeaf { address: frame.address, location, position: self.stacks.len() - 1 });
-                    }
-                }
-            },
-        );
+        let (mut frames, mut user_leaf) = (details.recorded_frames(mode), None);
+        while let Some(frame) = frames.next() {
+            if unwinder.is_some() && frame.mode == Mode::User {
+                continue;
+            }
+            let is_new = is_new(frame);
+            let location = match leaf {
+                Some((address, location)) if !is_new && address == frame.address => location,
+                _ => self.locations.find(self.site, frame),
+            };
+            if is_new {
+                self.stacks.push(location);
+            }
+            if frame.mode == Mode::User && user_leaf.is_none() {
+                user_leaf = Some(UserLeaf { address: frame.address, location, position: self.stacks.len() - 1 });
+            }
+            frames.take_callers(|callers| self.locations.push_callers(self.site, frame.mode, callers, self.stacks));
+        }
         match (unwinder, user_leaf) {
             (Some(unwinder), _) => {
                 let location = self.locations.find(self.site, unwinder.frame());
@@ -79,6 +78,19 @@ impl StackBuilder<'_> {
             (None, Some(leaf)) if details.follows_frame_pointers() => self.mend_chain(start, leaf, details),
             (None, _) => self.judge(start, Completeness::BrokenChain),
         }
+    }
+
+    /// For a sample in user space that has nothing but a chain. False, with nothing pushed, unless all the entries after
+    /// the leaf are addresses.
+    #[inline(always)]
+    pub fn push_user_chain(&mut self, leaf: LocationId, callers: Words) -> bool {
+        let start = self.stacks.len();
+        self.stacks.push(leaf);
+        let is_whole = self.locations.push_callers(self.site, Mode::User, callers, self.stacks) == callers.0.len();
+        if !is_whole {
+            self.stacks.truncate(start);
+        }
+        is_whole
     }
 
     /// For a stack in which no caller can be missing but those past its end. `otherwise` says why it may end early.
@@ -140,17 +152,13 @@ impl StackBuilder<'_> {
     /// Past the end of the copy, or of a stack that Go has borrowed, takes callers from the sample's chain for as long as
     /// their callees keep frame pointers.
     fn continue_by_chain(&mut self, unwinder: &Unwinder, mut location: LocationId, details: &Details) {
-        let mut callers = Vec::new();
-        details.recorded_frames(Mode::User, |frame| {
-            if frame.mode == Mode::User && frame.is_return {
-                callers.push(frame);
-            }
-        });
-        if callers.is_empty() {
+        let frames = details.recorded_frames(Mode::User);
+        let mut callers = frames.filter(|frame| frame.mode == Mode::User && frame.is_return).peekable();
+        if callers.peek().is_none() {
             return;
         }
         let Some(position) = unwinder.position_in_chain() else { return };
-        for frame in callers.into_iter().skip(position) {
+        for frame in callers.skip(position) {
             let callee = self.locations.table.marks(location);
             if callee.link == Link::SkipsCaller || callee.role == Role::StackSwitch {
                 return;
@@ -186,18 +194,24 @@ impl StackBuilder<'_> {
                 self.stacks.insert(position, location);
             }
         }
+        self.judge_chain(start, position, leaf.location)
+    }
+
+    /// For a stack whose frames after `position` come from a chain of frame pointers. `leaf` is its first in user space.
+    #[inline(always)]
+    pub fn judge_chain(&self, start: usize, position: usize, leaf: LocationId) -> Option<Completeness> {
         let table = &self.locations.table;
         let is_entry = |location: &LocationId| table.marks(*location).role.is_entry();
         if self.stacks[start..=position].iter().any(is_entry) {
             return Some(Completeness::Whole);
         }
-        let mut has_gap = table.marks(location).link == Link::SkipsCaller;
+        let mut has_gap = table.marks(self.stacks[position]).link == Link::SkipsCaller;
         for caller in &self.stacks[position + 1..] {
             if is_entry(caller) && has_gap {
                 return Some(Completeness::SkipsCaller);
             } else if is_entry(caller) {
                 // Callers without unwind tables are taken to keep frame pointers, but a leaf often does not.
-                return (table.marks(leaf.location).link != Link::Unknown).then_some(Completeness::Whole);
+                return (table.marks(leaf).link != Link::Unknown).then_some(Completeness::Whole);
             }
             has_gap |= table.marks(*caller).link == Link::SkipsCaller;
         }

@@ -22,7 +22,7 @@ use perfql_explore::{Budget, Request, explore};
 use perfql_linux::events::Catalog;
 use perfql_linux::files::MemoryFile;
 use perfql_linux::topology::Model;
-use perfql_perfdata::{CallFrames, Recording, Sample, Section, Step, Unwinder};
+use perfql_perfdata::{CallFrames, ChunkReader, Events, Mode, Recording, Sample, Section, Step, Unwinder, is_address};
 use perfql_tables::dataset::{Dataset, Question, Wanted};
 use perfql_tables::format::{Runs, Samples};
 
@@ -145,7 +145,7 @@ pub fn perf_data(input: &[u8]) -> bool {
             assert!(mapping.is_none_or(|mapping| (mapping.image as usize) < timeline.images().len()));
         };
         sample.ip.map(locate);
-        details.recorded_frames(sample.mode, |frame| locate(frame.address));
+        details.recorded_frames(sample.mode).for_each(|frame| locate(frame.address));
         details.branches().into_iter().flatten().for_each(|branch| locate(branch.from));
         let name = timeline.thread_name(tid, sample.moment).value;
         assert!(name.is_none_or(|name| (name as usize) < timeline.names().len()));
@@ -155,7 +155,35 @@ pub fn perf_data(input: &[u8]) -> bool {
         ControlFlow::Continue(())
     };
     recording.losses.total_lost();
-    (0..recording.chunk_count()).all(|chunk| recording.read_chunk(chunk).read(&recording.events, &mut visit).is_ok())
+    let chunks = || (0..recording.chunk_count()).map(|chunk| recording.read_chunk(chunk));
+    let is_read = chunks().all(|mut chunk| chunk.read(&recording.events, &mut visit).is_ok());
+    if is_read && recording.events.have_brief_samples() {
+        chunks().zip(chunks()).for_each(|(one, same)| check_briefs(&recording.events, one, same));
+    }
+    is_read
+}
+
+/// The quick way through a chunk must give what the full one does.
+fn check_briefs(events: &Events, mut quick: ChunkReader, mut full: ChunkReader) {
+    let (mut briefs, mut samples) = (Vec::new(), Vec::new());
+    while let Some(group) = quick.read_briefs(events).unwrap() {
+        for brief in group {
+            briefs.push((brief.event, Some(brief.ip), Some(brief.task), brief.time, Some(brief.period)));
+            if let Some(callers) = brief.user_callers(events).filter(|callers| callers.iter().all(is_address))
+                && let details = Sample::of_record(events, brief.record).unwrap().details()
+                && details.follows_frame_pointers()
+            {
+                let frames = details.recorded_frames(Mode::User).map(|frame| frame.address);
+                assert!(frames.eq([brief.ip].into_iter().chain(callers.iter())));
+            }
+        }
+    }
+    let note = |sample: &Sample| {
+        samples.push((sample.event, sample.ip, sample.task, sample.moment, sample.period));
+        ControlFlow::Continue(())
+    };
+    full.read(events, note).unwrap();
+    assert_eq!((briefs, quick.undecodable()), (samples, full.undecodable()));
 }
 
 /// pprof, folded stacks or the text of `perf script`.

@@ -38,12 +38,15 @@ impl<W: Weight> Cost<W> {
     }
 }
 
+#[inline(always)]
 fn entry<T: Default>(list: &mut Vec<T>, function: FunctionId) -> &mut T {
-    let index = function as usize;
-    if index >= list.len() {
+    #[cold]
+    fn added<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
         list.resize_with(index + 1, T::default);
+        &mut list[index]
     }
-    &mut list[index]
+    let index = function as usize;
+    if index < list.len() { &mut list[index] } else { added(list, index) }
 }
 
 #[derive(Debug, Default)]
@@ -57,11 +60,15 @@ impl FunctionCosts {
     /// `stack` is leaf first.
     pub fn add(&mut self, stack: &[FunctionId], weight: i64) {
         self.stacks += 1;
-        let mut own = weight;
+        let number = self.stacks;
+        if let Some(&leaf) = stack.first() {
+            let (cost, _) = entry(&mut self.costs, leaf);
+            cost.own = cost.own.plus(weight);
+        }
         for &function in stack {
             let (cost, last_stack) = entry(&mut self.costs, function);
-            if std::mem::replace(last_stack, self.stacks) != self.stacks {
-                cost.absorb(Cost { own: std::mem::take(&mut own), total: weight });
+            if std::mem::replace(last_stack, number) != number {
+                cost.total = cost.total.plus(weight);
             }
         }
     }

@@ -129,6 +129,6 @@ impl Files<'_> {
         if let Some(address) = sample.ip {
             note(CodeAddress { mode: sample.mode, address, is_return: false });
         }
-        sample.details().recorded_frames(sample.mode, note);
+        sample.details().recorded_frames(sample.mode).for_each(note);
     }
 }

@@ -1,62 +1,105 @@
-//! The quick way for samples that are folded, and of which only the address and the thread matter.
+//! The quick way for a query that reads only a sample's event, thread name, period and code. Each step is a short loop
+//! over a group of samples, in which their cache misses overlap.
 
-use perfql_perfdata::{CodeAddress, Mode, Sample, SpaceId, Timeline};
+use perfql_perfdata::{Brief, CodeAddress, Events, Recording, Sample, Timeline, field};
 
 use super::{Decoder, Row, Thread, signed};
-use crate::location_table::NOWHERE;
+use crate::location_table::LocationId;
 use crate::locations::Site;
+use crate::stack::StackBuilder;
+use crate::texts::TextId;
 
-/// So many flat samples are looked up in one short loop, in which their cache misses overlap.
-const FLAT_GROUP: usize = 128;
+/// Samples of one event and one thread, while that has one name and address space.
+struct Run<'a> {
+    samples: &'a [Brief<'a>],
+    event: TextId,
+    thread: Thread,
+}
 
-/// A sample that has only its own address, and waits for the location of that.
-pub(super) struct Flat {
-    row: Row,
-    mode: Mode,
-    address: u64,
-    pid: i32,
-    space: Option<SpaceId>,
-    moment: u64,
+impl Run<'_> {
+    #[inline(always)]
+    fn site<'a>(&self, timeline: &'a Timeline, sample: &Brief) -> Site<'a> {
+        Site { timeline, pid: sample.task.0, space: self.thread.space, moment: sample.time }
+    }
+
+    #[inline(always)]
+    fn row(&self, sample: &Brief, leaf: LocationId, stack_end: usize) -> Row {
+        let period = Some(signed(sample.period));
+        Row { event: self.event, comm: self.thread.comm, leaf, stack_end: stack_end as u32, period }
+    }
+}
+
+fn has_any(events: &Events, fields: u64) -> bool {
+    events.list().iter().any(|event| event.attr.has(fields))
 }
 
 impl Decoder {
-    /// Whether a recording's samples can go to [`Self::push_flat`], which is quicker.
-    pub fn is_flat(&self) -> bool {
-        self.is_flat
+    /// Whether a recording's samples can go to [`Self::push_briefs`].
+    pub fn takes_briefs(&self, events: &Events) -> bool {
+        let adds_callers = field::STACK_USER | field::REGS_USER | field::BRANCH_STACK;
+        let filter = &self.selection.filter;
+        events.have_brief_samples()
+            && !(self.wants_stack && has_any(events, adds_callers))
+            && !(self.wants_extras || self.fields.is_some() || filter.cpus.is_some() || filter.times.is_some())
+            && self.wants_leaf
     }
 
-    /// The sample is not in a batch until [`Self::settle`] is called.
-    #[inline(always)]
-    pub fn push_flat(&mut self, timeline: &Timeline, sample: &Sample) {
-        let Some((event, Thread { comm, space, .. })) = self.admit(timeline, sample) else { return };
-        self.quality.count(sample.event, None);
-        self.flat.push(Flat {
-            row: Row { event, comm, leaf: NOWHERE, stack_end: 0, period: sample.period.map(signed) },
-            mode: sample.mode,
-            address: sample.ip.unwrap_or(0),
-            pid: sample.task.map_or(-1, |(pid, _)| pid),
-            space,
-            moment: sample.moment,
-        });
-        if self.flat.len() == FLAT_GROUP {
-            self.settle(timeline);
-        }
-    }
-
-    /// Finds the locations of the samples that wait, and folds them into the pending rows.
-    #[inline(never)]
-    pub fn settle(&mut self, timeline: &Timeline) {
-        let Some(folding) = &mut self.folding else { return };
-        for &mut Flat { ref mut row, mode, address, pid, space, moment } in &mut self.flat {
-            let ip = CodeAddress { mode, address, is_return: false };
-            row.leaf = self.locations.find(&Site { timeline, pid, space, moment }, ip);
-        }
-        for Flat { row, .. } in self.flat.drain(..) {
-            if !folding.fold_flat(&mut self.pending, &row) {
-                self.pending.stacks.extend(self.wants_stack.then_some(row.leaf));
-                self.pending.rows.push(Row { stack_end: self.pending.stacks.len() as u32, ..row });
-                folding.fold_last(&mut self.pending);
+    pub fn push_briefs(&mut self, recording: &Recording, mut samples: &[Brief]) {
+        let (timeline, mut leaves) = (&recording.timeline, Vec::with_capacity(samples.len()));
+        let has_callers = self.wants_stack && has_any(&recording.events, field::CALLCHAIN);
+        while let Some(first) = samples.first() {
+            let thread = self.thread_during(timeline, Some(first.task), first.time);
+            let is_alike =
+                |next: &&Brief| (next.task, next.event) == (first.task, first.event) && thread.covers(next.time);
+            let alike;
+            (alike, samples) = samples.split_at(1 + samples[1..].iter().take_while(is_alike).count());
+            let Some(event) = self.events[first.event].filter(|_| thread.value.is_wanted) else { continue };
+            let run = Run { samples: alike, event, thread: thread.value };
+            self.find_leaves(timeline, &run, &mut leaves);
+            if has_callers {
+                self.push_with_callers(recording, &run, &leaves);
+            } else {
+                self.quality.count_without_stacks(first.event, leaves.len());
+                self.push_without_callers(&run, &leaves);
             }
+        }
+    }
+
+    #[inline(never)]
+    fn find_leaves(&mut self, timeline: &Timeline, run: &Run, leaves: &mut Vec<LocationId>) {
+        leaves.clear();
+        leaves.extend(run.samples.iter().map(|sample| {
+            let ip = CodeAddress { mode: sample.record.mode(), address: sample.ip, is_return: false };
+            self.locations.find(&run.site(timeline, sample), ip)
+        }));
+    }
+
+    #[inline(never)]
+    fn push_without_callers(&mut self, run: &Run, leaves: &[LocationId]) {
+        for (sample, &leaf) in run.samples.iter().zip(leaves) {
+            let row = run.row(sample, leaf, self.pending.stacks.len() + usize::from(self.wants_stack));
+            if !self.folding.as_mut().is_some_and(|folding| folding.fold_flat(&mut self.pending, &row)) {
+                self.pending.stacks.extend(self.wants_stack.then_some(leaf));
+                self.pending.rows.push(row);
+                self.folding.iter_mut().for_each(|folding| folding.fold_last(&mut self.pending));
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn push_with_callers(&mut self, Recording { events, timeline, .. }: &Recording, run: &Run, leaves: &[LocationId]) {
+        for (sample, &leaf) in run.samples.iter().zip(leaves) {
+            let site = &run.site(timeline, sample);
+            let mut stack = StackBuilder { site, locations: &mut self.locations, stacks: &mut self.pending.stacks };
+            let start = stack.stacks.len();
+            let completeness = match sample.user_callers(events) {
+                Some(callers) if stack.push_user_chain(leaf, callers) => stack.judge_chain(start, start, leaf),
+                _ => Sample::of_record(events, sample.record)
+                    .and_then(|whole| stack.push(whole.mode, Some((sample.ip, leaf)), &whole.details())),
+            };
+            self.quality.count(sample.event, completeness);
+            self.pending.rows.push(run.row(sample, leaf, self.pending.stacks.len()));
+            self.fold_last();
         }
     }
 }

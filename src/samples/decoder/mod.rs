@@ -1,13 +1,12 @@
 //! Attributes samples, saved or live, and gathers them until there are enough for a batch.
 
-mod flat;
+mod briefs;
 
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use flat::Flat;
 use perfql_perfdata::{
-    Branch, CodeAddress, Details, During, Event, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
+    Branch, CodeAddress, Details, During, Events, Mode, Sample, SpaceId, ThreadState, Timeline, WallClock, field,
 };
 use rustc_hash::FxHashMap;
 
@@ -116,9 +115,6 @@ pub struct Decoder {
     timeline_revision: u64,
     pending: Pending,
     folding: Option<Folding>,
-    /// Whether the query folds samples, and reads no more of any than a [`Flat`] holds.
-    is_flat: bool,
-    flat: Vec<Flat>,
     pub quality: Quality,
 }
 
@@ -146,8 +142,6 @@ impl Decoder {
             selection.has(&[Time, Pid, Tid, Cpu, Ip, StackComplete, BranchStack, DataAddress, Weight, State])
         };
         let wants_leaf = selection.depth() > Depth::Nothing;
-        let may_have_callers = field::CALLCHAIN | field::STACK_USER | field::BRANCH_STACK | field::RAW;
-        let is_flat = |event: &Event| event.attr.has(field::IP) && !(wants_stack && event.attr.has(may_have_callers));
         Self {
             selection: selection.clone(),
             recording: locations.table.texts.optional_id(recording),
@@ -157,8 +151,6 @@ impl Decoder {
             wants_branches,
             wants_details: wants_stack || wants_branches || selection.has(&[Column::Weight]),
             wants_extras,
-            is_flat: selection.is_folded && wants_leaf && !wants_extras && events.list().iter().all(is_flat),
-            flat: Vec::new(),
             fields,
             last_thread: None,
             locations,
@@ -193,18 +185,23 @@ impl Decoder {
         if !admits(&filter.cpus, sample.cpu.map(i64::from).as_ref()) || !filter.times.as_ref().is_none_or(is_in_time) {
             return None;
         }
-        let thread = match &self.last_thread {
-            Some((task, thread)) if *task == sample.task && thread.covers(sample.moment) => thread.value,
-            _ => self.switch_thread(timeline, sample.task, sample.moment),
-        };
+        let thread = self.thread_during(timeline, sample.task, sample.moment).value;
         thread.is_wanted.then_some((event, thread))
     }
 
+    #[inline(always)]
+    fn thread_during(&mut self, timeline: &Timeline, task: Task, moment: u64) -> During<Thread> {
+        match self.last_thread {
+            Some((last, thread)) if last == task && thread.covers(moment) => thread,
+            _ => self.switch_thread(timeline, task, moment),
+        }
+    }
+
     #[inline(never)]
-    fn switch_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> Thread {
+    fn switch_thread(&mut self, timeline: &Timeline, task: Task, moment: u64) -> During<Thread> {
         let known = self.threads.get(&task).filter(|thread| thread.covers(moment)).copied();
         let thread = known.unwrap_or_else(|| self.find_thread(timeline, task, moment));
-        self.last_thread.insert((task, thread)).1.value
+        self.last_thread.insert((task, thread)).1
     }
 
     /// False if the sample was not taken, since it is live and the name of some of its generated code is yet to come.
@@ -215,18 +212,17 @@ impl Decoder {
         let site = &Site { timeline, pid, space: thread.space, moment: sample.moment };
         let (stack_start, branches_start) = (self.pending.stacks.len(), self.pending.branches.len());
         let ip = sample.ip.map(|address| CodeAddress { mode: sample.mode, address, is_return: false });
-        let details = self.wants_details.then(|| sample.details());
-        details.iter().for_each(|details| self.locations.prefetch(site, details.chain()));
         let leaf = match ip {
             Some(ip) if self.wants_leaf => Some(self.locations.find(site, ip)),
             _ => None,
         };
         let (mut completeness, mut has_branches, mut weight) = (None, false, None);
-        if let Some(details) = &details {
+        if self.wants_details {
+            let details = &sample.details();
             weight = details.weight;
             if self.wants_stack {
                 let mut stack = StackBuilder { site, locations: &mut self.locations, stacks: &mut self.pending.stacks };
-                completeness = stack.push(sample.mode, leaf, details);
+                completeness = stack.push(sample.mode, sample.ip.zip(leaf), details);
             }
             has_branches = self.wants_branches && self.push_branches(site, details).is_some();
         }
@@ -258,13 +254,18 @@ impl Decoder {
                 branches_end,
             });
         }
+        self.fold_last();
+        true
+    }
+
+    #[inline(always)]
+    fn fold_last(&mut self) {
         match &mut self.folding {
             // A summary takes no longer for a stack than hashing it would.
             Some(_) if self.wants_stack && self.selection.has_frame_dictionary => self.pending.folded.push(1),
             Some(folding) => folding.fold_last(&mut self.pending),
             None => {}
         }
-        true
     }
 
     /// As [`Self::push`], but generated code that has no name yet gets none.

@@ -10,7 +10,8 @@ use generated::GeneratedLocations;
 use perfql_base::stacks::dso_name;
 use perfql_binary::{ElfAddress, InlineFrame, demangle};
 use perfql_perfdata::{
-    Architecture, CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline,
+    Architecture, CodeAddress, FrameRule, Image, ImageId, ImageKind, Mapping, Mode, SpaceId, Timeline, Words,
+    is_address,
 };
 use perfql_udf::stacks::address_name;
 use rules::Rules;
@@ -64,6 +65,17 @@ pub struct Site<'a> {
     pub moment: u64,
 }
 
+impl Site<'_> {
+    #[inline(always)]
+    fn space_of(&self, mode: Mode) -> Option<SpaceId> {
+        match mode {
+            Mode::Kernel => Some(self.timeline.kernel()),
+            Mode::User => self.space,
+            Mode::Other => None,
+        }
+    }
+}
+
 /// One build of an image.
 struct Build {
     code: Code,
@@ -89,7 +101,6 @@ pub struct Locations {
     depth: Depth,
     /// Otherwise neighbouring addresses share a location, as long as they agree in all that is asked for.
     is_exact: bool,
-    /// A query can want lines without functions.
     wants_symbols: bool,
     wants_function_files: bool,
     /// Whether stacks are unwound or checked, for which each location needs its rule.
@@ -116,13 +127,12 @@ pub struct Locations {
 
 impl Locations {
     pub fn new(names: Arc<Names>, origin: Arc<Origin>, selection: &Selection, unwinds: bool) -> Self {
-        let mut depths = selection.columns.iter().map(|&column| selection.depth_of(column));
         Self {
             names,
             origin,
             depth: selection.depth(),
             is_exact: selection.has(&[Column::Address]) || selection.depth() == Depth::Inlining,
-            wants_symbols: depths.any(|depth| matches!(depth, Depth::Symbol | Depth::Inlining)),
+            wants_symbols: selection.wants_symbols(),
             wants_function_files: selection.has(&[Column::Frames]) && selection.frames != FrameDetail::Functions,
             unwinds,
             table: LocationTable::default(),
@@ -147,35 +157,38 @@ impl Locations {
     /// For when the timeline has grown.
     pub fn forget_mappings(&mut self) {
         self.pages.forget_processes();
-        self.returns.clear();
+        self.returns = Returns::default();
         self.generated.forget_addresses();
     }
 
     #[inline(always)]
     pub fn find(&mut self, site: &Site, at: CodeAddress) -> LocationId {
-        let space = match (at.mode, site.space) {
-            (Mode::Kernel, _) => site.timeline.kernel(),
-            (Mode::User, Some(space)) => space,
-            _ => return NOWHERE,
-        };
-        let key = Key { space, address: at.address.wrapping_sub(at.is_return.into()), is_return: at.is_return };
+        let Some(space) = site.space_of(at.mode) else { return NOWHERE };
         if !at.is_return {
-            return self.find_in_pages(site, key).0;
+            return self.find_in_pages(site, Key { space, address: at.address, is_return: false }).0;
         }
-        self.returns.get(key, site.moment).unwrap_or_else(|| self.find_return(site, key))
+        let known = self.returns.get(space, site.moment, at.address);
+        known.unwrap_or_else(|| self.find_return(site, space, at.address))
     }
 
-    /// Starts to fetch what [`Self::find`] will need for a chain of callers, all at once.
+    /// Appends the locations of a chain's return addresses, up to the first entry that is none. Gives their number.
     #[inline(always)]
-    pub fn prefetch(&self, site: &Site, chain: impl Iterator<Item = u64>) {
-        let Some(space) = site.space else { return };
-        self.returns.prefetch(chain.map(|address| Key { space, address: address.wrapping_sub(1), is_return: true }));
+    pub fn push_callers(&mut self, site: &Site, mode: Mode, entries: Words, stack: &mut Vec<LocationId>) -> usize {
+        let Some(space) = site.space_of(mode) else { return 0 };
+        let mut count = 0;
+        loop {
+            count += self.returns.push_known(space, site.moment, Words(&entries.0[count..]), stack);
+            let Some(address) = entries.get(count).filter(|entry| is_address(*entry)) else { return count };
+            stack.push(self.find_return(site, space, address));
+            count += 1;
+        }
     }
 
     #[inline(never)]
-    fn find_return(&mut self, site: &Site, key: Key) -> LocationId {
+    fn find_return(&mut self, site: &Site, space: SpaceId, address: u64) -> LocationId {
+        let key = Key { space, address: address.wrapping_sub(1), is_return: true };
         let (location, moments) = self.find_in_pages(site, key);
-        moments.into_iter().for_each(|moments| self.returns.insert(key, moments, location));
+        moments.into_iter().for_each(|moments| self.returns.insert(space, address, moments, location));
         location
     }
 
@@ -218,7 +231,7 @@ impl Locations {
         if let Some(&build) = self.by_version.get(&(mapping.image, version)) {
             return build;
         }
-        let (code, build_id) = if self.depth >= Depth::Symbol || is_wanted && is_elf(image) {
+        let (code, build_id) = if self.wants_symbols || is_wanted && is_elf(image) {
             self.names.code(&self.origin, timeline, mapping)
         } else {
             (Code::Nameless, self.origin.build_id_without_reading(image))

@@ -34,6 +34,8 @@ use perfql_binary::{ElfAddress, JitFunction, build_id_text};
 use perfql_perfdata::{Architecture, CacheKey, Image, ImageKind, KERNEL_NAME, Mapping, Timeline};
 use places::Places;
 
+use crate::Selection;
+
 /// A system-wide recording from another machine can lack hundreds of binaries.
 const MAX_NOTICES: usize = 5;
 
@@ -161,15 +163,19 @@ impl Names {
     }
 
     /// Reads ahead what `code` will probably be asked for, and says nothing of what is missing.
-    pub(super) fn prefetch(&self, path: &str, build_id: &[u8], with_lines: bool) {
+    pub(super) fn prefetch(&self, path: &str, build_id: &[u8], selection: &Selection) {
         let build_id = build_id_text(build_id);
         if path == KERNEL_NAME {
-            self.kernels.symbols(Some(&build_id), this_machine::is_this_kernel(&build_id));
+            if selection.wants_symbols() {
+                self.kernels.symbols(Some(&build_id), this_machine::is_this_kernel(&build_id));
+            }
         } else if !self.places.may_fetch()
             && let Ok(binary) = self.builds.with_key(&CacheKey::BuildId(build_id), Path::new(path), &[])
         {
-            binary.symbols();
-            if with_lines {
+            if selection.wants_symbols() {
+                binary.symbols();
+            }
+            if selection.wants_debug_info() {
                 binary.debug_info();
             }
         }
