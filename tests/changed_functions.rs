@@ -121,3 +121,19 @@ fn a_flame_graph_shows_a_difference_in_colour() {
     sandbox.fails(&format!("COPY ({rows}) TO 'd.svg' OPTIONS (baseline 'main')"), &["stacks of 'main'", "new, old"]);
     sandbox.fails(&format!("COPY ({rows}) TO 'd.folded' OPTIONS (baseline 'old')"), &["is for flame graphs"]);
 }
+
+#[test]
+fn an_exported_function_of_one_stripped_build_keeps_its_name() {
+    let side = |functions: &str| {
+        format!(
+            "(SELECT 'e' AS event, period, [{{file: '/z.so', symbol: symbol, build_id: 'b1', function_address: start}}] AS frames
+              FROM (VALUES {functions}) t(symbol, start, period))"
+        )
+    };
+    let before = side("('z.so+0x10', 16, 100), ('z.so+0x30', 48, 7)");
+    let after = side("('z.so+0x10', 16, 100), ('crc32', 32, 50), ('local', 48, 9)");
+    let ran = Sandbox::new().run(&format!("SELECT symbol, before, after FROM diff({before}, {after}) ORDER BY symbol"));
+    let expected = [("crc32", 0, 50), ("local", 7, 9), ("z.so+0x10", 100, 100)];
+    let expected = expected.map(|(symbol, before, after)| json!({"symbol": symbol, "before": before, "after": after}));
+    assert_eq!((ran.rows(), &*ran.stderr), (expected.into(), ""));
+}

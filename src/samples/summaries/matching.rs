@@ -17,6 +17,7 @@ struct Entry<'a> {
     symbol: Option<&'a str>,
     dso: Option<Cow<'a, str>>,
     build_id: Option<&'a str>,
+    start: Option<u64>,
     costs: Costs,
 }
 
@@ -31,7 +32,7 @@ impl<'a> Entry<'a> {
 #[derive(PartialEq, Eq, Hash)]
 enum Key<'a> {
     Name(&'a str),
-    /// A function without a name, where both sides ran the very same build.
+    /// A function that has no name on some side, where both sides ran the very same build.
     Address {
         build_id: &'a str,
         address: u64,
@@ -44,6 +45,8 @@ enum Key<'a> {
 struct Side<'a> {
     entries: Vec<Entry<'a>>,
     builds: FxHashSet<&'a str>,
+    /// The builds and starts of the functions that are only called by their addresses.
+    unnamed: FxHashSet<(&'a str, u64)>,
     /// The binaries in which most of the cost has no name. That a function is absent there does not mean it was free.
     nameless: FxHashSet<Cow<'a, str>>,
 }
@@ -58,6 +61,7 @@ impl<'a> Side<'a> {
             symbol: functions.symbol(id),
             dso: functions.file(id).map(dso_name),
             build_id: functions.text(functions[id].build_id),
+            start: functions.start(id),
             costs,
         };
         let entries: Vec<Entry> = costs.by_function.iter().map(entry).collect();
@@ -70,7 +74,26 @@ impl<'a> Side<'a> {
         }
         let nameless = named_less_unnamed.into_iter().filter(|(_, balance)| *balance < 0).map(|(dso, _)| dso).collect();
         let builds = entries.iter().filter(|entry| entry.symbol.is_some()).filter_map(|entry| entry.build_id).collect();
-        Some(Self { entries, builds, nameless })
+        let place = |entry: &Entry<'a>| Some((entry.build_id?, address_in_name(entry.symbol?)?));
+        Some(Self { unnamed: entries.iter().filter_map(place).collect(), entries, builds, nameless })
+    }
+
+    /// The key of a function of the other side, whose name this side does not have.
+    fn key_of_absent(&self, entry: &Entry<'a>, name: &'a str, job: &Job) -> Key<'a> {
+        let in_same_build = entry.build_id.filter(|build_id| self.builds.contains(build_id)).zip(entry.start);
+        match (in_same_build, &entry.dso) {
+            (Some(place @ (build_id, address)), _) if self.unnamed.contains(&place) => {
+                Key::Address { build_id, address }
+            }
+            (None, Some(dso)) if self.nameless.contains(dso) => {
+                job.notice(format!(
+                    "one side lacks the names of {dso}, so its functions are compared together, in the row whose \
+                     symbol is NULL"
+                ));
+                Key::Unmatched
+            }
+            _ => Key::Name(name),
+        }
     }
 }
 
@@ -138,22 +161,17 @@ fn matches_of<'a>(event: Option<&'a str>, sides: &[Option<Side<'a>>; 2], job: &J
                     }
                     _ => Key::Unmatched,
                 },
-                (Some(name), None) => match (&entry.dso, counterpart) {
-                    (Some(dso), Some(counterpart))
-                        if counterpart.nameless.contains(dso) && !names[other].contains(name) =>
-                    {
-                        job.notice(format!(
-                            "one side lacks the names of {dso}, so its functions are compared together, in the \
-                             row whose symbol is NULL"
-                        ));
-                        Key::Unmatched
-                    }
-                    _ => Key::Name(name),
+                (Some(name), None) => match counterpart.filter(|_| !names[other].contains(name)) {
+                    Some(counterpart) => counterpart.key_of_absent(entry, name, job),
+                    None => Key::Name(name),
                 },
             };
             let symbol = if key == Key::Unmatched { None } else { name };
             let costs = sides.each_ref().map(|side| side.as_ref().map(|_| Costs::default()));
             let row = rows.entry(key).or_insert(Match { event, symbol, copies: Default::default(), costs });
+            if entry.real_name().is_some() {
+                row.symbol = symbol;
+            }
             row.copies[side].push(entry.id);
             row.costs[side].get_or_insert_default().absorb(entry.costs);
         }
