@@ -45,7 +45,7 @@ pub trait Observer: Send + Sync {
     fn notice(&self, message: &str);
     fn progress(&self, what: &str, done: u64, total: u64);
 
-    /// For as long as it lives, a request to `end` stops a sampling as its `duration` would.
+    /// See [`Job::offer_early_end`].
     fn offer_early_end(&self, _end: Weak<Cancel>) {}
 }
 
@@ -64,6 +64,11 @@ impl Job {
 
     pub fn progress(&self, what: &str, done: u64, total: u64) {
         self.observer.iter().for_each(|observer| observer.progress(what, done, total));
+    }
+
+    /// For as long as `end` lives, the user may request it, to stop a run as its `duration` would.
+    pub fn offer_early_end(&self, end: &Arc<Cancel>) {
+        self.observer.iter().for_each(|observer| observer.offer_early_end(Arc::downgrade(end)));
     }
 
     pub fn check_cancelled(&self) -> Result<()> {

@@ -20,6 +20,10 @@ impl Elf {
         self.section_address(".symtab").is_some()
     }
 
+    pub fn is_go(&self) -> bool {
+        self.section_address(".go.buildinfo").is_some() || self.section_address(".gopclntab").is_some()
+    }
+
     pub fn section_address(&self, name: &str) -> Option<ElfAddress> {
         Some(ElfAddress(self.object()?.section_by_name(name)?.address()))
     }

@@ -1,12 +1,15 @@
 //! What `counting` and `sampling` observe: a command, running processes or every CPU, from start to end.
 
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use perfql_base::command::Launch;
+use perfql_base::command::{Launch, Stream};
 use perfql_base::repetition::{Player, Repetition, collision};
 use perfql_base::{Cancel, Job, Result, fail, failure};
+use perfql_binary::Elf;
+use perfql_linux::contents::Contents;
 use perfql_linux::counter::{self, Attr};
 use perfql_linux::events::{HIGHEST_STANDARD_LEVEL, explain_refusal};
 use perfql_linux::launch::{Child, Exit, Finished, HeldChild, Program};
@@ -55,6 +58,14 @@ impl Subject {
             return Ok(vec![None]);
         }
         Ok(self.launch.commands(&self.commands)?.into_iter().map(Some).collect())
+    }
+
+    /// Whether all its programs are written in Go.
+    pub(crate) fn is_go(&self) -> bool {
+        let of_commands = self.commands.iter().map(|command| Some(self.launch.find(command).ok()?.0));
+        let paths = of_commands.chain(self.pids.iter().map(|pid| Some(format!("/proc/{pid}/exe").into())));
+        let open = |path: PathBuf| Elf::parse(Arc::new(Contents::of(&path).ok()?)).ok();
+        !self.all_cpus && paths.into_iter().all(|path| path.and_then(open).is_some_and(|elf| elf.is_go()))
     }
 
     /// What the rows call each command, or else the process or the machine.
@@ -236,7 +247,7 @@ impl Running<'_> {
 
     /// Lets the user end it as `duration` would.
     pub fn offer_early_end(&self, job: &Job) {
-        job.observer.iter().for_each(|observer| observer.offer_early_end(Arc::downgrade(&self.early_end)));
+        job.offer_early_end(&self.early_end);
     }
 
     pub fn has_ended(&self) -> bool {
@@ -275,7 +286,9 @@ impl Running<'_> {
                 if self.player.is_some() {
                     return Err(collision(name, exit));
                 }
-                job.notice(format!("{name} {exit}; its rows are kept. To see its messages, pass stderr => 'inherit'"));
+                let is_silenced = self.subject.launch.stderr == Stream::Null;
+                let hint = if is_silenced { ". To see its messages, pass stderr => 'inherit'" } else { "" };
+                job.notice(format!("{name} {exit}; its rows are kept{hint}"));
             }
             _ => {}
         }

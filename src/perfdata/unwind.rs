@@ -91,12 +91,13 @@ impl Architecture {
 
 impl FrameRule {
     /// For x86-64 code without call frame information, whose return address lies `size` bytes above the stack pointer.
-    pub fn of_frame_size(address: u64, size: u64) -> Self {
+    /// If the frame `is_linked`, the caller's frame pointer lies just below that. Otherwise it is still in its register.
+    pub fn of_frame_size(address: u64, size: u64, is_linked: bool) -> Self {
         const RETURN_ADDRESS_BYTES: i64 = 8;
         let (stack_pointer, frame_pointer) = Architecture::X86_64.pointers();
         let mut registers = vec![(X86_64_RETURN_ADDRESS, Value::AtCfa(-RETURN_ADDRESS_BYTES))];
-        if size > 0 {
-            registers.push((frame_pointer, Value::Unknown));
+        if is_linked {
+            registers.push((frame_pointer, Value::AtCfa(-2 * RETURN_ADDRESS_BYTES)));
         }
         Self {
             addresses: address..address.saturating_add(1),
@@ -238,7 +239,8 @@ impl<'a> Unwinder<'a> {
         let mut position = 0;
         while link != own {
             let (next, return_address) = (self.read(link)?, self.read(link.checked_add(8)?)?);
-            if next <= link || return_address == 0 {
+            // Only the last link may lead down, as from Go's system stack to a goroutine's.
+            if (next <= link && next != own) || return_address == 0 {
                 return None;
             }
             (link, position) = (next, position + 1);

@@ -14,8 +14,10 @@ const TOLERATED_BROKEN_STACKS: u64 = 10;
 
 /// The most of a stack that the kernel copies.
 const MAX_STACK_COPY_BYTES: u32 = 65528;
-const FAULTS: [Completeness; 4] =
-    [Completeness::SkipsCaller, Completeness::BrokenChain, Completeness::CopyTooShort, Completeness::NoUnwindRule];
+const FAULTS: [Completeness; 6] = {
+    use Completeness::*;
+    [SkipsCaller, BrokenChain, CopyTooShort, NoUnwindRule, EndsAtBorrowedStack, SkipsBorrower]
+};
 
 /// A tally of the samples that became rows.
 pub struct Quality {
@@ -74,7 +76,8 @@ impl Quality {
             && all - whole > TOLERATED_BROKEN_STACKS
             && share > TOLERATED_BROKEN_SHARE
         {
-            let what = if fault == Completeness::SkipsCaller { "lack a caller" } else { "are broken" };
+            let has_gap = [Completeness::SkipsCaller, Completeness::SkipsBorrower].contains(&fault);
+            let what = if has_gap { "lack a caller" } else { "are broken" };
             job.notice(format!(
                 "{name}: {:.0}% of the stacks {what} (see stack_complete), so callers' totals are too low. {}",
                 share * 100.0,
@@ -104,6 +107,14 @@ impl Quality {
             Completeness::NoUnwindRule => {
                 "They pass through code that has neither unwind tables nor frame pointers. Build it with \
                  -fasynchronous-unwind-tables, or have its JIT compiler keep frame pointers"
+            }
+            Completeness::EndsAtBorrowedStack => {
+                "They end on Go's system stack, from which only frame pointers lead back to the goroutine. Follow \
+                 those instead (perf record -g, or call_graph => 'fp')"
+            }
+            Completeness::SkipsBorrower => {
+                "Only the direct callers of runtime.systemstack and runtime.morestack are missing, since this Go \
+                 runtime keeps no frame pointer there"
             }
             Completeness::BrokenChain | Completeness::Whole => {
                 "Build the program and its libraries with -fno-omit-frame-pointer, or record DWARF stacks \

@@ -16,6 +16,10 @@ pub enum Completeness {
     CopyTooShort,
     /// Unwinding met code that has neither unwind tables nor frame pointers.
     NoUnwindRule,
+    /// It ends where Go left a goroutine's stack, and the sample has no chain to lead back.
+    EndsAtBorrowedStack,
+    /// It is whole but for the function that made Go leave a goroutine's stack.
+    SkipsBorrower,
 }
 
 /// Appends the frames of one sample to those of a batch.
@@ -125,8 +129,12 @@ impl StackBuilder<'_> {
             match self.locations.table.marks(location).role {
                 Role::StackSwitch => return Some(Completeness::Whole),
                 Role::BorrowedStack => {
+                    let borrower = self.stacks.len() - 1;
                     self.continue_by_chain(&unwinder, location, details);
-                    return self.judge(start, Completeness::NoUnwindRule);
+                    return match self.stacks.len() - 1 > borrower {
+                        true => self.judge_chain(start, borrower, location),
+                        false => self.judge(start, Completeness::EndsAtBorrowedStack),
+                    };
                 }
                 _ => {}
             }
@@ -160,7 +168,9 @@ impl StackBuilder<'_> {
         let Some(position) = unwinder.position_in_chain() else { return };
         for frame in callers.skip(position) {
             let callee = self.locations.table.marks(location);
-            if callee.link == Link::SkipsCaller || callee.role == Role::StackSwitch {
+            // Go's switches leave the frame pointer alone, so the chain stays sound past one that keeps none.
+            let breaks_chain = callee.link == Link::SkipsCaller && callee.role != Role::BorrowedStack;
+            if breaks_chain || callee.role == Role::StackSwitch {
                 return;
             }
             location = self.locations.find(self.site, frame);
@@ -208,7 +218,7 @@ impl StackBuilder<'_> {
         let mut has_gap = table.marks(self.stacks[position]).link == Link::SkipsCaller;
         for caller in &self.stacks[position + 1..] {
             if is_entry(caller) && has_gap {
-                return Some(Completeness::SkipsCaller);
+                return Some(self.cause_of_gap(position));
             } else if is_entry(caller) {
                 // Callers without unwind tables are taken to keep frame pointers, but a leaf often does not.
                 return (table.marks(leaf).link != Link::Unknown).then_some(Completeness::Whole);
@@ -216,5 +226,16 @@ impl StackBuilder<'_> {
             has_gap |= table.marks(*caller).link == Link::SkipsCaller;
         }
         self.judge(start, Completeness::BrokenChain)
+    }
+
+    /// For a stack that skips a caller of some frame from `position` on.
+    fn cause_of_gap(&self, position: usize) -> Completeness {
+        let marks = self.stacks[position..].iter().map(|&location| self.locations.table.marks(location));
+        let mut gaps = marks.take_while(|marks| !marks.role.is_entry()).filter(|marks| marks.link == Link::SkipsCaller);
+        if gaps.all(|gap| gap.role == Role::BorrowedStack) {
+            Completeness::SkipsBorrower
+        } else {
+            Completeness::SkipsCaller
+        }
     }
 }

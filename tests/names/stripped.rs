@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::CLOCK;
-use crate::support::has_program;
 use crate::support::recording::{with_perf, with_programs};
+use crate::support::{has_program, number};
 
 #[test]
 fn mini_debug_info_names_a_stripped_program() {
@@ -93,4 +93,13 @@ fn a_goroutines_stack_ends_at_its_base_and_is_reached_from_its_threads_stack() {
          FROM sampling('./app', {CLOCK}, call_graph => 'auto', runs => 3)"
     ));
     assert_eq!(row, json!({"past_base": 0, "reached": true}));
+    // The allocator takes new memory on the thread's stack.
+    for save in ["", ", save => 'x.data'"] {
+        let row = sandbox.row(&format!(
+            "SELECT count(*) AS n, count_if(list_contains(stack, 'runtime.mallocgc')) AS reached
+             FROM sampling('./app', events => 'page-faults:u', period => 1, call_graph => 'auto'{save})
+             WHERE list_contains(stack, 'runtime.(*mheap).alloc.func1') AND list_contains(stack, 'runtime.systemstack.abi0')"
+        ));
+        assert!(2.0 * number(&row["reached"]) > number(&row["n"]), "{row}");
+    }
 }

@@ -101,7 +101,7 @@ impl BinaryFile {
 
     /// Whether it is a Go program. Those have a calling convention of their own, and stacks that move.
     pub fn is_go(&self) -> bool {
-        self.elf.section_address(".go.buildinfo").is_some() || self.elf.section_address(".gopclntab").is_some()
+        self.elf.is_go()
     }
 
     /// The file to execute or load.

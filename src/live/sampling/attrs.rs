@@ -21,7 +21,7 @@ const IDENTITY: u64 = field::IDENTIFIER | field::IP | field::TID | field::TIME |
 
 /// The event's rate, within the kernel's limits.
 pub fn allowed_rate(event: &Event, request: &Request, job: &Job) -> Rate {
-    let copies_stacks = matches!(request.call_graph, Some(CallGraph::Dwarf { .. }));
+    let copies_stacks = request.call_graph.and_then(CallGraph::stack_bytes).is_some();
     let rate = match event.rate.or(request.rate) {
         Some(rate) => rate,
         None if event.kind == EventKind::Tracepoint => Rate::Period(1),
@@ -71,7 +71,8 @@ pub fn track(attr: &mut Attr, with_data: bool) {
     attr.set_task(1);
 }
 
-pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph: Option<CallGraph>) -> Attr {
+pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, request: &Request) -> Attr {
+    let call_graph = request.call_graph;
     let mut attr = event.attr(encoding);
     identify(&mut attr);
     match rate {
@@ -111,10 +112,14 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
         attr.sample_type |= field::CALLCHAIN;
     }
     match (call_graph, Architecture::named(std::env::consts::ARCH)) {
-        (Some(CallGraph::Dwarf { bytes, with_chain }), Some(machine)) => {
-            attr.sample_type |= field::REGS_USER | field::STACK_USER;
-            (attr.sample_regs_user, attr.sample_stack_user) = (machine.register_mask(), bytes);
-            attr.set_exclude_callchain_user((!with_chain).into());
+        (Some(CallGraph::Dwarf { bytes }), Some(machine)) => copy_stack(&mut attr, machine, bytes),
+        (Some(CallGraph::Auto), Some(machine)) => {
+            // A busy server switches too often for larger copies.
+            let is_frequent = event.is_about_scheduling();
+            let bytes = if is_frequent { CallGraph::DEFAULT_STACK_BYTES } else { CallGraph::AUTO_STACK_BYTES };
+            copy_stack(&mut attr, machine, bytes);
+            // Given both a chain and a copy of the stack, perf would show each caller twice.
+            attr.set_exclude_callchain_user(request.save.is_some().into());
         }
         // For the caller of a leaf that keeps no frame pointer. Given both fields, perf would unwind a second time.
         (Some(CallGraph::FramePointers), Some(machine)) => match machine.link_register_mask() {
@@ -131,6 +136,12 @@ pub fn sampling_attr(event: &Event, encoding: &Encoding, rate: Rate, call_graph:
         _ => {}
     }
     attr
+}
+
+fn copy_stack(attr: &mut Attr, machine: Architecture, bytes: u32) {
+    attr.sample_type |= field::REGS_USER | field::STACK_USER;
+    (attr.sample_regs_user, attr.sample_stack_user) = (machine.register_mask(), bytes);
+    attr.set_exclude_callchain_user(1);
 }
 
 /// Whether it asks for counts in the samples of inherited events, which this kernel cannot give.

@@ -51,9 +51,23 @@ pub enum CallGraph {
     /// With this much of the stack copied into each sample.
     Dwarf {
         bytes: u32,
-        /// Whether the frame pointers are followed too, for a stack that is deeper than the copy.
-        with_chain: bool,
     },
+    /// A large copy of the stack, and for a stack that is deeper than that the frame pointers too.
+    Auto,
+}
+
+impl CallGraph {
+    pub const DEFAULT_STACK_BYTES: u32 = 8 << 10;
+    const AUTO_STACK_BYTES: u32 = 32 << 10;
+
+    /// The most of the stack that is copied for unwinding.
+    fn stack_bytes(self) -> Option<u32> {
+        match self {
+            Self::FramePointers => None,
+            Self::Dwarf { bytes } => Some(bytes),
+            Self::Auto => Some(Self::AUTO_STACK_BYTES),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -112,9 +126,9 @@ fn take_event(event: &str, lists: &mut Vec<String>) -> bool {
 impl Sampling {
     pub fn new(mut request: Request) -> Result<Self> {
         request.subject.check()?;
-        // Given both a chain and a copy of the stack, perf would show each caller twice.
-        if let (Some(CallGraph::Dwarf { with_chain, .. }), Some(_)) = (&mut request.call_graph, &request.save) {
-            *with_chain = false;
+        // A saved recording has no chains beside its copies, and Go's stacks need them.
+        if request.call_graph == Some(CallGraph::Auto) && request.save.is_some() && request.subject.is_go() {
+            request.call_graph = Some(CallGraph::FramePointers);
         }
         let (catalog, mut lists) = (Catalog::system(), request.events.clone().unwrap_or_else(|| vec!["cycles".into()]));
         request.is_wall_clock = take_event(WALL_CLOCK, &mut lists);

@@ -70,11 +70,11 @@ impl Recorder {
         let large = (MAX_TOTAL_RING_BYTES / cpus.len().next_power_of_two()).clamp(RING_BYTES, LARGE_RING_BYTES);
         let has_bursts =
             set.shown.iter().any(|event| event.kind == EventKind::Tracepoint || event.is_about_scheduling());
-        let (wanted, enough, least) = match request.call_graph {
-            Some(CallGraph::Dwarf { bytes, .. }) => {
+        let (wanted, enough, least) = match request.call_graph.and_then(CallGraph::stack_bytes) {
+            Some(bytes) => {
                 (large, large.min(2 * RING_BYTES), (2 * bytes as usize).next_power_of_two().max(page_size()))
             }
-            _ => (if has_bursts { large } else { RING_BYTES }, RING_BYTES, page_size()),
+            None => (if has_bursts { large } else { RING_BYTES }, RING_BYTES, page_size()),
         };
         let mut plan = Plan { request, set, ready, job, ring_bytes: wanted };
         while plan.ring_bytes >= least {
@@ -237,7 +237,7 @@ impl Plan<'_> {
         for &(position, encoding) in members {
             let event = &self.set.counted[position];
             let rate = attrs::allowed_rate(event, self.request, self.job);
-            let mut attr = attrs::sampling_attr(event, encoding, rate, self.request.call_graph);
+            let mut attr = attrs::sampling_attr(event, encoding, rate, self.request);
             self.prepare(&mut attr, leader.is_none());
             if leader.is_some() && event.modifiers.sample_read {
                 // The leader's samples read it.

@@ -66,12 +66,8 @@ impl Sleepers {
         attr.sample_type = Synthesizer::SLEEPER_FIELDS;
         attr.sample_period = 1;
         attr.sample_regs_user = Architecture::named(std::env::consts::ARCH).map_or(0, Architecture::position_mask);
-        attr.sample_stack_user = match request.call_graph {
-            Some(CallGraph::Dwarf { bytes, .. }) => {
-                bytes.clamp(LEAST_STACK_BYTES, Synthesizer::MAX_SLEEPER_STACK_BYTES)
-            }
-            _ => LEAST_STACK_BYTES,
-        };
+        let bytes = request.call_graph.and_then(CallGraph::stack_bytes).unwrap_or(0);
+        attr.sample_stack_user = bytes.clamp(LEAST_STACK_BYTES, Synthesizer::MAX_SLEEPER_STACK_BYTES);
         attr.read_format = recorder.events[0].attr.read_format;
         recorder.events.push(Sampled { name: SLEEPERS.into(), attr, ids: vec![SLEEPERS_ID], trace_folder: None });
         if recorder.lacks_wait_stacks {

@@ -32,8 +32,8 @@ const FIXED_BASE: u64 = 0x40_0000;
 const THREAD_ENTRIES: &[&str] = &[
     "main", "_start", "__libc_start_main", "__libc_start_call_main", "libc_start_main_stage2", "start_thread",
     "clone", "clone3", "__clone", "__clone3", "__GI___clone", "__GI___clone3", "thread_start", "__start_thread",
-    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.mstart.abi0",
-    "kthread", "cpu_startup_entry", "start_kernel",
+    "__libc_init", "__start_context", "_dl_start", "_dl_start_user", "runtime.mstart",
+    "runtime.mstart.abi0", "runtime.rt0_go", "runtime.rt0_go.abi0", "kthread", "cpu_startup_entry", "start_kernel",
 ];
 
 /// The first goes from a goroutine's stack to that of its thread. The others are at the base of a goroutine's stack,

@@ -68,6 +68,11 @@ impl Binary {
         Ok(Self { file: Some(file), ..Self::new(elf, path, places) })
     }
 
+    /// A file of this machine, whose debug files are in the usual places.
+    pub fn open_here(path: &Path) -> Option<Self> {
+        Self::open(path, path, Places::default()).ok()
+    }
+
     pub fn new(elf: Elf, path: &Path, places: Places) -> Self {
         Self {
             elf: Arc::new(elf),
@@ -273,7 +278,7 @@ impl Binary {
     pub fn unwinding(&self, address: ElfAddress) -> Option<Unwinding> {
         // Go's call frame information does not mention the frame pointers that it keeps.
         if let Some(frame) = self.go().and_then(|go| go.frame(address, self.elf.bytes_at(address)?)) {
-            let rule = FrameRule::of_frame_size(address.0, frame.size);
+            let rule = FrameRule::of_frame_size(address.0, frame.size, frame.is_linked);
             return Some(Unwinding { rule, is_linked: Some(frame.is_linked) });
         }
         let (rule, architecture) = (self.call_frames().rule(address.0)?, self.architecture()?);
@@ -319,7 +324,7 @@ pub fn source_lines(
     path: &Path,
     addresses: impl Iterator<Item = ElfAddress>,
 ) -> perfql_base::Result<Vec<Option<SourceLine>>> {
-    let binary = Binary::open(path, path, Places::default()).ok();
+    let binary = Binary::open_here(path);
     let lines = addresses.map(|address| binary.as_ref()?.line(address).0).collect();
     perfql_base::check_mapped_files().map(|()| lines)
 }

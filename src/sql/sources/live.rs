@@ -57,8 +57,8 @@ fn subject(arguments: &Arguments) -> Result<Subject> {
 const SPLITS: &[(&str, Split)] = &[("thread", Split::Thread), ("cpu", Split::Cpu)];
 const CALL_GRAPHS: &[(&str, CallGraph)] = &[
     ("fp", CallGraph::FramePointers),
-    ("dwarf", CallGraph::Dwarf { bytes: 8192, with_chain: false }),
-    ("auto", CallGraph::Dwarf { bytes: 32768, with_chain: true }),
+    ("dwarf", CallGraph::Dwarf { bytes: CallGraph::DEFAULT_STACK_BYTES }),
+    ("auto", CallGraph::Auto),
 ];
 
 pub static COUNTING: Source = Source {
@@ -161,7 +161,7 @@ pub static SAMPLING: Source = Source {
             ),
             Parameter::optional(
                 "call_graph",
-                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192. `'auto'` unwinds a copy of 32768, and unless it is saved goes on by frame pointers where the code keeps them. For `wall-clock` it is `'fp'` by default.",
+                "`'fp'` or `'dwarf'`. `'dwarf,32768'` copies that many bytes of stack instead of 8192. `'auto'` unwinds a larger copy, and goes on by frame pointers where the code keeps them. For `wall-clock` it is `'fp'` by default.",
             )
             .offering(Offer::Choices(|| names_of(CALL_GRAPHS))),
             Parameter::optional(
@@ -229,7 +229,7 @@ fn bind_sampling(arguments: &Arguments) -> Result<Bound> {
 fn call_graph(argument: &Argument) -> Result<CallGraph> {
     let text = argument.text()?.to_lowercase();
     match text.strip_prefix("dwarf,").map(|bytes| bytes.trim().parse::<u32>()) {
-        Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8), with_chain: false }),
+        Some(Ok(bytes @ 8..=65528)) => Ok(CallGraph::Dwarf { bytes: bytes.next_multiple_of(8) }),
         Some(_) => argument.must_be("'dwarf,BYTES' with from 8 to 65528 bytes"),
         None => argument.choice(CALL_GRAPHS),
     }
