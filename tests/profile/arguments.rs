@@ -63,6 +63,16 @@ fn a_caller_in_a_library_that_is_loaded_late_has_its_name() {
 }
 
 #[test]
+fn a_caller_is_named_from_a_separate_debug_file() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("main.c", "#include <stdlib.h>\nstatic void *hidden() { return malloc(77); }\nint main() { hidden(); }");
+    sandbox.sh("cc -g main.c; objcopy --only-keep-debug a.out a.debug; objcopy -S --add-gnu-debuglink=a.debug a.out");
+    let rows = sandbox.perfql(&["report", "allocations", "--format", "jsonl", "--", "./a.out"]).rows();
+    assert!(rows.iter().any(|row| row["caller"] == "hidden" && row["bytes"] == 77), "{rows:?}");
+}
+
+#[test]
 fn the_allocations_report_has_each_callers_counts_bytes_peak_and_leaks() {
     let sandbox = Sandbox::new();
     let common = [

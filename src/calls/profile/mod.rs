@@ -18,6 +18,7 @@ mod track;
 mod values;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use perfql_base::event_set::EventSet;
@@ -91,6 +92,10 @@ impl Measurement for Profile {
             channels.check_confined(pid)?;
         }
         let session = Session::new(self.functions.as_deref(), self.has_arguments, channels, job);
-        session.run(&self.subject, |ready| self.read(ready, channels, job, output))
+        session.run(&self.subject, |ready| {
+            let early_end = Arc::new(session.end.clone());
+            job.offer_early_end(&early_end);
+            self.read(ready, channels, job, output)
+        })
     }
 }

@@ -1,15 +1,17 @@
 //! Makes sense of the registers that probes record: the types of the arguments, and the names of the callers.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use perfql_base::lock;
 use perfql_base::stacks::dso_name;
 use perfql_binary::patch::Tracked;
-use perfql_binary::{ElfAddress, Image, Integer, RuntimeAddress, Signature};
+use perfql_binary::{ElfAddress, Image, Integer, RuntimeAddress, Signature, demangle};
 use perfql_inject::Module;
 use perfql_linux::Pid;
 use perfql_linux::maps::{Mapping, mappings};
+use perfql_samples::names::Binary;
 use perfql_udf::stacks::address_name;
 use rustc_hash::FxHashMap;
 
@@ -48,6 +50,8 @@ pub struct Callers {
     modules: Vec<Module>,
     /// The functions in the unwind tables of each of those, once one without a name was asked about.
     unnamed: FxHashMap<usize, Vec<Range<u64>>>,
+    /// The same for their files, with any separate debug files.
+    with_debug_files: FxHashMap<usize, Option<Binary>>,
     last_mappings: LastMappings,
     /// Code that is of no file.
     generated: Vec<Range<u64>>,
@@ -56,8 +60,8 @@ pub struct Callers {
 
 impl Callers {
     pub fn new(modules: Vec<Module>, last_mappings: LastMappings) -> Self {
-        let (unnamed, generated, known) = Default::default();
-        Self { modules, unnamed, last_mappings, generated, known }
+        let (unnamed, with_debug_files, generated, known) = Default::default();
+        Self { modules, unnamed, with_debug_files, last_mappings, generated, known }
     }
 
     pub fn find(&mut self, process: Pid, return_address: u64) -> Option<Arc<Caller>> {
@@ -77,6 +81,12 @@ impl Callers {
         let module = &self.modules[position];
         let (file, address) = (module.binary.path_text(), module.bias.to_elf(RuntimeAddress(address)));
         let named = module.elf().function_at(address).map(|symbol| symbol.readable_name().into_owned());
+        let named = named.or_else(|| {
+            let is_same = |binary: &Binary| binary.build_id().is_some() && binary.elf.build_id == module.elf().build_id;
+            let open = || Binary::open_here(Path::new(&file)).filter(is_same);
+            let binary = self.with_debug_files.entry(position).or_insert_with(open).as_ref()?;
+            Some(demangle(binary.function_at(address)?.name?).into_owned())
+        });
         let symbol = named.or_else(|| {
             let all =
                 self.unnamed.entry(position).or_insert_with(|| Image::of(module.elf()).frames().ranges().collect());
