@@ -1,17 +1,27 @@
 -- The instructions of hot functions, with their source lines and their share of the samples.
 -- $target = ''  FILE:function, or FILE for each function that has samples; by default the hottest, in any binary
 -- $data = perf.data  the recording
+-- $event = ''  whose samples are shown; by default the one with the most
 -- $functions = 3  without a target, how many to list
 -- $fold = $for_people  true, as on a terminal or a page, puts the hottest blocks first and folds the cold ones
 -- $cold_percent = 1  a block is cold below this share of its function's samples
 -- live:
+
+CREATE OR REPLACE VIEW annotated_samples AS SELECT event, file, build_id, address, symbol FROM $data;
+
+CREATE OR REPLACE TABLE annotated_event AS
+SELECT event FROM annotated_samples WHERE $event::text IN ('', event) GROUP BY event ORDER BY count(*) DESC, event LIMIT 1;
+
+CREATE OR REPLACE TABLE has_event AS
+SELECT assert($event::text = '' OR count(*) > 0, 'the recording has no samples of ' || $event::text) FROM annotated_event;
 
 -- percent: of the function's samples. Skid often puts them on the instruction after the slow one. latency: cycles, by the model.
 -- plot: none
 WITH counted AS (
     SELECT name, index, block, address, assembly, latency, source_file, line, source_text, samples,
            sum(samples) OVER (PARTITION BY name) AS in_function, sum(samples) OVER (PARTITION BY name, block) AS in_block
-    FROM analyze(nullif($target, ''), top => CASE WHEN $target = '' THEN $functions END, recording => $data)
+    FROM analyze(nullif($target, ''), top => CASE WHEN $target = '' THEN $functions END,
+        recording => (FROM annotated_samples WHERE event IN (FROM annotated_event)))
 ), judged AS (
     -- However flat a function's profile is, its hottest block is shown.
     SELECT *, $fold AND 100 * in_block < $cold_percent * in_function AND in_block < max(in_block) OVER (PARTITION BY name) AS is_cold
@@ -32,6 +42,6 @@ WITH counted AS (
            '⋯ ' || count(*) || ' cold', NULL, NULL, NULL
     FROM numbered WHERE is_cold GROUP BY name, in_function, stretch
 )
-SELECT name, round(100 * nullif(samples, 0) / in_function, 2) AS percent, samples, address, assembly, latency, location, source
-FROM (SELECT *, max(heat) OVER (PARTITION BY name, stretch) AS hottest, min(index) OVER (PARTITION BY name, stretch) AS first FROM lines)
+SELECT name, round(100 * nullif(samples, 0) / in_function, 2) AS percent, samples, address, assembly, latency, location, source, event
+FROM annotated_event, (SELECT *, max(heat) OVER (PARTITION BY name, stretch) AS hottest, min(index) OVER (PARTITION BY name, stretch) AS first FROM lines)
 ORDER BY in_function DESC, name, hottest DESC, first, index;

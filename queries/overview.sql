@@ -9,15 +9,16 @@ CREATE OR REPLACE VIEW sampled AS
 SELECT recording, event, state, time, period, merged, pid, tid, comm, file, dso, build_id, address, symbol, source_file, line, frames
 FROM (FROM samples($data, wall_clock => $wall_clock) UNION ALL BY NAME SELECT NULL::text AS state WHERE false);
 
--- What was measured, and where. The elapsed time is from the first sample to the last.
+-- What was measured, and where. The elapsed time is from the first sample to the last, or the longest life of a thread.
 -- plot: none
 SELECT command_line AS command, elapsed_ns, processes, threads, host, cpu_model, kernel, now()::date AS reported
 FROM (SELECT DISTINCT recording, command_line, host, cpu_model, kernel FROM recording($data)) AS origins
 LEFT JOIN (
-    SELECT recording, max(last) - min(first) AS elapsed_ns,
+    SELECT recording, greatest(max(last) - min(first), max(life)) AS elapsed_ns,
         nullif(count(DISTINCT pid), 0) AS processes, nullif(count(DISTINCT tid), 0) AS threads
     FROM (
-        SELECT recording, event, pid, tid, min(time) AS first, max(time + if(state IN ('blocked', 'preempted'), period, 0)) AS last
+        SELECT recording, event, pid, tid, min(time) AS first, max(time + if(state IN ('blocked', 'preempted'), period, 0)) AS last,
+            sum(period) FILTER (WHERE state IS NOT NULL) AS life
         FROM sampled GROUP BY recording, event, pid, tid
     ) GROUP BY recording
 ) AS extents ON origins.recording IS NOT DISTINCT FROM extents.recording

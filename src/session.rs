@@ -167,11 +167,11 @@ impl Handle {
         self.host.cancel_statement();
     }
 
-    /// Ends a single run of `sampling` as its `duration` would, so that the statement goes on with the rows so far.
+    /// Ends a single run of `sampling` or `profile` as its `duration` would. The statement goes on with the rows so far.
     ///
     /// False if no such run is under way.
-    pub fn end_sampling(&self) -> bool {
-        self.host.end_sampling()
+    pub fn end_run(&self) -> bool {
+        self.host.end_run()
     }
 
     /// For a process that is about to exit, as after SIGTERM: ends measured programs, and removes unfinished files.

@@ -140,5 +140,48 @@ fn ctrl_c_ends_the_run_of_a_report_but_cancels_a_comparison() {
         let (has_succeeded, results) = interrupted(&[name]);
         assert!(has_succeeded && results.contains(expected), "{name}: {results}");
     }
+    if cfg!(target_arch = "x86_64") {
+        let mut command = sandbox.command(PERFQL);
+        command.args([
+            "--format",
+            "csv",
+            "report",
+            "allocations",
+            "--",
+            "sh",
+            "-c",
+            "echo $$ > own; while :; do :; done",
+        ]);
+        let perfql = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        wait_until(|| sandbox.path("own").exists());
+        kill(Pid::from_raw(perfql.id() as i32), Signal::SIGINT).unwrap();
+        let ended = perfql.wait_with_output().unwrap();
+        assert!(ended.status.success() && String::from_utf8_lossy(&ended.stdout).contains("leaked_bytes"));
+    }
     assert_eq!(interrupted(&["diff", "--set", "old_command=./spin both 0.1"]), (false, String::new()));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn annotate_shows_one_event() {
+    let Some(sandbox) = with_programs() else { return };
+    let events = "['cpu-clock:u', 'page-faults/period=1/u']";
+    sandbox.rows(&format!("SELECT count(*) FROM sampling('./touch 3000', events => {events}, save => 'perf.data')"));
+    for row in sandbox.rows("SELECT event, count(*) AS n FROM 'perf.data' WHERE dso = 'touch' GROUP BY event") {
+        let listing =
+            report(&sandbox, &format!("annotate --set target=touch --set event={}", row["event"].as_str().unwrap()));
+        assert_eq!(listing.iter().filter_map(|line| line["samples"].as_f64()).sum::<f64>(), number(&row["n"]));
+    }
+    let commonest = sandbox.value("SELECT event FROM 'perf.data' GROUP BY event ORDER BY count(*) DESC LIMIT 1");
+    assert!(report(&sandbox, "annotate").iter().all(|line| line["event"] == commonest));
+    sandbox.perfql(&["report", "annotate", "--set", "event=cycles"]).says("no samples of cycles");
+}
+
+#[test]
+fn the_sql_on_a_page_has_its_values_and_reads_what_was_saved() {
+    let Some(sandbox) = with_programs() else { return };
+    let arguments = ["--format", "html", "report", "overview", "--set", "save=x.data", "--", "./spin", "both", "0.1"];
+    let page = sandbox.perfql(&arguments).stdout;
+    assert!(page.contains("wall_clock =&gt; true") && page.contains("x.data"));
+    assert!(!["sampling(", "$rows", "$command"].iter().any(|text| page.contains(text)));
 }

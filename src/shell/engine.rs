@@ -92,8 +92,8 @@ struct Interrupts {
     running: AtomicBool,
     /// Ctrl-C came, even if between two statements.
     came: AtomicBool,
-    /// Whether Ctrl-C first ends a sampling, and keeps its rows.
-    ends_sampling: AtomicBool,
+    /// Whether Ctrl-C first ends a run, and keeps its rows.
+    ends_run: AtomicBool,
     end_pause: Notify,
     /// Held from the arrival of a signal that ends the process until the exit.
     exiting: Mutex<()>,
@@ -139,7 +139,7 @@ impl Engine {
 
     /// When it returns, the statement's children and files are gone.
     pub fn run(&self, statement: &str, parameters: &Parameters, sinks: &mut [&mut dyn Sink]) -> Result<(), Outcome> {
-        let ctrl_c = if self.interrupts.ends_sampling.load(Ordering::SeqCst) { "stops" } else { "cancels" };
+        let ctrl_c = if self.interrupts.ends_run.load(Ordering::SeqCst) { "stops" } else { "cancels" };
         let ticker = messages::begin_statement().then(|| self.runtime.spawn(show_progress(ctrl_c)));
         let outcome =
             self.with_session(statement, |session| self.wait_for(execute(session, statement, parameters, sinks)));
@@ -156,9 +156,9 @@ impl Engine {
         }
     }
 
-    /// Sets whether Ctrl-C first ends a sampling, and gives the earlier setting.
-    pub fn end_sampling_at_ctrl_c(&self, ends: bool) -> bool {
-        self.interrupts.ends_sampling.swap(ends, Ordering::SeqCst)
+    /// Sets whether Ctrl-C first ends a run, and gives the earlier setting.
+    pub fn end_run_at_ctrl_c(&self, ends: bool) -> bool {
+        self.interrupts.ends_run.swap(ends, Ordering::SeqCst)
     }
 
     pub fn forget_interrupts(&self) {
@@ -265,11 +265,8 @@ fn handle_signal(
     let mut signals = signal(kind)?;
     runtime.spawn(async move {
         while signals.recv().await.is_some() {
-            if kind == SignalKind::interrupt()
-                && interrupts.ends_sampling.load(Ordering::SeqCst)
-                && session.end_sampling()
-            {
-                messages::say("notice", "Ctrl-C ended the sampling. Press it again to cancel");
+            if kind == SignalKind::interrupt() && interrupts.ends_run.load(Ordering::SeqCst) && session.end_run() {
+                messages::say("notice", "Ctrl-C ended the run. Press it again to cancel");
                 continue;
             }
             interrupts.came.store(true, Ordering::SeqCst);

@@ -1,7 +1,7 @@
 //! Runs a report on a program or a process, where it would read a recording.
 //!
 //! A report allows that with a line such as `-- live: call_graph=auto` in its first comment, which gives the defaults of
-//! `sampling`. Its `samples($data)` or `recording => $data` then gets a call of `sampling`, so `--sql` prints what really
+//! `sampling`. Its `samples($data)` or `FROM $data` then gets a call of `sampling`, so `--sql` prints what really
 //! runs.
 
 use std::ops::Range;
@@ -18,6 +18,7 @@ pub const OPTIONS: [&str; 8] = ["duration", "events", "frequency", "call_graph",
 /// Each parameter that names a recording, with those that name something to sample in its place.
 const SUBJECTS: [(&str, &[&str]); 3] =
     [("data", &["command", "pid"]), ("before", &["old_command"]), ("after", &["new_command", "pid"])];
+const WALL_CLOCK: &str = "wall-clock";
 const PID_DURATION: &str = "5s";
 
 fn directive(script: &Script) -> Option<&str> {
@@ -80,13 +81,27 @@ pub fn adapt(mut script: Script, given: &Parameters) -> Result<Script, String> {
     Ok(script)
 }
 
+/// A statement that gives the same rows again. Where it sampled into `$save`, it reads that file, and runs nothing.
+pub fn reading_saved(statement: &str, parameters: &Parameters) -> String {
+    let (words, mut text) = (lexemes(statement), statement.to_owned());
+    let starts = (0..words.len()).rev().filter(|&start| words[start].is("sampling"));
+    for call in starts.filter_map(|start| call_at(&words, start)) {
+        let has = |text: &str| words[call.clone()].iter().any(|word| word.text == text);
+        if has("$save") && parameters.get("save").is_some_and(|path| !path.is_empty()) {
+            let is_given = has("$events") && parameters.get("events").is_some_and(|events| events.contains(WALL_CLOCK));
+            let reading = format!("samples($save, wall_clock => {})", is_given || has(&quoted(WALL_CLOCK)));
+            text.replace_range(bytes_of(&words, &call), &reading);
+        }
+    }
+    text
+}
+
 /// The words that stand for the samples of the recording in this parameter.
 fn readings(words: &[Lexeme], parameter: &str) -> Vec<Range<usize>> {
     let mut found = calls(words, "samples", parameter);
-    for (start, argument) in words.windows(3).enumerate() {
-        if argument[0].is("recording") && argument[1].is("=>") && argument[2].text.strip_prefix('$') == Some(parameter)
-        {
-            found.push(start + 2..start + 3);
+    for (start, pair) in words.windows(2).enumerate() {
+        if pair[0].is("FROM") && pair[1].text.strip_prefix('$') == Some(parameter) {
+            found.push(start + 1..start + 2);
         }
     }
     found
@@ -97,15 +112,20 @@ fn calls(words: &[Lexeme], function: &str, parameter: &str) -> Vec<Range<usize>>
     let mut found = Vec::new();
     for (start, head) in words.windows(3).enumerate() {
         if head[0].is(function) && head[1].is("(") && head[2].text.strip_prefix('$') == Some(parameter) {
-            let mut depth = 0;
-            let closes = |word: &Lexeme| {
-                depth += i32::from(word.is("(")) - i32::from(word.is(")"));
-                depth == 0
-            };
-            found.extend(words[start + 1..].iter().position(closes).map(|last| start..start + last + 2));
+            found.extend(call_at(words, start));
         }
     }
     found
+}
+
+/// The words from a function's name to its closing parenthesis.
+fn call_at(words: &[Lexeme], start: usize) -> Option<Range<usize>> {
+    let mut depth = 0;
+    let closes = |word: &Lexeme| {
+        depth += i32::from(word.is("(")) - i32::from(word.is(")"));
+        depth == 0
+    };
+    words[start + 1..].iter().position(closes).map(|last| start..start + last + 2)
 }
 
 fn bytes_of(words: &[Lexeme], call: &Range<usize>) -> Range<usize> {

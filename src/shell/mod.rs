@@ -96,9 +96,9 @@ impl Shell {
         self.output.page.describe(script, &parameters);
         let outer = std::mem::replace(&mut self.settings.parameters, parameters);
         self.scripts.push((script.name.clone(), 1));
-        let outer_ctrl_c = self.engine.end_sampling_at_ctrl_c(live::may_end_early(script));
+        let outer_ctrl_c = self.engine.end_run_at_ctrl_c(live::may_end_early(script));
         let result = self.run_texts(&[&script.text]);
-        self.engine.end_sampling_at_ctrl_c(outer_ctrl_c);
+        self.engine.end_run_at_ctrl_c(outer_ctrl_c);
         self.scripts.pop();
         self.settings.parameters = outer;
         result
@@ -145,7 +145,7 @@ impl Shell {
         if self.output.is_page() && entry.directive(OMIT) == Some("on a page") {
             return Ok(());
         }
-        self.output.page.introduce(entry);
+        self.output.page.introduce(entry, &self.settings.parameters);
         if entry.is_command { self.run_command(&entry.text) } else { self.run_statement(entry) }?;
         let kept = self.output.note_success(self.settings.interactive);
         self.settle(kept.map_err(Outcome::from), "")

@@ -69,14 +69,15 @@ impl Page {
         entry.comment.iter().filter(is_prose).cloned().collect::<Vec<_>>().join(" ")
     }
 
-    pub fn introduce(&mut self, entry: &Entry) {
+    pub fn introduce(&mut self, entry: &Entry, parameters: &Parameters) {
         self.comment = self.prose(entry);
         let shows_text = !entry.is_command || entry.text.starts_with(".plot ");
-        self.statement = if shows_text { entry.text.trim().into() } else { String::new() };
+        self.statement = if shows_text { with_values(entry.text.trim(), parameters) } else { String::new() };
     }
 
     pub fn note_definition(&mut self, statement: &str, parameters: &Parameters) {
-        self.definitions += &format!("{};\n\n", with_values(statement.trim(), parameters));
+        self.definitions +=
+            &format!("{};\n\n", with_values(&live::reading_saved(statement.trim(), parameters), parameters));
     }
 
     pub fn definitions(&self) -> &str {

@@ -79,8 +79,8 @@ impl Host {
         lock(&self.statement).cancel.request();
     }
 
-    /// Ends the sampling that is under way, which keeps its rows. False if there is none, or it was already asked to.
-    pub fn end_sampling(&self) -> bool {
+    /// Ends the run that is under way, which keeps its rows. False if there is none, or it was already asked to.
+    pub fn end_run(&self) -> bool {
         let end = std::mem::take(&mut lock(&self.statement).early_end);
         end.upgrade().inspect(|end| end.request()).is_some()
     }
