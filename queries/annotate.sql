@@ -21,7 +21,7 @@ WITH counted AS (
     SELECT name, index, block, address, assembly, latency, source_file, line, source_text, samples,
            sum(samples) OVER (PARTITION BY name) AS in_function, sum(samples) OVER (PARTITION BY name, block) AS in_block
     FROM analyze(nullif($target, ''), top => CASE WHEN $target = '' THEN $functions END,
-        recording => (FROM annotated_samples WHERE event IN (FROM annotated_event)))
+        recording => (FROM annotated_samples WHERE event = (FROM annotated_event)))
 ), judged AS (
     -- However flat a function's profile is, its hottest block is shown.
     SELECT *, $fold AND 100 * in_block < $cold_percent * in_function AND in_block < max(in_block) OVER (PARTITION BY name) AS is_cold

@@ -4,7 +4,7 @@
 use perfql_perfdata::{Brief, CodeAddress, Events, Recording, Sample, Timeline, field};
 
 use super::{Decoder, Row, Thread, signed};
-use crate::location_table::LocationId;
+use crate::location_table::{LocationId, NOWHERE};
 use crate::locations::Site;
 use crate::stack::StackBuilder;
 use crate::texts::TextId;
@@ -41,7 +41,6 @@ impl Decoder {
         events.have_brief_samples()
             && !(self.wants_stack && has_any(events, adds_callers))
             && !(self.wants_extras || self.fields.is_some() || filter.cpus.is_some() || filter.times.is_some())
-            && self.wants_leaf
     }
 
     pub fn push_briefs(&mut self, recording: &Recording, mut samples: &[Brief]) {
@@ -68,6 +67,9 @@ impl Decoder {
     #[inline(never)]
     fn find_leaves(&mut self, timeline: &Timeline, run: &Run, leaves: &mut Vec<LocationId>) {
         leaves.clear();
+        if !self.wants_leaf {
+            return leaves.resize(run.samples.len(), NOWHERE);
+        }
         leaves.extend(run.samples.iter().map(|sample| {
             let ip = CodeAddress { mode: sample.record.mode(), address: sample.ip, is_return: false };
             self.locations.find(&run.site(timeline, sample), ip)
