@@ -23,6 +23,9 @@ use super::{OpenPartition, keep_order, projected, scan_of};
 use crate::error::{external, lost_task};
 use crate::host::Host;
 
+/// For each partition: one is read while another is reduced.
+const BATCHES_IN_FLIGHT: usize = 2;
+
 type Derive = dyn Fn(Arc<dyn ExecutionPlan>, Arc<TaskContext>) -> BoxFuture<'static, Result<RecordBatch>> + Send + Sync;
 
 pub struct DerivedTable {
@@ -76,17 +79,16 @@ impl DerivedTable {
             async move {
                 let memory = Arc::new(MemoryConsumer::new(function).register(context.memory_pool()));
                 let mut all = vec![reduce(&RecordBatch::new_empty(plan.schema())).map_err(failed)?.0];
-                let read = |mut batches: SendableRecordBatchStream| {
+                let read = |batches: SendableRecordBatchStream| {
                     let (reduce, memory) = (Arc::clone(&reduce), Arc::clone(&memory));
-                    let task = SpawnedTask::spawn(async move {
-                        let mut own = Vec::new();
-                        while let Some(batch) = batches.try_next().await? {
+                    let reducing = batches.map_ok(move |batch| {
+                        let (reduce, memory) = (Arc::clone(&reduce), Arc::clone(&memory));
+                        begin(batch.num_rows(), move || {
                             let (reduced, bytes) = reduce(&batch).map_err(failed)?;
-                            memory.try_grow(bytes)?;
-                            own.push(reduced);
-                        }
-                        Result::<_>::Ok(own)
+                            memory.try_grow(bytes).map(|()| reduced)
+                        })
                     });
+                    let task = SpawnedTask::spawn(reducing.try_buffered(BATCHES_IN_FLIGHT).try_collect::<Vec<T>>());
                     task.map(|joined| joined.map_err(lost_task)?)
                 };
                 let partitions = execute_stream_partitioned(plan, context)?.into_iter().map(read);
@@ -96,6 +98,18 @@ impl DerivedTable {
             }
         })
     }
+}
+
+/// Starts the work on a batch: on another thread, if the batch is large enough to repay that.
+fn begin<T: Send + 'static>(
+    rows: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> BoxFuture<'static, Result<T>> {
+    const ROWS_WORTH_A_THREAD: usize = 4096;
+    if rows < ROWS_WORTH_A_THREAD {
+        return std::future::ready(work()).boxed();
+    }
+    SpawnedTask::spawn_blocking(work).map(|joined| joined.map_err(lost_task)?).boxed()
 }
 
 #[async_trait]

@@ -44,6 +44,11 @@ impl Compare {
     }
 }
 
+/// In parallel.
+fn on_both<'a, Side: Sync, T: Send>(sides: &'a [Side; 2], work: impl Fn(&'a Side) -> T + Sync) -> [T; 2] {
+    rayon::join(|| work(&sides[0]), || work(&sides[1])).into()
+}
+
 struct Comparer<'a> {
     alpha: f64,
     /// Among how many series that is divided.
@@ -81,7 +86,7 @@ impl<'a> Comparer<'a> {
     fn compare<'r>(&self, groups: &'r [Group; 2], event: &'r Event, values: &EventValues) -> Option<Row<'r>> {
         let (event, unit) = (event.column.as_str(), event.unit);
         let [baseline, candidate] = groups.each_ref().map(|group| &group.name);
-        let observed = groups.each_ref().map(|group| values.observe(&group.rows));
+        let observed = on_both(groups, |group| values.observe(&group.rows));
         match observed.each_ref().map(Vec::is_empty) {
             [false, false] => {}
             [true, true] => return None,
@@ -118,7 +123,7 @@ impl<'a> Comparer<'a> {
             ));
         }
 
-        let processes = observed.each_ref().map(|side| {
+        let processes = on_both(&observed, |side| {
             let mut processes = Processes::new();
             for stretch in side.chunk_by(|a, b| values.process_of(a.row) == values.process_of(b.row)) {
                 processes.entry(values.process_of(stretch[0].row)).or_default().extend(stretch);
