@@ -10,8 +10,10 @@ use crate::{Design, Method, Plan, Sampler, Shape, Traits};
 
 /// A fence is exact to about this many cycles.
 const FENCE_ERROR: f64 = 4.5;
-/// After a fence, the core also takes a moment to fill. Code that keeps all its units busy loses about this share to that.
+/// After a fence, the core also takes a moment to fill. Code that keeps all its units busy loses up to this share and these
+/// cycles to that. Zen 5, which is the widest core that was tried, loses the most.
 const REFILL_SHARE: f64 = 0.06;
+const REFILL_CYCLES: f64 = 2.0;
 /// Linked calls that take less than this are not waiting for each other at all.
 const LEAST_LINKED_CYCLES: f64 = 0.6;
 const TRIAL_SAMPLES: usize = 12;
@@ -22,7 +24,7 @@ const MOST_PAIRS: usize = 20;
 const VOTES_OF_A_CALM_PAIR: i32 = 5;
 
 fn calls_overlap(linked_cycles: f64, fenced_cycles: f64) -> bool {
-    linked_cycles <= fenced_cycles * (1.0 - REFILL_SHARE) - FENCE_ERROR
+    linked_cycles <= fenced_cycles * (1.0 - REFILL_SHARE) - REFILL_CYCLES - FENCE_ERROR
 }
 
 /// Makes the plan link its calls, if that keeps them apart in the pilot. `calls` make a window of a trial.

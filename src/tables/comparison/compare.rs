@@ -197,8 +197,9 @@ impl<'a> Comparer<'a> {
 
     /// What the harness saw change between the two measurements, as a share of the value.
     fn known_drift(&self, observed: &[Vec<Observation>; 2], unit: Option<Unit>, methods_differ: bool) -> f64 {
-        /// A fence and a link disagree by up to this many cycles.
-        const METHOD_CYCLES: f64 = 5.0;
+        /// A target gets either a link or a fence where the two disagree by about this many cycles and this share.
+        const METHOD_CYCLES: f64 = 8.0;
+        const METHOD_SHARE: f64 = 0.07;
         let middles = |numbers: &Numbers| {
             observed
                 .each_ref()
@@ -211,11 +212,12 @@ impl<'a> Comparer<'a> {
         let sensitivity = middles(&self.sensitivities).into_iter().flatten().reduce(f64::max).unwrap_or(1.0);
         // A busier sibling explains a rise, and never a fall.
         let [canary_before, canary_after] = middles(&self.canaries);
-        let could_explain = (canary_after > canary_before) == (self.centre(&observed[1]) > self.centre(&observed[0]));
+        let [before, after] = observed.each_ref().map(|side| self.centre(side).unwrap_or(0.0));
+        let could_explain = (canary_after > canary_before) == (after > before);
         let from_sibling = if could_explain { 2.0 * sensitivity * shift(&self.canaries) } else { 0.0 };
-        let value = self.centre(&observed[0]).unwrap_or(0.0)
+        let cycles = before.min(after)
             * if unit == Some(Unit::Nanoseconds) { middles(&self.clock_rates)[0].unwrap_or(1.0) } else { 1.0 };
-        let from_method = if methods_differ && value > 0.0 { METHOD_CYCLES / value } else { 0.0 };
+        let from_method = if methods_differ && cycles > 0.0 { METHOD_CYCLES / cycles + METHOD_SHARE } else { 0.0 };
         match unit {
             Some(Unit::Nanoseconds) => from_sibling + from_method + shift(&self.clock_rates),
             Some(Unit::Cycles | Unit::Slots) => from_sibling + from_method,
