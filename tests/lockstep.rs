@@ -77,7 +77,9 @@ fn the_wall_time_of_a_program_that_sleeps_gets_no_verdict() {
 #[test]
 fn a_sleep_beside_a_busy_process_is_seen() {
     let Some(sandbox) = with_builds() else { return };
-    let both = "counting(['./old', 'sh -c \"./old & sleep 0.05; wait\"'], runs => 2, lockstep => true)";
+    // Sleeps are looked for between turns, which a busy machine can hold up.
+    sandbox.write("naps", "while :; do :; done & sleep 0.5; kill $!");
+    let both = "counting(['./old', 'sh naps'], runs => 2, lockstep => true)";
     assert_eq!(sandbox.number(&format!("SELECT count(duration_time) FROM {both} WHERE name LIKE 'sh%'")), 0.0);
 }
 

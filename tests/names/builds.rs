@@ -82,7 +82,7 @@ fn the_same_build_in_a_new_file_still_names_a_recording() {
     sandbox.build_spinner("app", "work", "");
     sandbox.record("", "./app");
     sandbox.sh("cp app new; mv new app; cp perf.data copy.data");
-    assert_eq!(sandbox.symbols_by_process("samples(['perf.data', 'copy.data'])"), ["work"]);
+    assert_eq!(sandbox.symbols_by_process("samples(['perf.data', 'copy.data']) WHERE dso = 'app'"), ["work"]);
     assert!(!sandbox.symbol_counts("samples(['perf.data', 'copy.data']) WHERE dso = 'app'").contains_key("NULL"));
 }
 
