@@ -78,8 +78,10 @@ pub struct GoFrame {
 impl GoTable {
     /// `None` unless it is a Go program with such a table.
     pub fn of(elf: &Elf) -> Option<Self> {
+        if !elf.is_go() {
+            return None;
+        }
         let file = elf.object()?;
-        file.section_by_name(".go.buildinfo").or_else(|| file.section_by_name(".gopclntab"))?;
         let words = Words::of(elf, &file);
         // An external linker merges it into the data of a position-independent program.
         let sections = [".gopclntab", ".data.rel.ro.gopclntab", ".data.rel.ro"].map(|name| file.section_by_name(name));

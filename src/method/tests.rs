@@ -172,7 +172,7 @@ fn calls_are_linked_only_where_the_result_waits_for_all_the_work() {
         [Method::Linked(link), Method::Fenced, Method::Fenced]
     );
     // Code that is bound by the core's width reads about a fence's error less when it is linked.
-    assert_eq!([0.85, 0.91, 0.94].map(|share| method(&[share, 0.925])), [Method::Linked(link); 3]);
+    assert_eq!([0.85, 0.91, 0.925, 0.94].map(|share| method(&[share, 0.925])), [Method::Linked(link); 4]);
 }
 
 #[test]
